@@ -83,7 +83,8 @@ Event Pipeline::submit(Job job) {
   // Chunks are multiples of `granule`: whole pages of every operand, which suits direct I/O.
   int64_t granule = kPageBytes;
   int64_t bytes_per_page = 0;  // of elements
-  bool stays_on_gpu = device_.kind() == DeviceKind::kCuda && job.sites == Job::Sites::kDevice;
+  // Cores need chunks to share a job. A GPU needs them only for what it stages.
+  const bool on_gpu = device_.kind() == DeviceKind::kCuda && job.sites == Job::Sites::kDevice;
   for (const Operand& operand : job.operands) {
     const Extent& extent = extent_of(operand);
     if (extent.empty()) continue;
@@ -91,12 +92,14 @@ Event Pipeline::submit(Job job) {
     check(progress->elements == 0 || progress->elements == elements, "unequal operands");
     progress->elements = elements;
     granule = std::max(granule, kPageBytes * operand.group / size_of(extent.dtype()));
+    if (on_gpu && is_at(operand, Tier::kDevice)) continue;
     bytes_per_page += kPageBytes * size_of(extent.dtype()) / operand.group;
-    stays_on_gpu = stays_on_gpu && is_at(operand, Tier::kDevice);
   }
-  check(bytes_per_page > 0, "a job has no operands");
-  const int64_t most = shape_.lane_bytes / bytes_per_page * kPageBytes;
-  progress->chunk_elements = stays_on_gpu ? progress->elements : most / granule * granule;
+  check(progress->elements > 0, "a job has no operands");
+  progress->chunk_elements = progress->elements;
+  if (bytes_per_page > 0) {
+    progress->chunk_elements = shape_.lane_bytes / bytes_per_page * kPageBytes / granule * granule;
+  }
   check(progress->chunk_elements > 0, "a job's operands do not fit a lane");
   progress->job = std::move(job);
   {

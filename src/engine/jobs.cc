@@ -47,14 +47,12 @@ std::vector<Operand> operands_of(const StoredArray& array, Access access) {
 Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
                std::shared_ptr<const Verdict> verdict) {
   const int64_t shard = update.writes[0].elements;
-  Job job;
+  Job job{.sites = update.sites};
   for (const Place& place : update.writes) {
     job.operands.push_back({storage[place], storage[place], place.space != Space::kWeights,
                             place.elements > 0 ? shard / place.elements : 1});
   }
   job.operands.push_back({.from = storage[update.reads[0]]});
-  const bool on_device = storage.whole(Space::kFirstMoments, update.unit).tier() == Tier::kDevice;
-  job.sites = on_device ? Job::Sites::kDevice : Job::Sites::kEither;
 
   const double* squares = storage[update.reads[1]].memory().as<double>();
   job.kernel = [squares, start = rank * shard, decayed = unit.decayed,

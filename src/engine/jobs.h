@@ -20,8 +20,7 @@ struct Verdict {
   Promise decided;
 };
 
-// For a kUpdate. State on the device is updated there. Other state is shared between the host's
-// cores and the device, chunk by chunk, as each is free.
+// For a kUpdate.
 Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
                std::shared_ptr<const Verdict> verdict);
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "sluice/plan/memory.h"
+
 namespace sluice {
 namespace {
 
@@ -15,7 +17,7 @@ constexpr int kMaxTransferLanes = 16;
 
 PipelineShape update_shape(const ModelLayout& model, const Machine& machine, const Plan& plan) {
   bool on_device = false;
-  bool off_device = false;
+  bool on_cores = false;
   bool disk = false;
   PipelineShape shape;
   for (const int unit : model.trained_units()) {
@@ -24,10 +26,10 @@ PipelineShape update_shape(const ModelLayout& model, const Machine& machine, con
       return placement.weights == tier && placement.optimizer == tier &&
              plan.gradient_tier(unit) == tier;
     };
-    const bool off = plan.units[unit].optimizer != Tier::kDevice;
-    (off ? off_device : on_device) = true;
+    const bool shared = update_sites(model, plan, unit) == Job::Sites::kEither;
+    (shared ? on_cores : on_device) = true;
     disk = disk || plan.updates_from_disk(unit);
-    shape.host_lanes_stage = shape.host_lanes_stage || (off && !all_on(Tier::kHost));
+    shape.host_lanes_stage = shape.host_lanes_stage || (shared && !all_on(Tier::kHost));
     shape.device_lanes_stage = shape.device_lanes_stage || !all_on(Tier::kDevice);
   }
   shape.device_lanes_use_disk = disk;
@@ -35,7 +37,7 @@ PipelineShape update_shape(const ModelLayout& model, const Machine& machine, con
   const bool gpu = machine.device == DeviceKind::kCuda;
   // The thread that launches kernels keeps a core, or the GPU would wait for the scheduler.
   const int cores = gpu && machine.threads > 2 ? machine.threads - 1 : machine.threads;
-  if (off_device) shape.host_lanes = disk ? cores + kDiskLanes : cores;
+  if (on_cores) shape.host_lanes = disk ? cores + kDiskLanes : cores;
   const int cpu_lanes = on_device ? machine.threads : 1;
   shape.device_lanes = gpu ? kGpuLanes : cpu_lanes;
   return shape;
@@ -63,6 +65,22 @@ void fit(PipelineShape& shape, const ModelLayout& model, const Machine& machine)
 }
 
 }  // namespace
+
+Job::Sites update_sites(const ModelLayout& model, const Plan& plan, int unit) {
+  const Placement& placement = plan.units[unit];
+  if (placement.optimizer == Tier::kDevice) return Job::Sites::kDevice;
+  if (plan.device != DeviceKind::kCuda || plan.updates_from_disk(unit)) return Job::Sites::kEither;
+
+  // Both sites wait for the link to the host, so the cores help only by putting less on it.
+  int64_t for_cores = 0;
+  int64_t for_gpu = state_bytes(model, plan, unit);
+  (placement.weights == Tier::kDevice ? for_cores : for_gpu) +=
+      shard_place(model, plan, Space::kWeights, unit).end();
+  if (plan.gradient_tier(unit) == Tier::kDevice) {
+    for_cores += shard_place(model, plan, Space::kGradients, unit).end();
+  }
+  return for_cores > for_gpu ? Job::Sites::kDevice : Job::Sites::kEither;
+}
 
 void choose_lanes(const ModelLayout& model, const Machine& machine, Plan& plan) {
   plan.update_lanes = update_shape(model, machine, plan);

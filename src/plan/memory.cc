@@ -107,6 +107,14 @@ Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int u
   return place;
 }
 
+int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit) {
+  int64_t bytes = 0;
+  for (const Space space : kUpdatedSpaces) {
+    if (space != Space::kWeights) bytes += shard_place(model, plan, space, unit).end();
+  }
+  return bytes;
+}
+
 Place squares_place(Tier tier, int unit) {
   return {Space::kSquares, static_cast<int>(tier), unit * size_of(DType::kFp64), 1, DType::kFp64};
 }

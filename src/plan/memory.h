@@ -37,6 +37,8 @@ inline constexpr std::array kUpdatedSpaces{Space::kWeights,      Space::kRemaind
 // One of a unit's shards. It is empty if the model has no use for it, as a frozen unit has for none
 // but its weights.
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit);
+// Of a unit's shards of optimizer state: what an update writes besides the weights.
+int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit);
 // The cell that collects the squares of a unit's gradient, on the device or on the host.
 Place squares_place(Tier tier, int unit);
 // Where a micro-batch's entries with the policy kHost or kNvme go. Each tensor starts on a page.

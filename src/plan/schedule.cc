@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include "sluice/plan/lanes.h"
 #include "sluice/plan/memory.h"
 #include "sluice/plan/workspace.h"
 
@@ -18,6 +19,7 @@ Operation update_of(const ModelLayout& model, const Plan& plan, int unit, const 
   for (const Space space : kUpdatedSpaces) {
     update.writes.push_back(shard_place(model, plan, space, unit));
   }
+  update.sites = update_sites(model, plan, unit);
   return update;
 }
 

@@ -63,8 +63,9 @@ struct Operation {
   std::vector<Place> writes;
   int unit = -1;
   int block = -1;
-  int micro_batch = -1;  // within the sweep
-  bool add = false;      // kFold: to what earlier sweeps left
+  int micro_batch = -1;                  // within the sweep
+  bool add = false;                      // kFold: to what earlier sweeps left
+  Job::Sites sites = Job::Sites::kHost;  // kUpdate
 
   std::string label(const ModelLayout& model) const;  // "gather layer 3"
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "sluice/plan/lanes.h"
+
 namespace sluice {
 namespace {
 
@@ -113,10 +115,7 @@ class Estimate {
     const double weights = shard_bytes(unit, model_.precision);
     const double gradient = shard_bytes(unit, plan_.gradient_type(model_));
     const double whole = shard_bytes(unit, DType::kFp32);
-    double state = -weights;
-    for (const Space space : kUpdatedSpaces) {
-      state += static_cast<double>(shard_place(model_, plan_, space, unit).end());
-    }
+    const auto state = static_cast<double>(state_bytes(model_, plan_, unit));
     exchange(backward, whole);
     // Every sweep but the first reads the sum so far. This is their average.
     const double earlier = gradient * (plan_.split.sweeps() - 1) / plan_.split.sweeps();
@@ -129,7 +128,7 @@ class Estimate {
     send(backward, plan_.gradient_tier(unit), gradient);
 
     const auto [weights_tier, unused, state_tier] = plan_.units[unit];
-    const bool on_device = state_tier == Tier::kDevice;
+    const bool on_device = update_sites(model_, plan_, unit) == Job::Sites::kDevice;
     const auto move = [&](Tier tier, double read, double written) {
       if (tier == Tier::kNvme) on_disk(update, read, written);
       if ((tier == Tier::kDevice) == on_device) return;

@@ -65,7 +65,7 @@ void Interpreter::run(const Schedule& schedule) {
 }
 
 void Interpreter::run(const Operation& operation) {
-  const auto& [action, queue, reads, writes, unit, block, micro_batch, add] = operation;
+  const auto& [action, queue, reads, writes, unit, block, micro_batch, add, sites] = operation;
   switch (action) {
     case Action::kFetch:
     case Action::kStore:
