@@ -61,28 +61,21 @@ def decode(tokenizer_json: str, vocabulary: str, *lists: str) -> None:
 
 def prompts(request_json: str, tokenizer_name: str) -> None:
     """Sends the ids of some texts with the tokens that end an answer, and then the spellings."""
-    from sluice import chat, spelling, text
-    from sluice.columns import FORMATS_BY_USE, Columns
+    from sluice import prompting, spelling, text
     from sluice.encoder import Encoder
-
-    def as_chat(given: str | dict[str, object]) -> chat.Chat:
-        record: dict[str, object] = {"prompt": given} if isinstance(given, str) else given
-        columns = Columns(None, {}, FORMATS_BY_USE["prompts"])
-        format_name = columns.detect(list(record))
-        values = {role: record[it] for role, it in columns.bind(format_name, list(record)).items()}
-        return chat.prompt_from_record(format_name, values)[0]
 
     request = json.loads(request_json)
     encoder = Encoder(tokenizer_name, **request["encoder"])
     tokenizer = encoder.tokenizer
+    reader = prompting.Reader(request["format"], request["columns"])
     all_ids, ends = [], {tokenizer.end_id}
     for prompt in request["prompts"]:
         try:
             if request["as_chat"]:
-                ids, turn_end = encoder.prompt(as_chat(prompt))
+                ids, turn_end = encoder.prompt(reader.as_chat(prompt))
                 ends.add(turn_end)
             else:
-                ids = [*tokenizer.prefix, *text.encode(tokenizer.backend, prompt)]
+                ids = [*tokenizer.prefix, *text.encode(tokenizer.backend, reader.as_text(prompt))]
         except (RecordError, UnusableRecordError) as problem:
             raise InputError(f"the prompt {excerpt(prompt)} {problem}") from problem
         all_ids.append(ids)

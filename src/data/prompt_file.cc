@@ -6,18 +6,6 @@
 #include "sluice/data/token_records.h"
 
 namespace sluice {
-namespace {
-
-// A record that has only a text to say needs no chat template.
-Json simplified(const Json& record) {
-  if (record.contains("system") || record.contains("tools")) return record;
-  for (const char* key : {"prompt", "question"}) {
-    if (record.contains(key) && record[key].is_string()) return record[key];
-  }
-  return record;
-}
-
-}  // namespace
 
 std::vector<GivenPrompt> read_prompt_file(const std::filesystem::path& path, int64_t vocabulary) {
   constexpr int64_t kMaxPromptBytes = 256 * kMiB;  // all prompts are held at once
@@ -40,7 +28,7 @@ std::vector<GivenPrompt> read_prompt_file(const std::filesystem::path& path, int
     }
     if (!record.is_string() && !record.is_object())
       throw InputError(where, " is not a prompt; ", kExpected);
-    prompts.push_back({.content = simplified(record)});
+    prompts.push_back({.content = record});
   }
   if (prompts.empty()) throw InputError(str(path), " has no prompts; ", kExpected);
   return prompts;

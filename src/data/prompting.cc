@@ -1,5 +1,7 @@
 #include "sluice/data/prompting.h"
 
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/error.h"
@@ -25,6 +27,8 @@ Prompting through_python(const PromptRequest& request, const DataConfig& config)
   const auto chat_template =
       request.as_chat ? chosen_chat_template(config, request.tokenizer) : std::nullopt;
   const Json arguments{{"encoder", encoder_settings(config, chat_template, request.vocabulary)},
+                       {"format", config.format ? Json(name_of(*config.format)) : Json()},
+                       {"columns", config.columns},
                        {"prompts", request.prompts},
                        {"as_chat", request.as_chat}};
   PythonCommand command(
@@ -38,14 +42,10 @@ Prompting through_python(const PromptRequest& request, const DataConfig& config)
 
 Prompting tokenize_prompts(const PromptRequest& request, const DataConfig& config) {
   require_tokenizer(request.tokenizer, request.vocabulary, "a prompt");
-  for (const Json& prompt : request.prompts) {
-    if (request.as_chat || prompt.is_string()) continue;
-    throw InputError("the prompt ", to_text(prompt).substr(0, 120),
-                     " is not a plain text, and no chat template is in use. ",
-                     R"(Give {"prompt": "..."}, leave out --raw, or set data.chat_template)");
-  }
-  const bool plain =
-      request.tokenizer == kByteTokenizer && (!request.as_chat || request.prompts.empty());
+  const bool plain = request.tokenizer == kByteTokenizer &&
+                     std::ranges::all_of(request.prompts, [&](const Json& prompt) {
+                       return prompt.is_string() && !request.as_chat;
+                     });
   Prompting result = plain ? as_bytes(request.prompts) : through_python(request, config);
   for (size_t i = 0; i < result.prompts.size(); ++i) {
     if (!result.prompts[i].empty()) continue;

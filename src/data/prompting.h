@@ -12,8 +12,8 @@
 namespace sluice {
 
 struct PromptRequest {
-  const Json& prompts;   // a list of texts, and of records as GRPO reads them, which are chats
-  bool as_chat = false;  // a text is a user's message, for the chat template
+  const Json& prompts;                   // a list of texts, and of records as GRPO reads them
+  bool as_chat = false;                  // a text is a user's message, for the chat template
   std::optional<std::string> tokenizer;  // as in CorpusContext
   int64_t vocabulary = 0;
 };
@@ -24,7 +24,7 @@ struct Prompting {
   std::string spellings;                      // a table for Spellings
 };
 
-// `config` gives the chat template. Plain text in bytes needs no Python.
+// `config` gives the chat template, and the records' columns. Plain text in bytes needs no Python.
 Prompting tokenize_prompts(const PromptRequest& request, const DataConfig& config);
 
 }  // namespace sluice

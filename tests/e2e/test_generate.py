@@ -137,6 +137,15 @@ def test_records_and_chats_serve_as_prompts(sluice):
     assert "no chat template is in use" in sluice.generate(folder, prompts, status=2).stderr
     assert "expected a file" in sluice.tool("generate", folder, "--prompts", folder, status=2)
 
+    def first(record, *arguments):
+        return completions(sluice.generate(folder, [record], "--max-tokens=5", *arguments))[0]
+
+    assert first({"Question": "q", "system_prompt": "s"}, template) == expected[1]
+    assert first({"Title": "q;", "answer": 1}, "data.columns.prompt=Title") == expected[0]
+    both = {"prompt": "q", "messages": chat}
+    assert first(both, template, "data.format=messages") == expected[1]
+    assert "several formats" in sluice.generate(folder, [both], template, status=2).stderr
+
 
 def test_bad_input_is_refused(sluice):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")

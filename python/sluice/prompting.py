@@ -1,0 +1,40 @@
+"""Reads the prompts of generation: texts, and records with the columns that training knows."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from sluice import chat
+from sluice.columns import FORMATS_BY_USE, Columns
+from sluice.errors import RecordError
+
+Prompt = str | dict[str, object]
+
+
+class Reader(NamedTuple):
+    """data.format and data.columns, which have no bearing on a text."""
+
+    format_name: str | None
+    names: Mapping[str, str]
+
+    def as_chat(self, prompt: Prompt) -> chat.Chat:
+        """A text is a user's message, and a record's answer is left out."""
+        if isinstance(prompt, str):
+            return chat.prompt_from_record("completion", {"prompt": prompt})[0]
+        columns = Columns(self.format_name, self.names, FORMATS_BY_USE["prompts"])
+        columns.require_named(list(prompt))
+        format_name = columns.detect(list(prompt))
+        values = {role: prompt[it] for role, it in columns.bind(format_name, list(prompt)).items()}
+        return chat.prompt_from_record(format_name, values)[0]
+
+    def as_text(self, prompt: Prompt) -> str:
+        """A record that has only one thing to say needs no chat template."""
+        if isinstance(prompt, str):
+            return prompt
+        conversation = self.as_chat(prompt)
+        first, *others = conversation.messages
+        if others or conversation.tools:
+            raise RecordError(
+                "is not a plain text, and no chat template is in use. "
+                'Give {"prompt": "..."}, leave out --raw, or set data.chat_template'
+            )
+        return str(first["content"])
