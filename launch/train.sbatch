@@ -37,6 +37,12 @@ newest_checkpoint() {
     sort -V | tail -n 1 || true
 }
 
+# DPO's reference pass, which comes before the first step, may take several jobs.
+saved_work() {
+  newest_checkpoint
+  find "$output/reference" -type f -printf '%f %T@\n' 2>/dev/null | sort || true
+}
+
 # The first rank to exit with 75 makes srun kill the others, so its status may be theirs instead.
 stopped_in_order() { grep -qs '^  "status": "stopped"' "$output/summary.json"; }
 
@@ -77,7 +83,7 @@ fi
 export_job_end_time
 training_command "$@"
 output=$(setting output "$@")
-at_start=$(newest_checkpoint)
+at_start=$(saved_work)
 
 say "srun ${options[*]}"
 srun "${options[@]}" "${training[@]}" &
@@ -92,11 +98,10 @@ while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done
 wait "$step" && exit
 status=$?
 
-at_end=$(newest_checkpoint)
-if [[ $at_end == "$at_start" ]]; then
+if [[ $(saved_work) == "$at_start" ]]; then
   say "not requeued: this job saved no new checkpoint, and the next would do no better"
 elif stopped_in_order && ! $terminated; then
-  say "requeueing, to go on from $output/checkpoints/$at_end"
+  say "requeueing, to go on from $output/checkpoints/$(newest_checkpoint)"
   scontrol requeue "$SLURM_JOB_ID"
   status=75
 fi

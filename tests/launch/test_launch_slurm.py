@@ -159,19 +159,25 @@ def test_a_signalled_job_is_requeued_and_ends_like_an_unbroken_one(sluice, slurm
         assert (broken.output / file).read_bytes() == (unbroken.output / file).read_bytes()
 
 
-def test_a_job_that_stops_without_a_newer_checkpoint_is_not_requeued(sluice, slurm):
-    # Sluice takes a step before it heeds a signal, so a stand-in has to play this part.
+def test_a_stopped_job_is_requeued_only_if_it_has_saved_new_work(sluice, slurm):
+    # A stand-in, which adds to DPO's reference the first time, and then saves nothing.
     program = sluice.folder / "stand-in"
-    program.write_text('#!/bin/sh\necho "$SLURM_CPUS_PER_TASK $SLURM_JOB_END_TIME" >seen\nexit 75')
-    program.chmod(0o755)
     output = sluice.folder / "runs" / sluice.config.stem
-    (output / "checkpoints/step-7").mkdir(parents=True)
+    program.write_text(f"""#!/bin/sh
+[ -e seen ] || echo more >>{output}/reference/table
+echo "$SLURM_CPUS_PER_TASK $SLURM_JOB_END_TIME" >seen
+exit 75
+""")
+    program.chmod(0o755)
+    (output / "checkpoints/step-0").mkdir(parents=True)
+    (output / "reference").mkdir()
+    (output / "reference/table").touch()
     (output / "summary.json").write_text(json.dumps({"status": "stopped"}, indent=2))
 
     submitted = time.time()
     job = slurm.submit(sluice.folder, ["--time=60"], sluice.config, SLUICE_BINARY=str(program))
 
-    assert job.outcome() == (75, 0), job.log
+    assert job.outcome() == (75, 1), job.log
     assert "no new checkpoint" in job.log
     cpus, deadline = map(int, (sluice.folder / "seen").read_text().split())
     assert cpus == 4  # the whole node, for its one rank
