@@ -104,14 +104,15 @@ class Dpo final : public Method {
     return {std::move(batch), result, std::move(figures)};
   }
 
-  Figures evaluate() override {
+  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
     std::vector<double> totals(kPairFigures.size());
-    for_each_evaluation_batch(worker_, [&](const std::vector<int64_t>& rows) {
+    const auto add = [&](const std::vector<int64_t>& rows) {
       const GlobalBatch batch = read(*ready_.corpus.eval, rows);
       const std::vector<double> more =
           objective(eval_ ? eval_->at(rows) : ask_reference(batch)).evaluate(worker_, batch);
       std::ranges::transform(totals, more, totals.begin(), std::plus<>());
-    });
+    };
+    if (!for_each_evaluation_batch(worker_, should_stop, add)) return std::nullopt;
     return means(totals, ready_.corpus.eval->counts().rows);
   }
 
@@ -162,7 +163,8 @@ class Dpo final : public Method {
     }
     if (!corpus.eval) return gaps;
     eval_.emplace(ready_, *corpus.eval);
-    for_each_evaluation_batch(worker_, [&](const auto& rows) { need(*eval_, *corpus.eval, rows); });
+    for_each_evaluation_batch(worker_, nullptr,
+                              [&](const auto& rows) { need(*eval_, *corpus.eval, rows); });
     return gaps;
   }
 

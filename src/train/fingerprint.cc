@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "sluice/core/fields.h"
+#include "sluice/train/batches.h"
 
 namespace sluice {
 namespace {
@@ -70,11 +71,10 @@ bool same_precision(const Json& earlier, const Json& now) {
 
 // The sum of a checksum for each row, so that the ranks can share the reading.
 uint64_t data_checksum(const Dataset& dataset, World& world) {
-  const int64_t rows = dataset.counts().rows;
+  const Share share(dataset.counts().rows, world.rank(), world.size());
   uint64_t sum = 0;
   world.together([&] {
-    for (int64_t index = rows * world.rank() / world.size();
-         index < rows * (world.rank() + 1) / world.size(); ++index) {
+    for (int64_t index = share.first; index < share.end; ++index) {
       Row row = dataset.row(index);
       Checksum checksum;
       checksum.add({&index, 1, DType::kInt64});

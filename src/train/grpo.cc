@@ -111,12 +111,13 @@ class Grpo final : public Method {
   }
 
   // One completion of each prompt, with the same random numbers each time. That has no loss.
-  Figures evaluate() override {
+  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
     std::vector<Rollout::Episode> episodes;
-    for_each_evaluation_batch(worker_, [&](const std::vector<int64_t>& rows) {
+    const auto add = [&](const std::vector<int64_t>& rows) {
       std::ranges::move(play(*ready_.corpus.eval, rows, 1, key_.with("evaluation").with(rows[0])),
                         std::back_inserter(episodes));
-    });
+    };
+    if (!for_each_evaluation_batch(worker_, should_stop, add)) return std::nullopt;
     Figures figures = describe_episodes(episodes);
     figures.emplace(figures.begin(), "loss", std::numeric_limits<double>::quiet_NaN());
     return figures;

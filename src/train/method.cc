@@ -12,15 +12,17 @@ std::unique_ptr<Method> Method::make(Worker& worker, const RewardFunction& rewar
   return type == ObjectiveType::kDpo ? make_dpo(worker) : make_next_token(worker);
 }
 
-void for_each_evaluation_batch(Worker& worker,
+bool for_each_evaluation_batch(Worker& worker, const StopCheck& should_stop,
                                const std::function<void(const std::vector<int64_t>&)>& visit) {
   const Preparation& ready = worker.ready;
   const Sampler in_order(ready.corpus.eval->counts().rows, ready.config.train.global_batch,
                          std::nullopt);
   for (int64_t i = 0; i < in_order.steps_per_epoch(); ++i) {
     worker.note("evaluating");
+    if (should_stop && should_stop()) return false;
     visit(in_order.batch(i));
   }
+  return true;
 }
 
 }  // namespace sluice

@@ -13,6 +13,9 @@
 
 namespace sluice {
 
+// Asked between the batches of long work, by all ranks together. May be null.
+using StopCheck = std::function<bool()>;
+
 // What an objective.type does with the data: how a batch becomes a step, and what is said of it.
 // All but save_to() is collective.
 class Method {
@@ -22,7 +25,7 @@ class Method {
     std::shared_ptr<const Checkpoint> checkpoint;  // that it came from, if any
     int64_t batches = 0;                           // all that will be trained on lie below this
     bool may_write = false;                        // to the output
-    std::function<bool()> should_stop;             // collective; may be null
+    StopCheck should_stop;
   };
   struct Turn {
     int64_t batch = 0;   // as the Sampler counts
@@ -43,13 +46,14 @@ class Method {
   // It may take long. If it is told to stop, no step may follow.
   virtual void prepare(const Outlook& /*outlook*/) {}
   virtual Outcome step(const Turn& turn) = 0;
-  virtual Figures evaluate() = 0;  // on data.eval
+  // On data.eval. Nothing, if it is told to stop.
+  virtual std::optional<Figures> evaluate(const StopCheck& should_stop) = 0;
   // On the first rank: adds to a checkpoint what the next step needs of this one's batch.
   virtual void save_to(const std::filesystem::path& /*folder*/) const {}
 };
 
-// Calls `visit` with the rows of each batch of data.eval, in order.
-void for_each_evaluation_batch(Worker& worker,
+// Calls `visit` with the rows of each batch of data.eval, in order. False if it has stopped early.
+bool for_each_evaluation_batch(Worker& worker, const StopCheck& should_stop,
                                const std::function<void(const std::vector<int64_t>&)>& visit);
 
 }  // namespace sluice

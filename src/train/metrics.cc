@@ -55,6 +55,7 @@ MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t steps_done, in
        bytes_ += std::ssize(line) + 1) {
     const Json event = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!event.is_object() || !event.contains("step") || event["step"] > steps_done) break;
+    ends_unevaluated_ = event["step"] == steps_done && event.value("event", Json()) == "step";
   }
   std::filesystem::resize_file(path, bytes_);
 }

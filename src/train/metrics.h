@@ -41,6 +41,9 @@ class MetricsLog {
   // and drops the rest.
   MetricsLog(const std::filesystem::path& path, int64_t steps_done, int64_t total_steps);
 
+  // Whether what it has kept ends with the last of those steps, and with no evaluation of it.
+  bool ends_unevaluated() const { return ends_unevaluated_; }
+
   void step(const StepMetrics& metrics);
   void evaluation(int64_t step, const Figures& figures);
   void sample(int64_t step, const std::string& prompt, const std::string& completion);
@@ -54,6 +57,7 @@ class MetricsLog {
 
   File file_;
   int64_t bytes_ = 0;
+  bool ends_unevaluated_ = false;
   TensorBoardLog tensorboard_;
   int64_t total_steps_;
   int64_t steps_seen_ = 0;

@@ -1,5 +1,6 @@
 #include "sluice/train/next_token.h"
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -60,17 +61,18 @@ class NextToken final : public Method {
     return {std::move(batch), result, {{"loss", loss}}};
   }
 
-  Figures evaluate() override {
+  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
     LmObjective objective(*ready_.model->head);
     int64_t trained_tokens = 0;
-    for_each_evaluation_batch(worker_, [&](const std::vector<int64_t>& rows) {
+    const auto add = [&](const std::vector<int64_t>& rows) {
       const GlobalBatch batch =
           GlobalBatch::read(*ready_.corpus.eval, rows, ready_.layout(), ready_.world);
       worker_.engine().evaluate(batch.mine, objective);
       trained_tokens += batch.trained_tokens;
-    });
+    };
+    if (!for_each_evaluation_batch(worker_, should_stop, add)) return std::nullopt;
     const double sum = worker_.engine().totals_of(objective)[0];
-    return {{"loss", sum / static_cast<double>(trained_tokens)}};
+    return Figures{{"loss", sum / static_cast<double>(trained_tokens)}};
   }
 
  private:

@@ -22,7 +22,7 @@ class Pacing {
   // `checkpoint_bytes` stands in for the time of a save, until there has been one.
   Pacing(World& world, const Config& config, const StopSignals* signals, int64_t checkpoint_bytes);
 
-  // Collective.
+  // Collective. Other long work asks after each of its batches too.
   Decision after_step(int64_t step);
   void saved(double seconds);
 
@@ -33,7 +33,7 @@ class Pacing {
   std::optional<double> deadline_;  // on the clock of seconds_now(), like the next two
   double last_step_;
   double last_save_;
-  double longest_step_ = 0;  // with its evaluation
+  double longest_step_ = 0;  // between two decisions
   double save_seconds_;
 };
 

@@ -72,6 +72,9 @@ void Run::begin(const ResumePoint& point) {
     for (const std::filesystem::path& folder : point.damaged) set_aside(folder, "damaged");
     metrics_.emplace(output_->metrics(), step_, ready_.total_steps);
   });
+  const bool unevaluated = metrics_ && metrics_->ends_unevaluated();
+  owes_evaluation_ =
+      !ready_.world.broadcast(unevaluated ? "yes" : "").empty() && is_evaluation_due();
   ready_.world.require_same(OutputFolder::holder(config_.output),
                             "the output folder, which all nodes must share,");
   worker_.watchdog().set_last_action([this](const std::string& why) { record_failure(why); });
@@ -81,68 +84,75 @@ Ending Run::train(const StopSignals* signals) {
   try {
     Pacing pacing(ready_.world, config_, signals,
                   checkpoint_bytes(ready_.layout(), ready_.plan.ranks));
-    return loop(pacing);
+    loop(pacing);
+    return finish(pacing);
   } catch (const std::exception& error) {
     if (output_ != nullptr || !ready_.world.is_shared(error)) record_failure(error.what());
     throw;
   }
 }
 
-Ending Run::loop(Pacing& pacing) {
-  const std::filesystem::path output = config_.output;
+void Run::loop(Pacing& pacing) {
   const int64_t last =
       std::min(ready_.total_steps, config_.train.stop_after.value_or(ready_.total_steps));
   const int64_t last_traced = std::min(last, step_ + config_.train.trace_steps);
-  std::optional<std::string> interruption = prepare_method(pacing);
+  prepare_method(pacing);
+  if (owes_evaluation_ && !interruption_) evaluate(pacing);
   std::optional<Trace> trace;
   if (last_traced > step_)
     trace.emplace(worker_.engine().timeline(), ready_.layout(), ready_.world.rank());
 
   step_began_ = seconds_now();
-  while (step_ < last && !interruption) {
+  while (step_ < last && !interruption_) {
     take_step();
     mix_reference_if_due();
     if (step_ == last_traced) {
       worker_.engine().drain();
-      trace->save(output / "trace");
+      trace->save(std::filesystem::path(config_.output) / "trace");
       trace.reset();
     }
-    evaluate_if_due();
     const Pacing::Decision decision = pacing.after_step(step_);
-    if (step_ < last) interruption = decision.interruption;
-    if (decision.save && step_ < ready_.total_steps) save(pacing);
+    if (step_ < last) interruption_ = decision.interruption;
+    // An evaluation may take long or fail, and can be made up for. So the save comes first.
+    const bool is_end = step_ == ready_.total_steps;
+    if (is_end ? config_.checkpoint.at_end : decision.save || step_ == last) save(pacing);
+    if (is_evaluation_due() && !interruption_) evaluate(pacing);
   }
+}
 
-  const bool finished = step_ >= ready_.total_steps;
+Ending Run::finish(Pacing& pacing) {
+  const bool finished = step_ >= ready_.total_steps && !interruption_;
   if (!finished || config_.checkpoint.at_end) save(pacing);
   std::optional<DType> exported;
   if (finished && config_.exported.at_end) {
+    const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
     exported = config_.exported.dtype.value_or(ready_.layout().precision);
-    export_model(worker_, *exported, output / "model");
-    log::info("Saved the model to ", (output / "model").string());
+    export_model(worker_, *exported, folder);
+    log::info("Saved the model to ", folder.string());
   }
   conclude(finished ? Status::kFinished : Status::kStopped, exported);
   if (!finished) {
     log::info("Stopped after step ", step_.load(), " for ",
-              interruption.value_or("train.stop_after"), ". Run it again",
-              interruption ? "" : " without that", " to go on");
+              interruption_.value_or("train.stop_after"), ". Run it again",
+              interruption_ ? "" : " without that", " to go on");
   }
-  return interruption ? Ending::kInterrupted : Ending::kDone;
+  return interruption_ ? Ending::kInterrupted : Ending::kDone;
 }
 
-// Returns why it was interrupted, if it was.
-std::optional<std::string> Run::prepare_method(Pacing& pacing) {
-  std::optional<std::string> interruption;
-  if (step_ >= ready_.total_steps) return interruption;
-  const auto should_stop = [&] {
-    interruption = pacing.after_step(step_).interruption;
-    return interruption.has_value();
+StopCheck Run::stop_check(Pacing& pacing) {
+  return [this, &pacing] {
+    interruption_ = pacing.after_step(step_).interruption;
+    return interruption_.has_value();
   };
+}
+
+void Run::prepare_method(Pacing& pacing) {
+  const int64_t steps_left = ready_.total_steps - step_;
+  if (steps_left <= 0 && !owes_evaluation_) return;
   const int64_t batches =
-      ceil_div(turns_ + ready_.total_steps - step_, config_.objective.updates_per_rollout);
+      steps_left > 0 ? ceil_div(turns_ + steps_left, config_.objective.updates_per_rollout) : 0;
   method_->prepare(
-      {std::exchange(resumed_from_, nullptr), batches, /*may_write=*/true, should_stop});
-  return interruption;
+      {std::exchange(resumed_from_, nullptr), batches, /*may_write=*/true, stop_check(pacing)});
 }
 
 void Run::take_step() {
@@ -220,23 +230,28 @@ void Run::on_non_finite(const StepResult& result, float loss_scale) {
   log::warning(finding, ", so the step is skipped");
 }
 
-void Run::evaluate_if_due() {
+bool Run::is_evaluation_due() const {
+  if (!ready_.corpus.eval && !sample_generator_) return false;
   const std::optional<int64_t> every = config_.train.eval_every;
-  const bool due = step_ == ready_.total_steps || (every && step_ % *every == 0);
-  if (!due || (!ready_.corpus.eval && !sample_generator_)) return;
+  return step_ == ready_.total_steps || (every && step_ % *every == 0);
+}
+
+// It logs all or nothing, since the log tells a resumed run whether it has been done.
+void Run::evaluate(Pacing& pacing) {
   worker_.engine().drain();  // the pending update belongs to the next step's time
   const double began = seconds_now();
-  if (ready_.corpus.eval) {
-    const Figures figures = method_->evaluate();
-    if (metrics_) metrics_->evaluation(step_, figures);
-  }
+  std::optional<Figures> figures;
+  if (ready_.corpus.eval) figures = method_->evaluate(stop_check(pacing));
+  if (interruption_) return;
+  std::vector<Completion> completions;
   if (sample_generator_) {
-    const std::vector<Completion> completions =
+    completions =
         sample_generator_->complete(sample_prompts_, RandomKey(config_.train.seed).with("samples"));
-    for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
-      metrics_->sample(step_, config_.samples.prompts[i],
-                       sample_generator_->spellings().text(completions[i].tokens));
-    }
+  }
+  if (metrics_ && figures) metrics_->evaluation(step_, *figures);
+  for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
+    metrics_->sample(step_, config_.samples.prompts[i],
+                     sample_generator_->spellings().text(completions[i].tokens));
   }
   step_began_ += seconds_now() - began;
 }
@@ -281,7 +296,10 @@ void Run::conclude(Status status, std::optional<DType> exported) {
   summary["exported"] = exported ? Json(name_of(*exported)) : Json();
   if (exported) summary["exported_as"] = name_of(export_kind(ready_.source, config_));
   summary["fingerprint"] = fingerprint_;
-  worker_.on_first_rank([&] { OutputFolder::write_summary(config_.output, 0, summary); });
+  worker_.on_first_rank([&] {
+    metrics_->sync();
+    OutputFolder::write_summary(config_.output, 0, summary);
+  });
 }
 
 void Run::record_failure(const std::string& message) {

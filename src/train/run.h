@@ -30,12 +30,15 @@ class Run {
   Ending train(const StopSignals* signals);
 
  private:
-  Ending loop(Pacing& pacing);
-  std::optional<std::string> prepare_method(Pacing& pacing);
+  void loop(Pacing& pacing);
+  Ending finish(Pacing& pacing);
+  StopCheck stop_check(Pacing& pacing);
+  void prepare_method(Pacing& pacing);
   void take_step();
   void mix_reference_if_due();
   void on_non_finite(const StepResult& result, float loss_scale);
-  void evaluate_if_due();
+  bool is_evaluation_due() const;
+  void evaluate(Pacing& pacing);
   void save(Pacing& pacing);
   void conclude(Status status, std::optional<DType> exported);
   void record_failure(const std::string& message);
@@ -53,9 +56,11 @@ class Run {
 
   std::atomic<int64_t> step_ = 0;  // steps done; the watchdog's thread reads it
   int64_t turns_ = 0;  // the place in the data: as step_, unless the batch size has been changed
-  int64_t skips_in_a_row_ = 0;         // not counting fp16's search for a scale
-  bool overflowing_ = false;           // the last step's gradient was not finite
-  std::optional<int64_t> saved_step_;  // of the output's newest checkpoint
+  int64_t skips_in_a_row_ = 0;               // not counting fp16's search for a scale
+  bool overflowing_ = false;                 // the last step's gradient was not finite
+  std::optional<int64_t> saved_step_;        // of the output's newest checkpoint
+  bool owes_evaluation_ = false;             // of the step that it has resumed from
+  std::optional<std::string> interruption_;  // why it stops early, once it must
   double step_began_ = 0;
 };
 

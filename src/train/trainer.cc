@@ -128,7 +128,7 @@ void Trainer::evaluate() {
   const std::unique_ptr<Method> method = Method::make(*worker_, reward_);
   worker_->load(point.checkpoint, Worker::Parts::kWeights);
   method->prepare({point.checkpoint});
-  log::info(describe_figures(method->evaluate(), 6));
+  log::info(describe_figures(method->evaluate(nullptr).value_or(Figures()), 6));
 }
 
 }  // namespace sluice

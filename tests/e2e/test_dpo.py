@@ -69,6 +69,23 @@ def test_evaluation_compares_with_the_first_model(sluice):
         expected["margin"], abs=1e-5
     )
 
+    # What a kill during the last evaluation leaves.
+    evaluations, log = run.events("eval"), run.output / "metrics.jsonl"
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:-1]))
+    (run.output / "summary.json").unlink()
+    shutil.rmtree(run.output / "model")
+    assert sluice.train(settings | {"output": run.output}).events("eval") == evaluations
+
+
+def test_the_reference_pass_goes_on_over_several_jobs(sluice):
+    settings = dpo_settings(sluice)
+    broken = sluice.with_output(settings)
+    for left in (6, 5):
+        run = sluice.train(broken | {"train.max_time": "0.1s"}, status=75)
+        assert f"for {left} batch(es)" in run.done.stdout
+        assert run.checkpoints == ["step-0"]
+    assert_same_bits(sluice.train(broken), sluice.train(settings))
+
 
 @pytest.mark.parametrize(
     "changes",

@@ -21,6 +21,7 @@ from objectives import (
 
 REPEATED = {"objective.updates_per_rollout": 2, "objective.clip_eps": 0.05}
 MIXUP = {"objective.mixup_alpha": 0.4, "objective.mixup_every": 2}
+SIGNAL = "os.kill(os.getppid(), signal.SIGUSR1)"
 
 
 @pytest.mark.parametrize(
@@ -143,6 +144,32 @@ for _ in sys.stdin: print(1)
 """
     run = sluice.train(grpo_settings(sluice) | python_reward(script), status=75)
     assert run.checkpoints == [f"step-{len(run.series('reward'))}"]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status", "step"),
+    [("sys.exit(3)", 1, 4), (SIGNAL, 75, 4), (SIGNAL, 75, 2)],
+    ids=["fails-at-the-end", "stopped-at-the-end", "stopped-midway"],
+)
+def test_an_evaluation_that_is_cut_short_costs_no_step_and_is_made_up(sluice, mishap, status, step):
+    script = f"""
+import json, os, signal, sys
+attempts = list(map(json.loads, sys.stdin))
+if attempts[0]["prompt"] == "held 0" and os.path.exists("armed"):
+    os.remove("armed")
+    {mishap}
+for attempt in attempts: print(attempt["completion"].count("a"))
+"""
+    held_out = sluice.records([{"prompt": f"held {it}"} for it in range(9)], "eval.jsonl")
+    settings = grpo_settings(sluice) | python_reward(script) | {"train.steps": 4}
+    settings |= {"data.eval": held_out["data.train"], "train.eval_every": step}
+    unbroken = sluice.train(settings, ranks=2)
+
+    (sluice.folder / "armed").touch()
+    settings = sluice.with_output(settings)
+    broken = sluice.train(settings, ranks=2, status=status)
+    assert (broken.checkpoints, broken.events("eval")) == ([f"step-{step}"], [])
+    assert_same_bits(sluice.train(settings, ranks=2), unbroken)
 
 
 def test_a_commands_arguments_stay_text(sluice):
