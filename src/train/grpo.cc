@@ -66,7 +66,8 @@ class Grpo final : public Method {
         key_(ready_.config.train.seed),
         reward_(std::move(reward)) {
     ready_.world.together([&] {
-      if (!reward_) reward_ = make_reward(config_);
+      if (!reward_)
+        reward_ = make_reward(config_, [this] { worker_.note("waiting for the reward command"); });
     });
   }
 

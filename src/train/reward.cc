@@ -50,8 +50,7 @@ class NumberScanner {
 
   std::string decimal(bool negative) {
     std::string whole = digits();
-    for (bool grouped = whole.size() <= 3; grouped && opens_group();) {
-      ++at_;
+    for (bool grouped = whole.size() <= 3; grouped && skip_grouping();) {
       whole += digits();
     }
     std::string fraction;
@@ -76,16 +75,28 @@ class NumberScanner {
 
   // ".5", but not the end of a sentence.
   bool opens_fraction() const { return is(at_, '.') && is_digit(at_ + 1) && !ends_word(at_ - 1); }
-  bool opens_group() const {
-    return is(at_, ',') && is_digit(at_ + 1) && is_digit(at_ + 2) && is_digit(at_ + 3) &&
-           !is_digit(at_ + 4);
+  // Passes a mark between thousands, as text or LaTeX writes it.
+  bool skip_grouping() {
+    for (const std::string_view mark : {",", "{,}", ",\\!", "\\,"}) {
+      const size_t end = at_ + mark.size();
+      const bool three = is_digit(end) && is_digit(end + 1) && is_digit(end + 2);
+      if (!text_.substr(at_).starts_with(mark) || !three || is_digit(end + 3)) continue;
+      at_ = end;
+      return true;
+    }
+    return false;
   }
-  // "-5" and "-$5", but not "10-5".
+
+  // "-5", "-$5" and "-\frac{3}{5}", but not "10-5".
   bool follows_minus() const {
-    const size_t sign = is(at_ - 1, '$') ? at_ - 2 : at_ - 1;
-    constexpr std::string_view kTypeset = "\u2212";
-    if (text_.substr(0, sign + 1).ends_with(kTypeset)) return !ends_word(sign - kTypeset.size());
-    return is(sign, '-') && !ends_word(sign - 1);
+    std::string_view before = text_.substr(0, at_);
+    for (const std::string_view opening : {"\\frac{", "\\dfrac{", "\\tfrac{", "\\$", "$"}) {
+      if (before.ends_with(opening)) before.remove_suffix(opening.size());
+    }
+    for (const std::string_view sign : {"-", "\u2212"}) {
+      if (before.ends_with(sign)) return !ends_word(before.size() - sign.size() - 1);
+    }
+    return false;
   }
 
   std::string digits() {
@@ -119,14 +130,14 @@ std::optional<std::string> final_number(std::string_view text) {
   return last;
 }
 
-RewardFunction make_reward(const ObjectiveConfig& config) {
+RewardFunction make_reward(const ObjectiveConfig& config, const std::function<void()>& waiting) {
   if (config.reward.kind == RewardKind::kFunction) {
     throw InputError(
         "objective.reward is function, which only a program can give, by fine_tune(). Choose "
         "another");
   }
   if (config.reward.kind == RewardKind::kCommand) {
-    return make_reward_command(config.reward.command, config.reward_timeout);
+    return make_reward_command(config.reward.command, config.reward_timeout, waiting);
   }
   return [kind = config.reward.kind](std::span<const Attempt> attempts) {
     std::vector<double> rewards(attempts.size());

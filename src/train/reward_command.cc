@@ -48,7 +48,8 @@ bool can_be_run(const std::string& name) {
 // Both ends are files, so neither side can block on the other, however it reads and writes.
 // With `forgives`, nothing if a stop signal has ended it.
 std::optional<std::string> ask(const std::vector<std::string>& command, const std::string& lines,
-                               double timeout, bool forgives) {
+                               double timeout, const std::function<void()>& waiting,
+                               bool forgives) {
   const File input = File::in_memory("attempts");
   const File output = File::in_memory("rewards");
   input.write(0, lines);
@@ -64,6 +65,7 @@ std::optional<std::string> ask(const std::vector<std::string>& command, const st
       throw Error(name, " has not ended after ", timeout, " s. Mend it, or raise ",
                   "objective.reward_timeout");
     }
+    waiting();
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   if (output.size() > kMaxReplyBytes) {
@@ -99,12 +101,12 @@ std::vector<double> parse_rewards(const std::string& reply) {
 
 }  // namespace
 
-RewardFunction make_reward_command(const std::vector<std::string>& command,
-                                   double timeout_seconds) {
+RewardFunction make_reward_command(const std::vector<std::string>& command, double timeout_seconds,
+                                   const std::function<void()>& waiting) {
   if (!can_be_run(command.at(0))) {
     throw InputError("there is no program ", to_text(command[0]), " to run. ", kCommandRemedy);
   }
-  return [command, timeout_seconds](std::span<const Attempt> attempts) {
+  return [command, timeout_seconds, waiting](std::span<const Attempt> attempts) {
     std::string lines;
     for (const auto& [prompt, completion, answer, truncated] : attempts) {
       lines += to_text({{"prompt", prompt},
@@ -116,7 +118,7 @@ RewardFunction make_reward_command(const std::vector<std::string>& command,
     // Slurm signals every process of a job, and this step must still end for the run to be saved.
     std::optional<std::string> reply;
     for (int runs = 1; !reply; ++runs)
-      reply = ask(command, lines, timeout_seconds, runs < kMaxRuns);
+      reply = ask(command, lines, timeout_seconds, waiting, runs < kMaxRuns);
     return parse_rewards(*reply);
   };
 }

@@ -172,6 +172,12 @@ for attempt in attempts: print(attempt["completion"].count("a"))
     assert_same_bits(sluice.train(settings, ranks=2), unbroken)
 
 
+def test_a_command_may_take_longer_than_a_stalled_rank(sluice):
+    slow = python_reward("import sys, time\ntime.sleep(6)\nfor _ in sys.stdin: print(1)")
+    run = sluice.train(grpo_settings(sluice) | slow | {"train.steps": 1, "train.timeout": "4s"})
+    assert run.series("reward") == [1]
+
+
 def test_a_commands_arguments_stay_text(sluice):
     words = "$(touch made); 'x'"
     script = f"import sys\nfor _ in sys.stdin: print(int(sys.argv[1] == {words!r}))"
