@@ -261,9 +261,9 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     sluice::prepare_process();
-    return sluice::run(argc, argv);
+    sluice::end_process(sluice::run(argc, argv));
   } catch (const std::exception& error) {
     sluice::log::error(error.what());
-    return sluice::status_of(error);
+    sluice::end_process(sluice::status_of(error));
   }
 }

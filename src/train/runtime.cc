@@ -1,9 +1,11 @@
 #include "sluice/train/runtime.h"
 
+#include <dlfcn.h>
 #include <malloc.h>
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
@@ -76,6 +78,14 @@ void prepare_process() {
     setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True", /*replace=*/0);
   }
   c10::SetCPUAllocator(&CountingAllocator::instance(), /*priority=*/1);
+}
+
+void end_process(int status) {
+  // A GPU's profilers and the leak checker write their reports at exit.
+  const bool may_be_watched = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != nullptr ||
+                              dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
+  if (may_be_watched || std::fflush(nullptr) != 0) std::exit(status);
+  std::quick_exit(status);
 }
 
 void prepare_libtorch(const Device& device, int threads) {

@@ -16,6 +16,10 @@ std::string libtorch_version();
 // sets the allocator that counts the CPU's tensors.
 void prepare_process();
 
+// Like returning from main(), but it may skip the static destructors: LibTorch's take a third of a
+// short command's time.
+[[noreturn]] void end_process(int status);
+
 // Sets the compute threads, unless OMP_NUM_THREADS does.
 void prepare_libtorch(const Device& device, int threads);
 
