@@ -41,10 +41,11 @@ demo: build
 	rm -rf runs/demo
 	scripts/mpirun.sh -n 2 $(BUILD)/bin/sluice train configs/demo.json
 
+# More tests run at once than CI has cores, because they spend much of their time waiting.
 test: all-targets
 	scripts/install-packages.sh slurm
-	ctest --test-dir $(BUILD) -j 2 --output-on-failure --no-tests=error
-	SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice .venv/bin/python -m pytest -n 2 tests
+	ctest --test-dir $(BUILD) -j 5 --output-on-failure --no-tests=error
+	SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice .venv/bin/python -m pytest -n 3 tests
 
 wheel: .venv/.installed
 	rm -rf $(BUILD)/wheel

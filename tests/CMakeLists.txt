@@ -12,12 +12,17 @@ function(sluice_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
-# sluice_test_on_3(NAME [ARGUMENT ...]) runs that program on three ranks too. MPI jobs take turns,
-# because those that start together race to make their temporary folder.
-function(sluice_test_on_3 name)
-  add_test(NAME ${name}_on_3
-           COMMAND ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh -n 3 $<TARGET_FILE:${name}_test> ${ARGN})
-  set_tests_properties(${name}_on_3 PROPERTIES TIMEOUT 300 RESOURCE_LOCK mpi)
+# sluice_test_on_3(NAME FILTER SHARDS) runs those of its tests on three ranks too, as SHARDS jobs.
+function(sluice_test_on_3 name filter shards)
+  set(variables SLUICE_TEST_SHARE_GPU=1 GTEST_FILTER=${filter} GTEST_TOTAL_SHARDS=${shards})
+  math(EXPR last "${shards} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${name}_on_3_shard_${shard}
+             COMMAND ${PROJECT_SOURCE_DIR}/tests/support/in-own-tmpdir.sh
+                     ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh -n 3 $<TARGET_FILE:${name}_test>)
+    set_tests_properties(${name}_on_3_shard_${shard} PROPERTIES
+      TIMEOUT 600 COST ${shards} ENVIRONMENT "${variables};GTEST_SHARD_INDEX=${shard}")
+  endforeach()
 endfunction()
 
 foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint deepspeed

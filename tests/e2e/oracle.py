@@ -6,6 +6,8 @@ import pytest
 import torch
 import transformers
 
+torch.set_num_threads(1)  # OpenMP's threads spin, which crawls when tests share the cores
+
 VOCABULARY = 101
 
 # No size divides by 2, 3 or 8 unless the architecture needs it to.
@@ -148,7 +150,6 @@ def train_model(model, records, settings):
 
 
 def optimize(model, batches, loss_of_batch, settings):
-    torch.set_num_threads(1)
     model.train()
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1]},

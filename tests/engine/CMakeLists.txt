@@ -1,5 +1,5 @@
 sluice_test(engine SOURCES engine_test.cc ../dist/main.cc LIBRARIES Sluice::torch)
 
-sluice_test_on_3(engine --gtest_filter=*/cpu)
-set_tests_properties(engine_on_3 PROPERTIES TIMEOUT 600)
-set_tests_properties(engine engine_on_3 PROPERTIES COST 100)  # the longest start first, together
+# These mostly wait for their random delays, so they start first and together.
+sluice_test_on_3(engine */cpu 3)
+set_tests_properties(engine PROPERTIES COST 3)

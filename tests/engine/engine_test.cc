@@ -88,6 +88,9 @@ RankBatch batch_of(int step) {
   return batch;
 }
 
+// Backward overlap cannot clip. The others do, in every step.
+double clip_for(Overlap overlap) { return overlap == Overlap::kBackward ? 0 : 0.5; }
+
 struct Outcome {
   std::vector<double> losses;
   std::vector<float> norms;
@@ -182,21 +185,9 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     return outcome;
   }
 
-  std::unique_ptr<Model> model_;
-
- private:
-  ScratchFolder swap_;
-  std::unique_ptr<Device> device_;
-  std::shared_ptr<Communicator> group_;
-};
-SLUICE_ON_EVERY_DEVICE(EngineTest);
-
-// Backward overlap cannot clip. The others do, in every step.
-double clip_for(Overlap overlap) { return overlap == Overlap::kBackward ? 0 : 0.5; }
-
-TEST_P(EngineTest, EveryCombinationGivesTheBitsOfResidentAndSerial) {
-  use_model(DType::kBf16, 1);
-  for (const Overlap overlap : {Overlap::kNone, Overlap::kForward, Overlap::kBackward}) {
+  // Of the tiers and the stash policies.
+  void check_every_combination(Overlap overlap) {
+    use_model(DType::kBf16, 1);
     Plan plan = plain_plan(2);
     const Outcome expected = train(plan, clip_for(overlap), 2);
     plan.overlap = overlap;
@@ -212,6 +203,26 @@ TEST_P(EngineTest, EveryCombinationGivesTheBitsOfResidentAndSerial) {
       }
     }
   }
+
+  std::unique_ptr<Model> model_;
+
+ private:
+  ScratchFolder swap_;
+  std::unique_ptr<Device> device_;
+  std::shared_ptr<Communicator> group_;
+};
+SLUICE_ON_EVERY_DEVICE(EngineTest);
+
+TEST_P(EngineTest, EveryCombinationWithNoOverlapGivesTheBitsOfResidentAndSerial) {
+  check_every_combination(Overlap::kNone);
+}
+
+TEST_P(EngineTest, EveryCombinationWithForwardOverlapGivesTheBitsOfResidentAndSerial) {
+  check_every_combination(Overlap::kForward);
+}
+
+TEST_P(EngineTest, EveryCombinationWithBackwardOverlapGivesTheBitsOfResidentAndSerial) {
+  check_every_combination(Overlap::kBackward);
 }
 
 TEST_P(EngineTest, PlansThatDifferByUnitAndEntryGiveThoseBitsToo) {

@@ -1,8 +1,7 @@
 set(needs Sluice::torch MPI::MPI_CXX)
 sluice_test(library SOURCES fine_tune_test.cc main.cc sharded_model_test.cc LIBRARIES ${needs})
 
-sluice_test_on_3(library --gtest_filter=-*/cuda)
-set_tests_properties(library PROPERTIES RESOURCE_LOCK mpi)  # it starts MPI even alone
+sluice_test_on_3(library -*/cuda 1)
 
 # For the linters. test_install.py builds it as a user would.
 add_executable(denoiser EXCLUDE_FROM_ALL ${PROJECT_SOURCE_DIR}/examples/denoiser/denoiser.cc)

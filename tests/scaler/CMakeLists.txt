@@ -2,5 +2,4 @@ sluice_test(scaler
   SOURCES ../dist/main.cc loss_scale_test.cc sharded_grad_scaler_test.cc
   LIBRARIES Sluice::torch)
 
-sluice_test_on_3(scaler)
-set_tests_properties(scaler_on_3 PROPERTIES ENVIRONMENT SLUICE_TEST_SHARE_GPU=1)
+sluice_test_on_3(scaler * 1)
