@@ -63,7 +63,12 @@ def test_state_four_times_the_budgets_trains_from_disk(sluice):
     assert growth <= (48 + 64 + 32) * MIB
 
 
-def test_nothing_grows_over_two_thousand_steps(sluice):
+@pytest.mark.parametrize(
+    "update",
+    [{}, {"train.precision": "bf16", "optimizer.state": "int8", "optimizer.clip_norm": 0}],
+    ids=["plain", "compact-unclipped"],
+)
+def test_nothing_grows_over_two_thousand_steps(sluice, update):
     settings = sluice.with_output(
         sluice.records(random_records([5, 9, 3, 12, 7] * 9, VOCABULARY))
         | {"model.path": sluice.bare_model(LLAMA | {"num_hidden_layers": 1})}
@@ -71,6 +76,7 @@ def test_nothing_grows_over_two_thousand_steps(sluice):
         | {"train.global_batch": 3, "train.micro_batch": 1, "train.sweep": 2}
         | {"memory.weights": "host", "memory.gradients": "host", "memory.optimizer": "nvme"}
         | {"memory.activations": "host", "memory.nvme_paths": sluice.folder / "swap"}
+        | update
     )
 
     def usage(process):
