@@ -67,9 +67,10 @@ PythonCommand::PythonCommand(const std::string& command, const std::vector<std::
   replies_.reset(fdopen(ends[0], "r"));
   const Stream far_end(fdopen(ends[1], "w"));
   if (!piped || !replies_ || !far_end) throw Error("cannot start Python: ", errno_text());
-  // Its standard output goes to our standard error, where it cannot mix with results.
+  // Its standard output goes to our standard error, where it cannot mix with results. Text
+  // crosses in UTF-8, whatever the locale.
   process_.emplace(Process::Launch{
-      .argv = {interpreter_, "-c", kBootstrap, find_package_root(), command},
+      .argv = {interpreter_, "-Xutf8", "-c", kBootstrap, find_package_root(), command},
       .descriptors = {{STDIN_FILENO, input.descriptor()},
                       {STDOUT_FILENO, STDERR_FILENO},
                       {kReplyDescriptor, ends[1]}},

@@ -28,6 +28,13 @@ def test_file_names_stay_file_names(driver, word_tokenizer):
     assert driver.ids(word_tokenizer, name) == [[3, 2, 0]]
 
 
+def test_the_locale_has_no_bearing_on_text(driver):
+    driver.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    file = driver.write("a.jsonl", [{"übrig": "é"}])
+    (record,) = driver.records("bytes", file, columns={"text": "übrig"})
+    assert bytes(record["input_ids"]) == "é".encode()
+
+
 def test_a_bundle_uses_its_own_package_whose_prints_do_no_harm(driver, word_tokenizer):
     bundle = driver.folder / "bundle"
     shutil.copytree(Path(sluice.__file__).parent, bundle / "python/sluice")
