@@ -90,7 +90,7 @@ class Columns:
         if fitting:
             raise RecordError(
                 f"has {_listed(columns)}, which fit several formats: {', '.join(fitting)}. "
-                "Set data.format to the one to train on"
+                "Set data.format to the one to use"
             )
         if not self._formats:
             owner = f"data.format={self._format_name} has" if self._format_name else "a format has"

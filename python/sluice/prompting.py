@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from sluice import chat
-from sluice.columns import FORMATS_BY_USE, Columns
+from sluice.columns import FORMATS_BY_USE, Columns, Format
 from sluice.errors import RecordError
 
 Prompt = str | dict[str, object]
+
+# No answer is read, so any number of columns may hold one.
+FORMATS = FORMATS_BY_USE["prompts"] | {"completion": Format(("prompt",), ("system", "tools"))}
 
 
 class Reader(NamedTuple):
@@ -20,7 +23,7 @@ class Reader(NamedTuple):
         """A text is a user's message, and a record's answer is left out."""
         if isinstance(prompt, str):
             return chat.prompt_from_record("completion", {"prompt": prompt})[0]
-        columns = Columns(self.format_name, self.names, FORMATS_BY_USE["prompts"])
+        columns = Columns(self.format_name, self.names, FORMATS)
         columns.require_named(list(prompt))
         format_name = columns.detect(list(prompt))
         values = {role: prompt[it] for role, it in columns.bind(format_name, list(prompt)).items()}

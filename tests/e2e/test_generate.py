@@ -141,7 +141,10 @@ def test_records_and_chats_serve_as_prompts(sluice):
         return completions(sluice.generate(folder, [record], "--max-tokens=5", *arguments))[0]
 
     assert first({"Question": "q", "system_prompt": "s"}, template) == expected[1]
-    assert first({"Title": "q;", "answer": 1}, "data.columns.prompt=Title") == expected[0]
+    assert (
+        first({"Title": "q;", "answer": 1, "response": 2}, "data.columns.prompt=Title")
+        == expected[0]
+    )
     both = {"prompt": "q", "messages": chat}
     assert first(both, template, "data.format=messages") == expected[1]
     assert "several formats" in sluice.generate(folder, [both], template, status=2).stderr
