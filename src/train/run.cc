@@ -97,7 +97,8 @@ void Run::loop(Pacing& pacing) {
       std::min(ready_.total_steps, config_.train.stop_after.value_or(ready_.total_steps));
   const int64_t last_traced = std::min(last, step_ + config_.train.trace_steps);
   prepare_method(pacing);
-  if (owes_evaluation_ && !interruption_) evaluate(pacing);
+  // It keeps no progress, so if it could be stopped again, the run might never get past it.
+  if (owes_evaluation_ && !interruption_) evaluate(nullptr);
   std::optional<Trace> trace;
   if (last_traced > step_)
     trace.emplace(worker_.engine().timeline(), ready_.layout(), ready_.world.rank());
@@ -113,24 +114,24 @@ void Run::loop(Pacing& pacing) {
     }
     const Pacing::Decision decision = pacing.after_step(step_);
     if (step_ < last) interruption_ = decision.interruption;
-    // An evaluation may take long or fail, and can be made up for. So the save comes first.
-    const bool is_end = step_ == ready_.total_steps;
-    if (is_end ? config_.checkpoint.at_end : decision.save || step_ == last) save(pacing);
-    if (is_evaluation_due() && !interruption_) evaluate(pacing);
+    // An evaluation may take long or fail, so the step's work is made safe first. A run that is to
+    // end with no checkpoint may have no room for one, and so cannot stop any more.
+    const bool ends_unsaved = step_ == ready_.total_steps && !config_.checkpoint.at_end;
+    if (ends_unsaved) {
+      export_once();
+    } else if (decision.save || step_ == last) {
+      save(pacing);
+    }
+    if (is_evaluation_due() && !interruption_)
+      evaluate(ends_unsaved ? nullptr : stop_check(pacing));
   }
 }
 
 Ending Run::finish(Pacing& pacing) {
   const bool finished = step_ >= ready_.total_steps && !interruption_;
   if (!finished || config_.checkpoint.at_end) save(pacing);
-  std::optional<DType> exported;
-  if (finished && config_.exported.at_end) {
-    const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
-    exported = config_.exported.dtype.value_or(ready_.layout().precision);
-    export_model(worker_, *exported, folder);
-    log::info("Saved the model to ", folder.string());
-  }
-  conclude(finished ? Status::kFinished : Status::kStopped, exported);
+  if (finished) export_once();
+  conclude(finished ? Status::kFinished : Status::kStopped);
   if (!finished) {
     log::info("Stopped after step ", step_.load(), " for ",
               interruption_.value_or("train.stop_after"), ". Run it again",
@@ -237,11 +238,11 @@ bool Run::is_evaluation_due() const {
 }
 
 // It logs all or nothing, since the log tells a resumed run whether it has been done.
-void Run::evaluate(Pacing& pacing) {
+void Run::evaluate(const StopCheck& should_stop) {
   worker_.engine().drain();  // the pending update belongs to the next step's time
   const double began = seconds_now();
   std::optional<Figures> figures;
-  if (ready_.corpus.eval) figures = method_->evaluate(stop_check(pacing));
+  if (ready_.corpus.eval) figures = method_->evaluate(should_stop);
   if (interruption_) return;
   std::vector<Completion> completions;
   if (sample_generator_) {
@@ -290,11 +291,19 @@ void Run::save(Pacing& pacing) {
   step_began_ += seconds;
 }
 
-void Run::conclude(Status status, std::optional<DType> exported) {
+void Run::export_once() {
+  if (exported_ || !config_.exported.at_end) return;
+  const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
+  exported_ = config_.exported.dtype.value_or(ready_.layout().precision);
+  export_model(worker_, *exported_, folder);
+  log::info("Saved the model to ", folder.string());
+}
+
+void Run::conclude(Status status) {
   worker_.engine().drain();
   Json summary = summarize(worker_, status, step_);
-  summary["exported"] = exported ? Json(name_of(*exported)) : Json();
-  if (exported) summary["exported_as"] = name_of(export_kind(ready_.source, config_));
+  summary["exported"] = exported_ ? Json(name_of(*exported_)) : Json();
+  if (exported_) summary["exported_as"] = name_of(export_kind(ready_.source, config_));
   summary["fingerprint"] = fingerprint_;
   worker_.on_first_rank([&] {
     metrics_->sync();

@@ -38,9 +38,10 @@ class Run {
   void mix_reference_if_due();
   void on_non_finite(const StepResult& result, float loss_scale);
   bool is_evaluation_due() const;
-  void evaluate(Pacing& pacing);
+  void evaluate(const StopCheck& should_stop);
   void save(Pacing& pacing);
-  void conclude(Status status, std::optional<DType> exported);
+  void export_once();
+  void conclude(Status status);
   void record_failure(const std::string& message);
 
   Worker& worker_;
@@ -61,6 +62,7 @@ class Run {
   std::optional<int64_t> saved_step_;        // of the output's newest checkpoint
   bool owes_evaluation_ = false;             // of the step that it has resumed from
   std::optional<std::string> interruption_;  // why it stops early, once it must
+  std::optional<DType> exported_;
   double step_began_ = 0;
 };
 

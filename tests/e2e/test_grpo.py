@@ -21,7 +21,6 @@ from objectives import (
 
 REPEATED = {"objective.updates_per_rollout": 2, "objective.clip_eps": 0.05}
 MIXUP = {"objective.mixup_alpha": 0.4, "objective.mixup_every": 2}
-SIGNAL = "os.kill(os.getppid(), signal.SIGUSR1)"
 
 
 @pytest.mark.parametrize(
@@ -146,29 +145,45 @@ for _ in sys.stdin: print(1)
     assert run.checkpoints == [f"step-{len(run.series('reward'))}"]
 
 
-@pytest.mark.parametrize(
-    ("mishap", "status", "step"),
-    [("sys.exit(3)", 1, 4), (SIGNAL, 75, 4), (SIGNAL, 75, 2)],
-    ids=["fails-at-the-end", "stopped-at-the-end", "stopped-midway"],
-)
-def test_an_evaluation_that_is_cut_short_costs_no_step_and_is_made_up(sluice, mishap, status, step):
+def with_a_mishap_in_evaluation(sluice, mishap):
+    """Its reward runs `mishap` on the first of two held-out batches, if the file "armed" exists."""
     script = f"""
 import json, os, signal, sys
 attempts = list(map(json.loads, sys.stdin))
 if attempts[0]["prompt"] == "held 0" and os.path.exists("armed"):
-    os.remove("armed")
     {mishap}
 for attempt in attempts: print(attempt["completion"].count("a"))
 """
     held_out = sluice.records([{"prompt": f"held {it}"} for it in range(9)], "eval.jsonl")
-    settings = grpo_settings(sluice) | python_reward(script) | {"train.steps": 4}
-    settings |= {"data.eval": held_out["data.train"], "train.eval_every": step}
-    unbroken = sluice.train(settings, ranks=2)
+    settings = grpo_settings(sluice) | python_reward(script)
+    return settings | {"train.steps": 4, "data.eval": held_out["data.train"]}
 
+
+def test_an_evaluation_that_fails_costs_no_step(sluice):
+    settings = with_a_mishap_in_evaluation(sluice, "sys.exit(3)")
+    unbroken = sluice.train(settings)
     (sluice.folder / "armed").touch()
+    unsaved = sluice.train(settings | {"checkpoint.at_end": False}, status=1)
+    torch.testing.assert_close(unsaved.weights, unbroken.weights, rtol=0, atol=0)
+
     settings = sluice.with_output(settings)
-    broken = sluice.train(settings, ranks=2, status=status)
-    assert (broken.checkpoints, broken.events("eval")) == ([f"step-{step}"], [])
+    assert sluice.train(settings, status=1).checkpoints == ["step-4"]
+    (sluice.folder / "armed").unlink()
+    assert_same_bits(sluice.train(settings), unbroken)
+
+
+def test_an_evaluation_stops_for_a_signal_once_and_is_then_made_up(sluice):
+    settings = with_a_mishap_in_evaluation(sluice, "os.kill(os.getppid(), signal.SIGUSR1)")
+    settings |= {"train.eval_every": 2}
+    unbroken = sluice.train(settings, ranks=2)
+    (sluice.folder / "armed").touch()
+    unsaved = sluice.train(settings | {"checkpoint.at_end": False, "train.eval_every": None})
+    assert not list(unsaved.output.glob("checkpoints/*"))
+
+    settings = sluice.with_output(settings)
+    for step, evaluations in [(2, 0), (3, 1), (4, 1)]:
+        run = sluice.train(settings, ranks=2, status=75)
+        assert (run.checkpoints[-1], len(run.events("eval"))) == (f"step-{step}", evaluations)
     assert_same_bits(sluice.train(settings, ranks=2), unbroken)
 
 
