@@ -27,9 +27,9 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
-# An LLVM tool in version 19, because their verdicts vary by version. Where apt offers no such
-# version, one that is already installed will do.
-has_llvm() { has_program "$1-19" || { has_program "$1" && apt_lacks "$1-19"; }; }
+# has_llvm TOOL-VERSION. Their verdicts vary by version, but where apt does not offer that one, the
+# system's own will do.
+has_llvm() { has_program "$1" || { has_program "${1%-*}" && apt_lacks "$1"; }; }
 
 # False while apt has no package lists, as in a fresh container.
 apt_lacks() {
@@ -78,8 +78,9 @@ case ${1:-} in
   lint)
     need git has_program git
     need shellcheck has_program shellcheck
-    need clang-format-19 has_llvm clang-format
-    need clang-tidy-19 has_llvm clang-tidy
+    need clang-format-19 has_llvm clang-format-19
+    # Earlier versions take four times as long, because they search the system's headers too.
+    need clang-tidy-22 has_llvm clang-tidy-22
     ;;
   slurm)
     # Only for tests/launch, which skips without it. A real cluster's Slurm is left alone.
@@ -93,7 +94,7 @@ case ${1:-} in
     fi
     ;;
   fuzz)
-    need clang-19 has_llvm clang
+    need clang-19 has_llvm clang-19
     need libclang-rt-19-dev has_libfuzzer
     ;;
   bench)
@@ -115,7 +116,7 @@ fi
 echo "Installing ${missing[*]}"
 as_root apt-get update -qq
 for i in "${!missing[@]}"; do
-  if apt_lacks "${missing[i]}"; then missing[i]=${missing[i]/-19/}; fi
+  if apt_lacks "${missing[i]}"; then missing[i]=${missing[i]/-[12]?/}; fi
 done
 as_root env DEBIAN_FRONTEND=noninteractive \
   apt-get install -qq --no-install-recommends "${missing[@]}"

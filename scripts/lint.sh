@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-llvm() { command -v "$1-19" || command -v "$1"; }
+llvm() { command -v "$1" || command -v "${1%-*}"; }
 
 # The files that match the patterns, committed or not, but not ignored or deleted.
 sources() {
@@ -21,8 +21,9 @@ check() {
 
 # Every .cc file that the build compiles, with the headers it includes. clang cannot parse CUDA 13.
 tidy() {
-  "$(llvm run-clang-tidy)" -clang-tidy-binary "$(llvm clang-tidy)" -config-file .clang-tidy \
-    -p "$1" -j "$2" -quiet '\.(cc|cxx)$' 2>&1 | sed -E '/^([0-9]+ warnings? generated\.)?$/d'
+  "$(llvm run-clang-tidy-22)" -clang-tidy-binary "$(llvm clang-tidy-22)" \
+    -config-file .clang-tidy -p "$1" -j "$2" -quiet '\.(cc|cxx)$' 2>&1 |
+    sed -E '/^([0-9]+ warnings? generated\.)?$/d'
 }
 
 mapfile -t cxx < <(sources '*.h' '*.cc' '*.cuh' '*.cu')
@@ -30,7 +31,7 @@ mapfile -t shell < <(sources '*.sh' .ci/run)
 
 case ${1:-} in
   check)
-    check clang-format "$(llvm clang-format)" --dry-run --Werror "${cxx[@]}"
+    check clang-format "$(llvm clang-format-19)" --dry-run --Werror "${cxx[@]}"
     check ruff .venv/bin/ruff check --quiet .
     check ruff-format .venv/bin/ruff format --check --quiet .
     check mypy .venv/bin/mypy
@@ -42,7 +43,7 @@ case ${1:-} in
     fi
     ;;
   format)
-    "$(llvm clang-format)" -i "${cxx[@]}"
+    "$(llvm clang-format-19)" -i "${cxx[@]}"
     .venv/bin/ruff format --quiet .
     ;;
   *)

@@ -53,7 +53,7 @@ class Spender {
     return all;
   }
 
-  void swap(StashPolicy policy) {
+  void swap_out(StashPolicy policy) {
     const Rates& rates = machine_.rates;
     const double rate =
         policy == StashPolicy::kHost
@@ -152,7 +152,7 @@ void keep_all_but_the_cheap(const ModelLayout& model, Plan& plan) {
 void reduce_recomputation(const ModelLayout& model, const Machine& machine,
                           std::optional<StashPolicy> only, Plan& plan) {
   if (only) {
-    if (*only >= StashPolicy::kHost) Spender(model, machine, plan).swap(*only);
+    if (*only >= StashPolicy::kHost) Spender(model, machine, plan).swap_out(*only);
     return;
   }
   Plan all_kept = plan;
@@ -162,12 +162,12 @@ void reduce_recomputation(const ModelLayout& model, const Machine& machine,
   }
   Spender spender(model, machine, plan);
   spender.keep(spender.swap_headroom());
-  spender.swap(StashPolicy::kHost);
+  spender.swap_out(StashPolicy::kHost);
   bool disk_is_idle = true;
   for (int unit = 0; unit < std::ssize(plan.units); ++unit) {
     disk_is_idle = disk_is_idle && !plan.updates_from_disk(unit);
   }
-  if (disk_is_idle) spender.swap(StashPolicy::kNvme);
+  if (disk_is_idle) spender.swap_out(StashPolicy::kNvme);
   spender.keep(0);
 }
 
