@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.22)
 project(Sluice VERSION 0.1.0 LANGUAGES CXX)
 
 option(SLUICE_TESTS "Build the tests" ON)
+option(CMAKE_UNITY_BUILD "Compile files in batches, which share the work on large headers" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 8 CACHE STRING "Files in a batch; 0: a whole target")
 option(SLUICE_WERROR "Treat warnings as errors" ON)
 set(SLUICE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
 set(SLUICE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")

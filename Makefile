@@ -53,7 +53,7 @@ wheel: .venv/.installed
 	  --no-build-isolation --no-deps --wheel-dir $(BUILD)/wheel
 
 lint:
-	$(MAKE) configure BUILD=$(BUILD)-lint CMAKE_FLAGS="$(CMAKE_FLAGS) -DCMAKE_UNITY_BUILD=ON"
+	$(MAKE) configure BUILD=$(BUILD)-lint CMAKE_FLAGS="$(CMAKE_FLAGS) -DCMAKE_UNITY_BUILD_BATCH_SIZE=0"
 	scripts/install-packages.sh lint
 	scripts/lint.sh check $(BUILD)-lint $(JOBS)
 

@@ -13,6 +13,8 @@ function(sluice_layer name)
   add_library(sluice_${name} STATIC ${arg_SOURCES})
   if(SLUICE_WITH_CUDA AND arg_CUDA_SOURCES)
     target_sources(sluice_${name} PRIVATE ${arg_CUDA_SOURCES})
+    # Only some versions of CMake would batch these, and all should make the same kernels.
+    set_source_files_properties(${arg_CUDA_SOURCES} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
     target_link_libraries(sluice_${name} PRIVATE CUDA::cudart)
   endif()
   list(TRANSFORM arg_USES PREPEND sluice_)

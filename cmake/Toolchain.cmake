@@ -25,8 +25,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   list(APPEND cxx_options -Wno-restrict)  # GCC bug 105651: fires inside std::string
 endif()
 if(CMAKE_UNITY_BUILD)
-  # CI's secondary builds compile a target as one file, which reads each large header once.
-  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # GCC takes a batch's files for headers, where types in an unnamed namespace are suspect.
   list(APPEND cxx_options $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()
 set(cuda_options --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all)

@@ -27,7 +27,8 @@ run() { "${fixed_addresses[@]}" timeout 900 "$@"; }
 for sanitizers in thread address,undefined; do
   folder=$build-${sanitizers%,*}
   cmake -S . -B "$folder" -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=None -DSLUICE_CUDA=OFF \
-    -DCMAKE_UNITY_BUILD=ON -DSLUICE_SANITIZE=$sanitizers ${MPICXX:+"-DMPI_CXX_COMPILER=$MPICXX"}
+    -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DSLUICE_SANITIZE=$sanitizers \
+    ${MPICXX:+"-DMPI_CXX_COMPILER=$MPICXX"}
   cmake --build "$folder" -j "$jobs" --target "${layers[@]/%/_test}"
   for layer in "${layers[@]}"; do
     echo "== $layer under $sanitizers"
