@@ -37,7 +37,9 @@ apt_lacks() {
     { [[ -n $(apt-cache madison bash) ]] && [[ -z $(apt-cache madison "$1") ]]; }
 }
 
+# Each clang has its own, so an older one's says nothing of one that is yet to be installed.
 has_libfuzzer() {
+  has_llvm clang-19 || return
   "$(command -v clang++-19 || echo clang++)" -fsanitize=fuzzer -x c++ -o /dev/null - 2>/dev/null \
     <<<'extern "C" int LLVMFuzzerTestOneInput() { return 0; }'
 }
