@@ -13,16 +13,9 @@
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
+#include "sluice/optim/state.h"
 
 namespace sluice {
-
-// What is saved of every parameter. Only a run that mixes its reference has the last.
-enum class StatePart : uint8_t { kMaster, kFirstMoment, kSecondMoment, kReference };
-constexpr auto enum_names(StatePart /*tag*/) {
-  return std::array{"master", "first_moment", "second_moment", "reference"};
-}
-inline constexpr std::array kStateParts{StatePart::kMaster, StatePart::kFirstMoment,
-                                        StatePart::kSecondMoment};
 
 // A checkpoint that a later version of Sluice wrote. It is not damaged, so it is never passed over.
 class NewerFormat : public InputError {

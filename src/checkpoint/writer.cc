@@ -26,16 +26,13 @@ struct SavedShard {
 
 // In the order of the file: the wider types first.
 std::vector<SavedShard> saved_shards(const ModelLayout& model, int ranks) {
-  std::vector<std::pair<StatePart, DType>> parts{
-      {StatePart::kMaster, exact_type(Quantity::kMaster, model.state)},
-      {StatePart::kFirstMoment, exact_type(Quantity::kFirstMoment, model.state)},
-      {StatePart::kSecondMoment, exact_type(Quantity::kSecondMoment, model.state)}};
-  if (model.reference == ReferenceCopy::kMixed)
-    parts.emplace_back(StatePart::kReference, DType::kFp32);
+  std::vector parts(kStateParts.begin(), kStateParts.end());
+  if (model.reference == ReferenceCopy::kMixed) parts.push_back(StatePart::kReference);
   std::vector<SavedShard> shards;
   for (const int index : model.trained_units()) {
     const UnitLayout& unit = model.units[index];
-    for (const auto& [part, dtype] : parts) {
+    for (const StatePart part : parts) {
+      const DType dtype = exact_type(part, model.state);
       shards.push_back(
           {index, part, {shard_name(unit.name, part), dtype, {unit.shard_elements(ranks)}}});
     }

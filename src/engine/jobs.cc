@@ -91,51 +91,50 @@ Job fold_job(const Operation& fold, const Storage& storage) {
 
 StoredArray StoredArray::slice(int64_t first, int64_t count) const {
   return {values.slice(first, count),
-          companion.empty() ? companion : companion.slice(first / group(), count / group()),
-          quantity};
+          companion.empty() ? companion : companion.slice(first / group(), count / group()), part};
 }
 
 Job write_job(const StoredArray& array, PieceVisitor fill) {
-  const auto store = [kind = array.quantity, fill = std::move(fill)](int64_t first, Buffer piece,
-                                                                     auto stored) {
+  const auto store = [part = array.part, fill = std::move(fill)](int64_t first, Buffer piece,
+                                                                 auto stored) {
     fill(first, piece);
-    store_state(kind, piece, stored[0], stored[1]);
+    store_state(part, piece, stored[0], stored[1]);
   };
   return {.operands = operands_of(array, Access::kWrite), .kernel = in_pieces(store)};
 }
 
 Job read_job(const StoredArray& array, PieceVisitor use) {
-  const auto load = [kind = array.quantity, use = std::move(use)](int64_t first, Buffer piece,
-                                                                  auto stored) {
-    load_state(kind, piece, stored[0], stored[1]);
+  const auto load = [part = array.part, use = std::move(use)](int64_t first, Buffer piece,
+                                                              auto stored) {
+    load_state(part, piece, stored[0], stored[1]);
     use(first, piece);
   };
   return {.operands = operands_of(array, Access::kRead), .kernel = in_pieces(load)};
 }
 
 Job edit_job(const StoredArray& array, PieceVisitor change) {
-  const auto edit = [kind = array.quantity, change = std::move(change)](int64_t first, Buffer piece,
-                                                                        auto stored) {
-    load_state(kind, piece, stored[0], stored[1]);
+  const auto edit = [part = array.part, change = std::move(change)](int64_t first, Buffer piece,
+                                                                    auto stored) {
+    load_state(part, piece, stored[0], stored[1]);
     change(first, piece);
-    store_state(kind, piece, stored[0], stored[1]);
+    store_state(part, piece, stored[0], stored[1]);
   };
   return {.operands = operands_of(array, Access::kBoth), .kernel = in_pieces(edit)};
 }
 
 Job mix_job(const StoredArray& reference, const StoredArray& policy, float alpha) {
   const auto mix = [alpha](int64_t /*first*/, Buffer piece, auto stored) {
-    load_state(Quantity::kMaster, piece, stored[2], stored[3]);
+    load_state(StatePart::kMaster, piece, stored[2], stored[3]);
     if (alpha < 1) {
       std::vector<float> old(piece.elements);
-      load_state(Quantity::kMaster, {old.data(), piece.elements, DType::kFp32}, stored[0],
+      load_state(StatePart::kReference, {old.data(), piece.elements, DType::kFp32}, stored[0],
                  stored[1]);
       const std::span mixed(piece.as<float>(), piece.elements);
       std::ranges::transform(old, mixed, mixed.begin(), [alpha](float from, float to) {
         return ((1 - alpha) * from) + (alpha * to);
       });
     }
-    store_state(Quantity::kMaster, piece, stored[0], stored[1]);
+    store_state(StatePart::kReference, piece, stored[0], stored[1]);
   };
   Job job{.operands = operands_of(reference, Access::kBoth), .kernel = in_pieces(mix)};
   std::ranges::copy(operands_of(policy, Access::kRead), std::back_inserter(job.operands));

@@ -30,11 +30,11 @@ Job fold_job(const Operation& fold, const Storage& storage);
 // Gets a piece of an array as fp32 in host memory, and where in the array it starts.
 using PieceVisitor = std::function<void(int64_t first, Buffer piece)>;
 
-// A rank's shard of one quantity, as optim/state.h stores it.
+// A rank's shard of one part of the state, as optim/state.h stores it.
 struct StoredArray {
   Extent values;
   Extent companion;  // may be empty
-  Quantity quantity = Quantity::kMaster;
+  StatePart part = StatePart::kMaster;
 
   int64_t group() const { return companion.empty() ? 1 : values.elements() / companion.elements(); }
   StoredArray slice(int64_t first, int64_t count) const;

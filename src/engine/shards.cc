@@ -15,18 +15,18 @@ Extent Shards::shard(Space space, int unit) const {
 }
 
 StoredArray Shards::stored(StatePart part, int unit) const {
-  const auto array = [&](Space values, Space companion, Quantity quantity) {
-    return StoredArray{shard(values, unit), shard(companion, unit), quantity};
+  const auto array = [&](Space values, Space companion) {
+    return StoredArray{shard(values, unit), shard(companion, unit), part};
   };
   switch (part) {
     case StatePart::kMaster:
-      return array(Space::kWeights, Space::kRemainders, Quantity::kMaster);
+      return array(Space::kWeights, Space::kRemainders);
     case StatePart::kFirstMoment:
-      return array(Space::kFirstMoments, Space::kFirstScales, Quantity::kFirstMoment);
+      return array(Space::kFirstMoments, Space::kFirstScales);
     case StatePart::kSecondMoment:
-      return array(Space::kSecondMoments, Space::kSecondScales, Quantity::kSecondMoment);
+      return array(Space::kSecondMoments, Space::kSecondScales);
     default:
-      return array(Space::kReference, Space::kReferenceRemainders, Quantity::kMaster);
+      return array(Space::kReference, Space::kReferenceRemainders);
   }
 }
 

@@ -44,10 +44,10 @@ void check_slices(StateFormat format, const AdamSlices& slices) {
     check(dtype ? array.dtype == dtype && array.elements * group == elements : array.empty(), name,
           " of ", array.elements, " ", name_of(array.dtype), " for ", elements, " parameters");
   };
-  const StoredTypes master = stored_types(Quantity::kMaster, format, slices.weights.dtype);
+  const StoredTypes master = stored_types(StatePart::kMaster, format, slices.weights.dtype);
   expect("weights", slices.weights, master.values, 1);
   expect("a remainder", slices.remainder, master.companion, 1);
-  const StoredTypes moments = stored_types(Quantity::kFirstMoment, format, slices.weights.dtype);
+  const StoredTypes moments = stored_types(StatePart::kFirstMoment, format, slices.weights.dtype);
   for (const Buffer moment : {slices.first_moment, slices.second_moment}) {
     expect("a moment", moment, moments.values, 1);
   }

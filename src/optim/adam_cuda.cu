@@ -2,8 +2,8 @@
 
 #include "sluice/core/cuda_device.h"
 #include "sluice/core/error.h"
+#include "sluice/core/pack.h"
 #include "sluice/optim/adam_kernel.h"
-#include "sluice/optim/pack.h"
 
 namespace sluice {
 namespace {

@@ -11,8 +11,8 @@
 
 #include <cstdint>
 
+#include "sluice/core/pack.h"
 #include "sluice/optim/adam_kernel.h"
-#include "sluice/optim/pack.h"
 #include "sluice/optim/state.h"
 
 namespace sluice {

@@ -3,8 +3,8 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "sluice/core/cuda_device.h"
+#include "sluice/core/pack.h"
 #include "sluice/optim/gradient_kernel.h"
-#include "sluice/optim/pack.h"
 
 namespace sluice {
 namespace {

@@ -9,6 +9,10 @@ namespace {
 
 constexpr uint32_t kToNearest = 0x80000000;  // as noise
 
+bool is_moment(StatePart part) {
+  return part == StatePart::kFirstMoment || part == StatePart::kSecondMoment;
+}
+
 template <class Code>
 void store_codes(Buffer exact, Buffer codes, Buffer scales) {
   for (int64_t first = 0; first < exact.elements; first += kGroupElements) {
@@ -27,22 +31,22 @@ void load_codes(Buffer exact, Buffer codes, Buffer scales) {
   }
 }
 
-void check_compact(Quantity quantity, Buffer exact, Buffer values, Buffer companion) {
-  const int64_t group = quantity == Quantity::kMaster ? 1 : kGroupElements;
+void check_compact(StatePart part, Buffer exact, Buffer values, Buffer companion) {
+  const int64_t group = is_moment(part) ? kGroupElements : 1;
   check(exact.dtype == DType::kFp32 && values.elements == exact.elements &&
             companion.elements * group == exact.elements,
         "compact state does not match its ", exact.elements, " values");
 }
 
-bool is_exact_master(Quantity quantity, Buffer companion) {
-  return quantity == Quantity::kMaster && companion.dtype != DType::kByte;
+bool is_exact_master(StatePart part, Buffer companion) {
+  return !is_moment(part) && companion.dtype != DType::kByte;
 }
 
 }  // namespace
 
-StoredTypes stored_types(Quantity quantity, StateFormat format, DType precision) {
-  const bool master = quantity == Quantity::kMaster;
-  if (format == StateFormat::kFp32) {
+StoredTypes stored_types(StatePart part, StateFormat format, DType precision) {
+  const bool master = !is_moment(part);
+  if (format == StateFormat::kFp32 || part == StatePart::kReference) {
     return master ? StoredTypes{precision, remainder_dtype(precision)} : StoredTypes{DType::kFp32};
   }
   check(precision == DType::kBf16, "compact state for weights of ", name_of(precision));
@@ -51,30 +55,30 @@ StoredTypes stored_types(Quantity quantity, StateFormat format, DType precision)
                 : StoredTypes{DType::kByte, DType::kInt16, kGroupElements};
 }
 
-DType exact_type(Quantity quantity, StateFormat format) {
-  const bool wide = format == StateFormat::kFp32 ||
-                    (format == StateFormat::kInt8 && quantity == Quantity::kMaster);
+DType exact_type(StatePart part, StateFormat format) {
+  const bool wide = format == StateFormat::kFp32 || part == StatePart::kReference ||
+                    (format == StateFormat::kInt8 && part == StatePart::kMaster);
   return wide ? DType::kFp32 : DType::kBf16;
 }
 
-void store_state(Quantity quantity, Buffer exact, Buffer values, Buffer companion) {
+void store_state(StatePart part, Buffer exact, Buffer values, Buffer companion) {
   if (companion.empty()) return convert(values, exact);
-  if (is_exact_master(quantity, companion)) return split_master(exact, values, companion);
-  check_compact(quantity, exact, values, companion);
-  if (quantity == Quantity::kFirstMoment) return store_codes<FirstCode>(exact, values, companion);
-  if (quantity == Quantity::kSecondMoment) return store_codes<SecondCode>(exact, values, companion);
+  if (is_exact_master(part, companion)) return split_master(exact, values, companion);
+  check_compact(part, exact, values, companion);
+  if (part == StatePart::kFirstMoment) return store_codes<FirstCode>(exact, values, companion);
+  if (part == StatePart::kSecondMoment) return store_codes<SecondCode>(exact, values, companion);
   for (int64_t i = 0; i < exact.elements; ++i) {
     store_short_master(tame_nan(exact.as<float>()[i]), kToNearest, values.as<Bf16>()[i],
                        companion.as<int8_t>()[i]);
   }
 }
 
-void load_state(Quantity quantity, Buffer exact, Buffer values, Buffer companion) {
+void load_state(StatePart part, Buffer exact, Buffer values, Buffer companion) {
   if (companion.empty()) return convert(exact, values);
-  if (is_exact_master(quantity, companion)) return join_master(exact, values, companion);
-  check_compact(quantity, exact, values, companion);
-  if (quantity == Quantity::kFirstMoment) return load_codes<FirstCode>(exact, values, companion);
-  if (quantity == Quantity::kSecondMoment) return load_codes<SecondCode>(exact, values, companion);
+  if (is_exact_master(part, companion)) return join_master(exact, values, companion);
+  check_compact(part, exact, values, companion);
+  if (part == StatePart::kFirstMoment) return load_codes<FirstCode>(exact, values, companion);
+  if (part == StatePart::kSecondMoment) return load_codes<SecondCode>(exact, values, companion);
   for (int64_t i = 0; i < exact.elements; ++i) {
     exact.as<float>()[i] = load_short_master(values.as<Bf16>()[i], companion.as<int8_t>()[i]);
   }

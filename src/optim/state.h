@@ -8,6 +8,7 @@
 // The last two are compact: compact_kernel.h has their arithmetic.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 
@@ -19,23 +20,30 @@ namespace sluice {
 // Neighbouring elements that share a scale. Parameters and shards start at multiples of it.
 inline constexpr int kGroupElements = 32;
 
-enum class Quantity : uint8_t { kMaster, kFirstMoment, kSecondMoment };
+// What is kept and saved of every parameter. Only a run that mixes its reference saves the last,
+// which is stored as an fp32 master is, whatever the format.
+enum class StatePart : uint8_t { kMaster, kFirstMoment, kSecondMoment, kReference };
+constexpr auto enum_names(StatePart /*tag*/) {
+  return std::array{"master", "first_moment", "second_moment", "reference"};
+}
+inline constexpr std::array kStateParts{StatePart::kMaster, StatePart::kFirstMoment,
+                                        StatePart::kSecondMoment};
 
-// A quantity is an array of values, and perhaps a companion: a master's remainders, or a moment's
+// A part is an array of values, and perhaps a companion: a master's remainders, or a moment's
 // scales.
 struct StoredTypes {
   DType values;
   std::optional<DType> companion;
   int64_t group = 1;  // values for each element of the companion
 };
-StoredTypes stored_types(Quantity quantity, StateFormat format, DType precision);
+StoredTypes stored_types(StatePart part, StateFormat format, DType precision);
 
-// The narrowest floating-point type that holds all of a quantity's values exactly.
-DType exact_type(Quantity quantity, StateFormat format);
+// The narrowest floating-point type that holds all of a part's values exactly.
+DType exact_type(StatePart part, StateFormat format);
 
 // Between fp32 and the stored arrays, in host memory. Storing rounds to nearest, and changes
 // nothing in what has been loaded from the same format.
-void store_state(Quantity quantity, Buffer exact, Buffer values, Buffer companion);
-void load_state(Quantity quantity, Buffer exact, Buffer values, Buffer companion);
+void store_state(StatePart part, Buffer exact, Buffer values, Buffer companion);
+void load_state(StatePart part, Buffer exact, Buffer values, Buffer companion);
 
 }  // namespace sluice

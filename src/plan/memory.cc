@@ -95,9 +95,9 @@ Json TierBytes::to_json() const {
 
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit) {
   Place place{space, unit, 0, model.units.at(unit).shard_elements(plan.ranks), DType::kFp32, unit};
-  const StoredTypes types =
-      stored_types(holds_moments(space) ? Quantity::kFirstMoment : Quantity::kMaster,
-                   holds_reference(space) ? StateFormat::kFp32 : model.state, model.precision);
+  const StatePart weights = holds_reference(space) ? StatePart::kReference : StatePart::kMaster;
+  const StatePart part = holds_moments(space) ? StatePart::kFirstMoment : weights;
+  const StoredTypes types = stored_types(part, model.state, model.precision);
   place.dtype = space == Space::kGradients ? plan.gradient_type(model) : types.values;
   if (is_companion(space)) {
     place.dtype = types.companion.value_or(DType::kByte);

@@ -16,27 +16,25 @@ namespace sluice {
 namespace {
 
 constexpr std::array kCompactFormats{StateFormat::kBf16, StateFormat::kInt8};
-constexpr std::array kQuantities{Quantity::kMaster, Quantity::kFirstMoment,
-                                 Quantity::kSecondMoment};
 constexpr int64_t kParameters = int64_t{257} * kGroupElements;
 
-using Values = std::array<std::vector<float>, kQuantities.size()>;
+using Values = std::array<std::vector<float>, kStateParts.size()>;
 
-// The bits after the leading one that each quantity keeps.
-int fraction_bits(StateFormat format, size_t quantity) {
-  return format == StateFormat::kBf16 ? 7 : std::array{15, 3, 4}.at(quantity);
+// The bits after the leading one that each part keeps.
+int fraction_bits(StateFormat format, size_t part) {
+  return format == StateFormat::kBf16 ? 7 : std::array{15, 3, 4}.at(part);
 }
 
 // A unit's state on a bench.
 class StoredUnit {
  public:
   StoredUnit(Bench& bench, StateFormat format, Values values) : bench_(bench), format_(format) {
-    for (size_t i = 0; i < kQuantities.size(); ++i) {
-      const auto [type, companion, group] = stored_types(kQuantities.at(i), format, DType::kBf16);
+    for (size_t i = 0; i < kStateParts.size(); ++i) {
+      const auto [type, companion, group] = stored_types(kStateParts.at(i), format, DType::kBf16);
       const DType other = companion.value_or(DType::kByte);
       std::vector<uint8_t> main(kParameters * size_of(type));
       std::vector<uint8_t> beside(companion ? kParameters / group * size_of(other) : 0);
-      store_state(kQuantities.at(i), buffer_of(values.at(i)), buffer_of(main, type),
+      store_state(kStateParts.at(i), buffer_of(values.at(i)), buffer_of(main, type),
                   buffer_of(beside, other));
       arrays_.at(i) = {bench.upload(main, type), bench.upload(beside, other)};
     }
@@ -64,12 +62,12 @@ class StoredUnit {
 
   Values values() const {
     Values all;
-    for (size_t i = 0; i < kQuantities.size(); ++i) {
+    for (size_t i = 0; i < kStateParts.size(); ++i) {
       const auto [main, beside] = arrays_.at(i);
       auto main_bytes = bench_.download<uint8_t>(main);
       auto beside_bytes = bench_.download<uint8_t>(beside);
       all.at(i).resize(kParameters);
-      load_state(kQuantities.at(i), buffer_of(all.at(i)), buffer_of(main_bytes, main.dtype),
+      load_state(kStateParts.at(i), buffer_of(all.at(i)), buffer_of(main_bytes, main.dtype),
                  buffer_of(beside_bytes, beside.dtype));
     }
     return all;
@@ -78,7 +76,7 @@ class StoredUnit {
  private:
   Bench& bench_;
   StateFormat format_;
-  std::array<std::array<Buffer, 2>, kQuantities.size()> arrays_;
+  std::array<std::array<Buffer, 2>, kStateParts.size()> arrays_;
 };
 
 Values scattered_state(int lowest, int highest) {
@@ -96,18 +94,18 @@ double mean_of(const std::vector<float>& values) {
 }
 
 // Each is one of the two neighbours of the exact value, but for a code that is out of range.
-void expect_rounded(StateFormat format, size_t quantity, const std::vector<float>& actual,
+void expect_rounded(StateFormat format, size_t part, const std::vector<float>& actual,
                     const std::vector<float>& exact) {
   const auto magnitude = [](float value) { return std::abs(value); };
-  const bool is_coded = format == StateFormat::kInt8 && quantity > 0;
+  const bool is_coded = format == StateFormat::kInt8 && part > 0;
   for (int64_t i = 0; i < kParameters; ++i) {
     const auto group =
         std::span(exact).subspan(i / kGroupElements * kGroupElements, kGroupElements);
     const float floor = is_coded ? std::abs(std::ranges::max(group, {}, magnitude)) * 0x1p-15F : 0;
-    const float step = std::ldexp(1.0F, std::ilogb(exact[i]) - fraction_bits(format, quantity));
+    const float step = std::ldexp(1.0F, std::ilogb(exact[i]) - fraction_bits(format, part));
     ASSERT_NEAR(actual[i], exact[i], std::max(step, std::abs(exact[i]) < floor ? floor : 0))
-        << quantity << " at " << i;
-    ASSERT_TRUE(quantity != 2 || actual[i] > 0);
+        << part << " at " << i;
+    ASSERT_TRUE(part != 2 || actual[i] > 0);
   }
 }
 
@@ -123,7 +121,7 @@ TEST_P(CompactTest, RoundsTheExactUpdateToANeighbour) {
       StoredUnit exact(*this, StateFormat::kFp32, compact.values());
       compact.update(step, gradient);
       exact.update(step, gradient);
-      for (size_t i = 0; i < kQuantities.size(); ++i) {
+      for (size_t i = 0; i < kStateParts.size(); ++i) {
         expect_rounded(format, i, compact.values().at(i), exact.values().at(i));
       }
     }
@@ -142,7 +140,7 @@ TEST_P(CompactTest, SmallChangesAddUp) {
       for (StoredUnit* unit : {&compact, &exact})
         unit->update({{.betas = {0.999, 0.999}}, number, lr}, gradient);
     }
-    for (size_t i = 0; i < kQuantities.size(); ++i) {
+    for (size_t i = 0; i < kStateParts.size(); ++i) {
       const double moved = mean_of(exact.values().at(i)) - start.at(i)[0];
       // About 4 standard errors of the mean for the coarsest, the first moment's code.
       EXPECT_NEAR(mean_of(compact.values().at(i)) - start.at(i)[0], moved, 0.03 * std::abs(moved))
@@ -172,7 +170,7 @@ TEST_P(CompactTest, GivesTheSameBitsEverywhereHoweverItIsCutOrReloaded) {
     for (int64_t number = 1; number <= 5; ++number) unbroken.update(step(number), cpu.upload(wide));
     const Values expected = unbroken.values();
     hwy::SetSupportedTargetsForTest(GetParam().target);
-    for (size_t i = 0; i < kQuantities.size(); ++i)
+    for (size_t i = 0; i < kStateParts.size(); ++i)
       EXPECT_EQ(bits_of(actual.at(i)), bits_of(expected.at(i)));
   }
 }

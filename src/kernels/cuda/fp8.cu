@@ -22,7 +22,7 @@ constexpr int kPatch = 8;
 constexpr int kPatches = 16;  // along a tile's side
 constexpr int kTile = kPatch * kPatches;
 
-using Values = Pack<__nv_bfloat16, kPatch>;
+using Values = FloatPack<__nv_bfloat16, kPatch>;
 using Codes = Pack<__nv_fp8_storage_t, kPatch>;
 
 template <Fp8Format kFormat>
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kPatches* kPatches)
     Codes codes;
 #pragma unroll
     for (int c = 0; c < kPatch; ++c) {
-      codes.items[c] = turned[c].items[r] =
+      codes[c] = turned[c][r] =
           __nv_cvt_float_to_fp8(patch[r][c] * factor, __NV_SATFINITE,
                                 kFormat == Fp8Format::kE4M3 ? __NV_E4M3 : __NV_E5M2);
     }

@@ -11,6 +11,7 @@
 #include "sluice/core/cuda_device.h"
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
+#include "sluice/core/pack.h"
 #include "sluice/kernels/cuda/launch.h"
 
 namespace sluice::cuda {
@@ -18,14 +19,11 @@ namespace sluice::cuda {
 inline constexpr int kWarp = 32;
 inline constexpr int kBlock = 256;
 
-// N neighbouring elements, moved in one access and computed on as floats.
+// A pack that is computed on as floats, whatever it holds.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Pack {
-  static constexpr int kSize = N;
-  T items[N];
-
-  __device__ float operator[](int i) const { return static_cast<float>(items[i]); }
-  __device__ void set(int i, float value) { items[i] = static_cast<T>(value); }
+struct FloatPack : Pack<T, N> {
+  __device__ float operator[](int i) const { return static_cast<float>(this->values[i]); }
+  __device__ void set(int i, float value) { this->values[i] = static_cast<T>(value); }
 };
 
 // The largest magnitude that a thread has seen. As bits, among which a NaN is larger than any.
@@ -49,7 +47,7 @@ struct Peak {
   }
 };
 
-// Calls `launch` with a Pack of `dtype`: a 16-byte one if that divides all of `counts` and
+// Calls `launch` with a FloatPack of `dtype`: a 16-byte one if that divides all of `counts` and
 // `addresses`, else a single element.
 template <class Launch>
 void with_pack(DType dtype, std::initializer_list<int64_t> counts,
@@ -59,12 +57,12 @@ void with_pack(DType dtype, std::initializer_list<int64_t> counts,
   for (const void* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);
   const bool wide = bits % 16 == 0;
   if (dtype == DType::kBf16) {
-    wide ? launch(Pack<__nv_bfloat16, 8>{}) : launch(Pack<__nv_bfloat16, 1>{});
+    wide ? launch(FloatPack<__nv_bfloat16, 8>{}) : launch(FloatPack<__nv_bfloat16, 1>{});
   } else if (dtype == DType::kFp16) {
-    wide ? launch(Pack<__half, 8>{}) : launch(Pack<__half, 1>{});
+    wide ? launch(FloatPack<__half, 8>{}) : launch(FloatPack<__half, 1>{});
   } else {
     check(dtype == DType::kFp32, "no kernel takes ", name_of(dtype));
-    wide ? launch(Pack<float, 4>{}) : launch(Pack<float, 1>{});
+    wide ? launch(FloatPack<float, 4>{}) : launch(FloatPack<float, 1>{});
   }
 }
 

@@ -11,6 +11,7 @@ namespace sluice {
 // Neighboring elements that one instruction loads or stores.
 template <class T, int kWidth>
 struct alignas(kWidth * sizeof(T)) Pack {
+  static constexpr int kSize = kWidth;
   T values[kWidth];  // NOLINT(modernize-avoid-c-arrays): kernels have no std::array
 
   SLUICE_HOST_DEVICE T& operator[](int i) { return values[i]; }
