@@ -10,14 +10,14 @@ namespace sluice {
 
 Activations::Activations(Network& model, const Plan& plan, const Storage& storage,
                          std::span<const MicroBatch> batches, Objective& objective, Pass pass,
-                         WeightPeaks* peaks)
+                         WeightScales* scales)
     : model_(model),
       plan_(plan),
       storage_(storage),
       batches_(batches),
       objective_(objective),
       pass_(pass),
-      peaks_(peaks),
+      scales_(scales),
       flowing_(batches.size()),
       held_(model.layout.blocks.size(), std::vector<Held>(batches.size())),
       weights_(model.layout.units.size()),
@@ -48,7 +48,7 @@ void Activations::run_block(const Operation& operation) {
   }
   const MicroBatch& batch = batches_[operation.micro_batch];
   const bool adapters = pass_ != Pass::kReference;
-  const BlockCall call{model_.layout, batch, weights_, gradients_, adapters, peaks_};
+  const BlockCall call{model_.layout, batch, weights_, gradients_, adapters, scales_};
   const bool training = pass_ == Pass::kTraining;
   at::Tensor& flowing = flowing_[operation.micro_batch];
   Stash& stash = held(operation).stash;
@@ -96,7 +96,7 @@ std::vector<at::Tensor*> Activations::tensors_with(StashPolicy policy, const Ope
     if (plan_.stash[operation.block][entry] != policy) continue;
     const size_t counted = model_.layout.blocks[operation.block].stash[entry].tensors;
     for (size_t i = 0; i < std::min(counted, stash[entry].size()); ++i) {
-      tensors.push_back(&stash[entry][i]);
+      if (stash[entry][i].defined()) tensors.push_back(&stash[entry][i]);
     }
   }
   return tensors;

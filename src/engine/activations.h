@@ -22,7 +22,7 @@ class Activations {
 
   Activations(Network& model, const Plan& plan, const Storage& storage,
               std::span<const MicroBatch> batches, Objective& objective, Pass pass,
-              WeightPeaks* peaks);
+              WeightScales* scales);
 
   // kForward, kLoss, kRecompute, kBackward, kDrop or kReserve.
   void run(const Operation& operation);
@@ -50,7 +50,7 @@ class Activations {
   std::span<const MicroBatch> batches_;
   Objective& objective_;
   Pass pass_;
-  WeightPeaks* peaks_;
+  WeightScales* scales_;
 
   std::vector<at::Tensor> flowing_;      // by micro-batch: the hidden state, and later its gradient
   std::vector<std::vector<Held>> held_;  // by block and micro-batch

@@ -149,20 +149,20 @@ std::vector<MicroBatch> Engine::split(const RankBatch& batch,
 void Engine::run_sweeps(std::span<const MicroBatch> batches, Objective& objective, Pass pass,
                         const std::shared_ptr<const Verdict>& verdict) {
   const Schedule& forward = pass == Pass::kReference ? schedules_.reference : schedules_.evaluation;
-  WeightPeaks peaks;  // no unit is updated before its last use in the last sweep
+  WeightScales scales;  // no unit is updated before its last use in the last sweep
   for (int sweep = 0; sweep < plan_.split.sweeps(); ++sweep) {
     const size_t count = std::min<size_t>(plan_.split.sweep, batches.size());
     run_sweep(pass == Pass::kTraining ? schedules_.sweep(sweep) : forward, batches.first(count),
-              objective, pass, verdict, &peaks);
+              objective, pass, verdict, &scales);
     batches = batches.subspan(count);
   }
 }
 
 void Engine::run_sweep(const Schedule& schedule, std::span<const MicroBatch> batches,
                        Objective& objective, Pass pass,
-                       const std::shared_ptr<const Verdict>& verdict, WeightPeaks* peaks) {
+                       const std::shared_ptr<const Verdict>& verdict, WeightScales* scales) {
   activations_ =
-      std::make_unique<Activations>(model_, plan_, storage_, batches, objective, pass, peaks);
+      std::make_unique<Activations>(model_, plan_, storage_, batches, objective, pass, scales);
   executor_.run(schedule, {activations_.get(), verdict});
   activations_.reset();
 }

@@ -19,7 +19,7 @@ class GatheredWeights;
 class KeyValueCache;
 class Objective;
 class Team;
-class WeightPeaks;
+struct WeightScales;
 struct Continuation;
 struct MicroBatch;
 struct Network;
@@ -100,7 +100,7 @@ class Engine {
   void run_sweep(const Schedule& schedule, std::span<const MicroBatch> batches,
                  Objective& objective, Pass pass,
                  const std::shared_ptr<const Verdict>& verdict = nullptr,
-                 WeightPeaks* peaks = nullptr);
+                 WeightScales* scales = nullptr);
   StepResult agree_on_step(const Objective& objective);
 
   Network& model_;

@@ -4,7 +4,7 @@
 
 #include "sluice/core/error.h"
 #include "sluice/kernels/cuda/launch.h"
-#include "sluice/kernels/fused.h"
+#include "sluice/kernels/fp8_scale.h"
 #include "sluice/kernels/tensor.h"
 
 namespace sluice::kernels {
@@ -12,19 +12,59 @@ namespace {
 
 constexpr int64_t kGemmWorkspaceBytes = 32 * kMiB;  // as cuBLAS advises for Hopper
 
-Buffer codes_of(const Fp8Matrix& matrix) {
-  return matrix.codes.defined() ? buffer_of(matrix.codes.view(at::kByte)) : Buffer{};
+// The tensors for a matrix of `width` that is made from the rows of `input`.
+class Rounding {
+ public:
+  Rounding(const at::Tensor& input, int64_t width, Fp8Forms forms, const at::Tensor& scale = {})
+      : format_(forms.format), rows_(input.size(0)) {
+    check(input.scalar_type() == at::kBFloat16 && width % kFp8Alignment == 0,
+          "no fp8 for this matrix");
+    const auto type = format_ == Fp8Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
+    if (forms.straight) result_.codes = input.new_empty({rows_, width}, type);
+    if (forms.transposed) {
+      result_.transposed_codes = input.new_empty({width, round_up(rows_, kFp8Alignment)}, type);
+    }
+    result_.scale = scale.defined() ? scale : input.new_empty({1}, at::kFloat);
+    if (!scale.defined()) peaks_ = input.new_zeros({2}, at::kFloat);
+  }
+
+  const Factor& result() const { return result_; }
+
+  cuda::Fp8Result for_gpu() const {
+    return {format_,
+            rows_,
+            buffer_of(result_.codes),
+            buffer_of(result_.transposed_codes),
+            buffer_of(result_.scale),
+            buffer_of(peaks_)};
+  }
+
+  void fill_on_cpu(const at::Tensor& values) const {
+    if (peaks_.defined()) {
+      const auto peak = [](const at::Tensor& rows) { return rows.abs().amax().item<float>(); };
+      const at::Tensor sample = values.slice(0, first_sampled_row(rows_), rows_, kFp8SampleStride);
+      result_.scale.fill_(final_scale(format_, {peak(sample), peak(values)}));
+    }
+    const at::Tensor scaled = values.to(at::kFloat).div_(result_.scale);
+    if (result_.codes.defined()) result_.codes.copy_(scaled);
+    if (result_.transposed_codes.defined()) {
+      result_.transposed_codes.zero_().narrow(1, 0, rows_).copy_(scaled.t());
+    }
+  }
+
+ private:
+  Fp8Format format_;
+  int64_t rows_;
+  Factor result_;
+  at::Tensor peaks_;  // undefined if the scale is known
+};
+
+bool is_fused(const at::Tensor& input, Fp8Forms forms) {
+  return input.is_cuda() && forms.count() > 0;
 }
 
-void round_on_cpu(const at::Tensor& values, const at::Tensor& peak, Fp8Format format,
-                  const Fp8Factor& to) {
-  const float scale = fp8_scale(peak.item<float>(), format);
-  to.straight.scale.fill_(scale);
-  const at::Tensor scaled = values.to(at::kFloat).div_(scale);
-  if (to.straight.codes.defined()) to.straight.codes.copy_(scaled);
-  if (to.transposed.codes.defined()) {
-    to.transposed.codes.zero_().narrow(1, 0, values.size(0)).copy_(scaled.t());
-  }
+Factor in_forms(const at::Tensor& values, Fp8Forms forms) {
+  return forms.count() > 0 ? to_fp8(values, forms) : Factor{values};
 }
 
 at::Tensor product_on_cpu(const Fp8Matrix& a, const Fp8Matrix& b) {
@@ -35,7 +75,7 @@ void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matr
                      const at::Tensor& bias) {
   const auto operand = [](const Fp8Matrix& matrix) {
     const bool wide = matrix.codes.scalar_type() == at::kFloat8_e5m2;
-    return cuda::Fp8Operand{codes_of(matrix), buffer_of(matrix.scale), matrix.codes.size(0),
+    return cuda::Fp8Operand{buffer_of(matrix.codes), buffer_of(matrix.scale), matrix.codes.size(0),
                             wide ? Fp8Format::kE5M2 : Fp8Format::kE4M3};
   };
   const at::Tensor workspace = result.new_empty({kGemmWorkspaceBytes}, at::kByte);
@@ -47,28 +87,52 @@ void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matr
 
 }  // namespace
 
-Fp8Factor to_fp8(const Factor& factor, Fp8Format format, Fp8Forms forms) {
-  const at::Tensor& values = factor.values;
-  const int64_t rows = values.size(0);
-  const int64_t width = values.size(1);
-  check(values.scalar_type() == at::kBFloat16 && width % kFp8Alignment == 0,
-        "no fp8 for this matrix");
-  const at::Tensor peak = factor.peak.defined() ? factor.peak : peak_of(values);
-  const at::Tensor scale = peak.new_empty({1});
-  const auto type = format == Fp8Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
-
-  Fp8Factor result{{.scale = scale}, {.scale = scale}};
-  if (forms != Fp8Forms::kTransposed) result.straight.codes = values.new_empty({rows, width}, type);
-  if (forms != Fp8Forms::kStraight) {
-    result.transposed.codes = values.new_empty({width, round_up(rows, kFp8Alignment)}, type);
-  }
+Factor to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale) {
+  const Rounding rounding(values, values.size(1), forms, scale);
   if (!values.is_cuda()) {
-    round_on_cpu(values, peak, format, result);
+    rounding.fill_on_cpu(values);
   } else if constexpr (cuda::kBuilt) {
-    cuda::round_to_fp8(format, width, buffer_of(values), buffer_of(peak), codes_of(result.straight),
-                       codes_of(result.transposed), buffer_of(scale));
+    cuda::round_to_fp8(buffer_of(values), rounding.for_gpu());
   }
-  return result;
+  return rounding.result();
+}
+
+NormedFactor norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
+                          Fp8Forms forms) {
+  if (!is_fused(input, forms)) {
+    const auto [sum, output] = norm_forward(norm, input, residual);
+    return {sum, in_forms(output, forms)};
+  }
+  const Rounding rounding(input, input.size(1), forms);
+  const at::Tensor sum = residual.defined() ? input.new_empty(input.sizes()) : at::Tensor();
+  const at::Tensor statistics = input.new_empty({input.size(0), 2}, at::kFloat);
+  if constexpr (cuda::kBuilt) {
+    cuda::norm_forward(norm.args(), buffer_of(input), buffer_of(residual), buffer_of(sum),
+                       buffer_of(statistics), rounding.for_gpu());
+  }
+  return {sum.defined() ? sum : input, rounding.result()};
+}
+
+Factor activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms) {
+  if (!is_fused(input, forms)) return in_forms(activation_forward(kind, input), forms);
+  const int64_t width = input.size(1) / inputs_per_output(kind);
+  const Rounding rounding(input, width, forms);
+  if constexpr (cuda::kBuilt) {
+    cuda::activation_forward(kind, width, buffer_of(input), rounding.for_gpu());
+  }
+  return rounding.result();
+}
+
+Factor activation_backward(Activation kind, const at::Tensor& grad_output, const at::Tensor& input,
+                           Fp8Forms forms) {
+  if (!is_fused(input, forms))
+    return in_forms(activation_backward(kind, grad_output, input), forms);
+  const Rounding rounding(input, input.size(1), forms);
+  if constexpr (cuda::kBuilt) {
+    cuda::activation_backward(kind, grad_output.size(1), buffer_of(grad_output), buffer_of(input),
+                              rounding.for_gpu());
+  }
+  return rounding.result();
 }
 
 at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor& bias) {

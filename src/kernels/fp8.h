@@ -1,8 +1,6 @@
-// GEMMs whose factors are rounded to fp8, with a scale for each matrix.
-//
-// The scale is the power of two that brings the matrix's peak, its largest magnitude, near the top
-// of the range. It follows from these values alone, so there is no history to save, and recomputing
-// gives the same bits. A kernel that makes a factor can note its peak on the way: see fused.h.
+// GEMMs whose factors are rounded to fp8, and the operators of fused.h that make such factors. On a
+// GPU those scale and round in the same kernel, so their bf16 result never reaches memory.
+// fp8_scale.h says how they know the scale.
 #pragma once
 
 #include <cstdint>
@@ -10,30 +8,42 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "sluice/kernels/fused.h"
 #include "sluice/kernels/kinds.h"
 
 namespace sluice::kernels {
-
-// A contiguous bf16 matrix, whose width is a multiple of kFp8Alignment.
-struct Factor {
-  at::Tensor values;
-  at::Tensor peak;  // fp32 [1]; if it is undefined, it is found by one more pass
-};
 
 struct Fp8Matrix {
   at::Tensor codes;
   at::Tensor scale;  // fp32 [1]: a value is its code times this. NaN if any was not finite.
 };
 
-enum class Fp8Forms : uint8_t { kStraight, kTransposed, kBoth };
+// A GEMM's factor: either its values, or those of its fp8 forms that were asked for.
+struct Factor {
+  at::Tensor values;
+  at::Tensor codes;
+  at::Tensor transposed_codes;  // with zeros up to a multiple of kFp8Alignment in each row
+  at::Tensor scale;
 
-// The hardware sums along the rows of both factors, so each product needs its own form of them.
-struct Fp8Factor {
-  Fp8Matrix straight;
-  Fp8Matrix transposed;  // with zeros up to a multiple of kFp8Alignment in each row
+  Fp8Matrix straight() const { return {codes, scale}; }
+  Fp8Matrix transposed() const { return {transposed_codes, scale}; }
 };
 
-Fp8Factor to_fp8(const Factor& factor, Fp8Format format, Fp8Forms forms);
+// `values` is a contiguous bf16 matrix, whose width is a multiple of kFp8Alignment. It saves time
+// to give the `scale` of an earlier rounding of the same values.
+Factor to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale = {});
+
+// Each is to_fp8() of its namesake in fused.h, or just that namesake if `forms` asks for none. The
+// format must be E4M3 in forward, and E5M2 in backward.
+struct NormedFactor {
+  at::Tensor sum;
+  Factor output;
+};
+NormedFactor norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
+                          Fp8Forms forms);
+Factor activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms);
+Factor activation_backward(Activation kind, const at::Tensor& grad_output, const at::Tensor& input,
+                           Fp8Forms forms);
 
 // a b^T + bias, as bf16. `bias` may be undefined.
 at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor& bias = {});

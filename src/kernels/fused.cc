@@ -21,45 +21,22 @@ at::Tensor fp32_scratch(const at::Tensor& beside, at::IntArrayRef shape) {
   return beside.new_empty(shape, at::kFloat);
 }
 
-[[maybe_unused]] cuda::NormArgs args_of(const Norm& norm) {
-  return {norm.kind, norm.eps, buffer_of(norm.weight), buffer_of(norm.bias)};
-}
-
 [[maybe_unused]] cuda::StridedHeads strided(const at::Tensor& heads) {
   check(heads.select(0, 0).is_contiguous(), "a token's heads are not contiguous");
   return {heads.data_ptr(), heads.stride(0)};
 }
 
-at::Tensor noting_peak(at::Tensor result, const at::Tensor& peak) {
-  if (peak.defined()) peak.copy_(result.abs().amax());
-  return result;
-}
-
 }  // namespace
 
-at::Tensor new_peak(const at::Tensor& beside) { return beside.new_zeros({1}, at::kFloat); }
+cuda::NormArgs Norm::args() const { return {kind, eps, buffer_of(weight), buffer_of(bias)}; }
 
-at::Tensor peak_of(const at::Tensor& values) {
-  at::Tensor peak = new_peak(values);
-  if (!values.is_cuda()) {
-    noting_peak(values, peak);
-  } else if constexpr (cuda::kBuilt) {
-    cuda::note_peak(buffer_of(values), buffer_of(peak));
-  }
-  return peak;
-}
-
-Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
-                    const at::Tensor& peak) {
-  if (!input.is_cuda()) {
-    const auto [sum, output] = reference::norm_forward(norm, input, residual);
-    return {sum, noting_peak(output, peak)};
-  }
+Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual) {
+  if (!input.is_cuda()) return reference::norm_forward(norm, input, residual);
   const at::Tensor sum = residual.defined() ? like(input) : at::Tensor();
   const at::Tensor output = like(input);
   if constexpr (cuda::kBuilt) {
-    cuda::norm_forward(args_of(norm), buffer_of(input), buffer_of(residual), buffer_of(sum),
-                       buffer_of(output), buffer_of(peak));
+    cuda::norm_forward(norm.args(), buffer_of(input), buffer_of(residual), buffer_of(sum),
+                       buffer_of(output));
   }
   return {sum.defined() ? sum : input, output};
 }
@@ -74,7 +51,7 @@ at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const 
   const at::Tensor partials =
       fp32_scratch(sum, {std::min(sum.size(0), kNormPartials), sum.size(1)});
   if constexpr (cuda::kBuilt) {
-    cuda::norm_backward(args_of(norm), buffer_of(grad_output), buffer_of(sum),
+    cuda::norm_backward(norm.args(), buffer_of(grad_output), buffer_of(sum),
                         buffer_of(grad_residual), buffer_of(grad_sum), buffer_of(statistics),
                         buffer_of(partials));
   }
@@ -92,24 +69,23 @@ void rope(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation
   }
 }
 
-at::Tensor activation_forward(Activation kind, const at::Tensor& input, const at::Tensor& peak) {
-  if (!input.is_cuda()) return noting_peak(reference::activation_forward(kind, input), peak);
-  const int64_t width = input.size(1) / (kind == Activation::kSwiGlu ? 2 : 1);
+at::Tensor activation_forward(Activation kind, const at::Tensor& input) {
+  if (!input.is_cuda()) return reference::activation_forward(kind, input);
+  const int64_t width = input.size(1) / inputs_per_output(kind);
   at::Tensor output = input.new_empty({input.size(0), width});
   if constexpr (cuda::kBuilt) {
-    cuda::activation_forward(kind, width, buffer_of(input), buffer_of(output), buffer_of(peak));
+    cuda::activation_forward(kind, width, buffer_of(input), buffer_of(output));
   }
   return output;
 }
 
 at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
-                               const at::Tensor& input, const at::Tensor& peak) {
-  if (!input.is_cuda())
-    return noting_peak(reference::activation_backward(kind, grad_output, input), peak);
+                               const at::Tensor& input) {
+  if (!input.is_cuda()) return reference::activation_backward(kind, grad_output, input);
   at::Tensor grad_input = like(input);
   if constexpr (cuda::kBuilt) {
     cuda::activation_backward(kind, grad_output.size(1), buffer_of(grad_output), buffer_of(input),
-                              buffer_of(grad_input), buffer_of(peak));
+                              buffer_of(grad_input));
   }
   return grad_input;
 }

@@ -3,9 +3,6 @@
 //
 // Activations are contiguous [tokens, width] tensors of fp32, bf16 or fp16, unless said otherwise.
 // Arithmetic is fp32, and rounds once at the end. Weights' gradients are fp32, and are added to.
-//
-// A `peak` may be undefined. Else it comes from new_peak(), and gets the result's largest
-// magnitude, for fp8.h.
 #pragma once
 
 #include <cstdint>
@@ -13,18 +10,18 @@
 #include <ATen/core/Tensor.h>
 
 #include "sluice/core/random.h"
+#include "sluice/kernels/cuda/launch.h"
 #include "sluice/kernels/kinds.h"
 
 namespace sluice::kernels {
-
-at::Tensor new_peak(const at::Tensor& beside);
-at::Tensor peak_of(const at::Tensor& values);
 
 struct Norm {
   NormKind kind = NormKind::kRms;
   float eps = 0;
   at::Tensor weight;
   at::Tensor bias;  // may be undefined
+
+  cuda::NormArgs args() const;
 };
 
 struct Normed {
@@ -32,8 +29,7 @@ struct Normed {
   at::Tensor output;  // the norm of `sum`
 };
 
-Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual = {},
-                    const at::Tensor& peak = {});
+Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual = {});
 // The gradient of `sum`: what flows back through the norm, plus `grad_residual` if it is defined.
 at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const at::Tensor& sum,
                          const at::Tensor& grad_residual, const at::Tensor& grad_weight);
@@ -48,10 +44,9 @@ struct Rotation {
 // [tokens, heads, head_dim] with any stride between tokens, and may be the same.
 void rope(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation);
 
-at::Tensor activation_forward(Activation kind, const at::Tensor& input,
-                              const at::Tensor& peak = {});
+at::Tensor activation_forward(Activation kind, const at::Tensor& input);
 at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
-                               const at::Tensor& input, const at::Tensor& peak = {});
+                               const at::Tensor& input);
 
 // A mask depends on the key, the token's id and the column alone.
 struct Dropout {

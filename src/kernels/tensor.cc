@@ -45,7 +45,8 @@ at::Tensor tensor_over(Buffer buffer, at::IntArrayRef shape, at::Device device) 
 
 Buffer buffer_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
-  const auto* type = std::ranges::find(kScalarTypes, tensor.scalar_type());
+  const bool is_fp8 = at::isFloat8Type(tensor.scalar_type());
+  const auto* type = std::ranges::find(kScalarTypes, is_fp8 ? at::kByte : tensor.scalar_type());
   check(type != kScalarTypes.end() && tensor.is_contiguous(), "a tensor is not a plain buffer");
   return {tensor.data_ptr(), tensor.numel(), static_cast<DType>(type - kScalarTypes.begin())};
 }

@@ -16,7 +16,7 @@ at::Device torch_device(const Device& device);
 
 // A tensor over `buffer`, which it does not own.
 at::Tensor tensor_over(Buffer buffer, at::IntArrayRef shape, at::Device device);
-// The elements of a contiguous tensor. Empty for an undefined one.
+// The elements of a contiguous tensor, with fp8 codes as bytes. Empty for an undefined one.
 Buffer buffer_of(const at::Tensor& tensor);
 
 at::Tensor upload_bytes(const void* data, int64_t elements, at::ScalarType type, at::Device device);

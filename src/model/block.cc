@@ -1,6 +1,5 @@
 #include "sluice/model/block.h"
 
-#include "sluice/kernels/fused.h"
 #include "sluice/kernels/tensor.h"
 
 namespace sluice {
@@ -13,12 +12,6 @@ at::Tensor view_of(const BlockCall& call, std::span<const Buffer> units, Paramet
 }
 
 }  // namespace
-
-const at::Tensor& WeightPeaks::of(ParameterId id, const at::Tensor& weight) {
-  at::Tensor& peak = known_[id];
-  if (!peak.defined()) peak = kernels::peak_of(weight);
-  return peak;
-}
 
 at::Tensor BlockCall::weight(ParameterId id) const { return view_of(*this, weights, id); }
 

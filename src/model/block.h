@@ -14,13 +14,9 @@
 
 namespace sluice {
 
-// The peaks that fp8 needs of the weights, each found once. They are stale after an update.
-class WeightPeaks {
- public:
-  const at::Tensor& of(ParameterId id, const at::Tensor& weight);
-
- private:
-  std::map<ParameterId, at::Tensor> known_;
+// The fp8 scales of the weights that have been rounded before. They are stale after an update.
+struct WeightScales {
+  std::map<ParameterId, at::Tensor> known;
 };
 
 // What a block works with during one call.
@@ -30,11 +26,11 @@ struct BlockCall {
   // By unit. Only the block's own are valid, and gradients only in backward.
   std::span<const Buffer> weights;
   std::span<const Buffer> gradients;
-  bool adapters = true;          // else LoRA's are left out
-  WeightPeaks* peaks = nullptr;  // if there are none, each use of a weight finds its peak again
+  bool adapters = true;            // else LoRA's are left out
+  WeightScales* scales = nullptr;  // without them, each use of a weight finds its scale again
 
   BlockCall on(const MicroBatch& other) const {
-    return {layout, other, weights, gradients, adapters, peaks};
+    return {layout, other, weights, gradients, adapters, scales};
   }
   // Generation has too few tokens at a time to pay for rounding the weights.
   bool in_fp8() const { return layout.fp8 && batch.cache == nullptr; }
@@ -42,8 +38,8 @@ struct BlockCall {
   at::Tensor gradient(ParameterId id) const;  // fp32; blocks add to it. Only if it is trained.
 };
 
-// The contiguous tensors of each entry of BlockLayout::stash. An entry that has been dropped is
-// empty.
+// The tensors of each entry of BlockLayout::stash, contiguous or undefined. An entry that has been
+// dropped is empty.
 using Stash = std::vector<std::vector<at::Tensor>>;
 
 class Block {

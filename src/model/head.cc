@@ -59,7 +59,7 @@ Head::Result Head::backward(const BlockCall& call, const at::Tensor& input,
 
 at::Tensor Head::sample(const BlockCall& call, const at::Tensor& input,
                         const kernels::Sampling& sampling, const at::Tensor& uniform) const {
-  const at::Tensor hidden = norm_.forward(call, input).output;
+  const at::Tensor hidden = norm_.forward(call, input);
   at::Tensor tokens = input.new_empty({input.size(0)}, at::kLong);
   for (int64_t first = 0; first < input.size(0); first += kRowsSampledAtOnce) {
     const auto slice = [&](const at::Tensor& all) {
@@ -78,7 +78,7 @@ Head::Result Head::run(const BlockCall& call, const at::Tensor& input, const at:
     return temperature == 1 ? values : values.div_(temperature);
   };
   const at::Tensor matrix = call.weight(matrix_);
-  const at::Tensor hidden = temper(norm_.forward(call, input).output);
+  const at::Tensor hidden = temper(norm_.forward(call, input));
   Result result{input.new_empty({input.size(0)}, at::kFloat)};
 
   for (int64_t first = 0; first < input.size(0); first += slice_tokens_) {

@@ -30,15 +30,15 @@ Mlp::Mlp(const UnitBuilder& builder, const ModelOptions& options, float down_dev
       tile_(tile_for(builder.layout, options.device)) {}
 
 Factor Mlp::activate(const BlockCall& call, const at::Tensor& expanded) const {
-  const at::Tensor peak = peak_for(call);
-  return {kernels::activation_forward(activation_, expanded, peak), peak};
+  return kernels::activation_forward(activation_, expanded, down_.input_forms(call));
 }
 
 at::Tensor Mlp::backward(const BlockCall& call, const at::Tensor& grad_output, Saved saved) const {
-  const at::Tensor peak = peak_for(call);
-  at::Tensor grad = down_.backward(call, {grad_output}, std::move(saved.activated));
-  grad = kernels::activation_backward(activation_, grad, std::exchange(saved.expanded, {}), peak);
-  return up_.backward(call, {grad, peak}, std::move(saved.input));
+  at::Tensor grad_activated = down_.backward(call, {grad_output}, std::move(saved.activated));
+  const Factor grad_expanded =
+      kernels::activation_backward(activation_, std::exchange(grad_activated, {}),
+                                   std::exchange(saved.expanded, {}), up_.gradient_forms());
+  return up_.backward(call, grad_expanded, std::move(saved.input));
 }
 
 // Joins the results of `work(the tile's call, a function that cuts the tile from a tensor)`.
@@ -53,16 +53,16 @@ at::Tensor Mlp::by_tiles(const BlockCall& call, const at::Tensor& input, Work wo
   return result;
 }
 
-at::Tensor Mlp::forward_by_tiles(const BlockCall& call, const Factor& input) const {
-  return by_tiles(call, input.values, [&](const BlockCall& tile, const auto& cut) {
-    return contract(tile, activate(tile, expand(tile, {cut(input.values), input.peak})));
+at::Tensor Mlp::forward_by_tiles(const BlockCall& call, const at::Tensor& input) const {
+  return by_tiles(call, input, [&](const BlockCall& tile, const auto& cut) {
+    return contract(tile, activate(tile, expand(tile, {cut(input)})));
   });
 }
 
 at::Tensor Mlp::backward_by_tiles(const BlockCall& call, const at::Tensor& grad_output,
-                                  const Factor& input) const {
-  return by_tiles(call, input.values, [&](const BlockCall& tile, const auto& cut) {
-    Saved saved{.input = {cut(input.values), input.peak}};
+                                  const at::Tensor& input) const {
+  return by_tiles(call, input, [&](const BlockCall& tile, const auto& cut) {
+    Saved saved{.input = {cut(input)}};
     saved.expanded = expand(tile, saved.input);
     saved.activated = activate(tile, saved.expanded);
     return backward(tile, cut(grad_output), std::move(saved));

@@ -14,6 +14,12 @@ class Mlp {
  public:
   Mlp(const UnitBuilder& builder, const ModelOptions& options, float down_deviation);
 
+  // Tiles are cut from values, and each is rounded by itself.
+  bool takes_codes() const { return tile_ == 0 && up_.takes_codes(); }
+  Fp8Forms input_forms(const BlockCall& call) const {
+    return takes_codes() ? up_.input_forms(call) : Fp8Forms{};
+  }
+
   at::Tensor expand(const BlockCall& call, const Factor& input) const {
     return up_.forward(call, input);
   }
@@ -31,9 +37,9 @@ class Mlp {
   at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output, Saved saved) const;
 
   int64_t tile() const { return tile_; }  // in tokens; 0 if it is not tiled
-  at::Tensor forward_by_tiles(const BlockCall& call, const Factor& input) const;
+  at::Tensor forward_by_tiles(const BlockCall& call, const at::Tensor& input) const;
   at::Tensor backward_by_tiles(const BlockCall& call, const at::Tensor& grad_output,
-                               const Factor& input) const;
+                               const at::Tensor& input) const;
 
   const Linear& up() const { return up_; }
   const Linear& down() const { return down_; }

@@ -9,7 +9,10 @@
 namespace sluice {
 namespace {
 
-using kernels::Fp8Forms;
+// `factor` with these forms, unless it has come with them.
+Factor rounded(const Factor& factor, Fp8Forms forms) {
+  return factor.values.defined() ? kernels::to_fp8(factor.values, forms) : factor;
+}
 
 void add_bias_gradient(const BlockCall& call, std::optional<ParameterId> bias,
                        const at::Tensor& grad_output) {
@@ -24,10 +27,6 @@ void require_fp8_shape(const std::string& name, const std::vector<int64_t>& shap
 }
 
 }  // namespace
-
-at::Tensor peak_for(const BlockCall& call) {
-  return call.in_fp8() ? kernels::new_peak(call.batch.tokens) : at::Tensor();
-}
 
 Linear::Linear(const UnitBuilder& builder, int64_t inputs, const std::vector<Projection>& outputs,
                bool bias, float deviation)
@@ -51,8 +50,17 @@ Linear::Linear(const UnitBuilder& builder, int64_t inputs, const std::vector<Pro
   if (builder.layout.fp8) {
     require_fp8_shape(weights[0].name, builder.layout.at(weight_).shape);
     cost_.fp8_flops = cost_.flops;
+    takes_codes_ = builder.layout.trains(weight_) && !adapters_;
   }
   if (adapters_) cost_.flops += adapters_->flops();
+}
+
+Fp8Forms Linear::input_forms(const BlockCall& call) const {
+  return takes_codes_ && call.in_fp8() ? Fp8Forms{Fp8Format::kE4M3, true, true} : Fp8Forms{};
+}
+
+Fp8Forms Linear::gradient_forms() const {
+  return takes_codes_ && !bias_ ? Fp8Forms{Fp8Format::kE5M2, true, true} : Fp8Forms{};
 }
 
 at::Tensor Linear::forward(const BlockCall& call, const Factor& input) const {
@@ -64,7 +72,7 @@ at::Tensor Linear::forward(const BlockCall& call, const Factor& input) const {
 at::Tensor Linear::multiply(const BlockCall& call, const Factor& input) const {
   const at::Tensor bias = bias_ ? call.weight(*bias_) : at::Tensor();
   if (call.in_fp8()) {
-    return kernels::fp8_product(to_fp8(input, Fp8Format::kE4M3, Fp8Forms::kStraight).straight,
+    return kernels::fp8_product(rounded(input, {.straight = true}).straight(),
                                 rounded_weight(call, false), bias);
   }
   const at::Tensor matrix = oriented(call.weight(weight_)).t();
@@ -96,25 +104,25 @@ at::Tensor Linear::differentiate(const BlockCall& call, const at::Tensor& grad_o
 at::Tensor Linear::differentiate_in_fp8(const BlockCall& call, const Factor& grad_output,
                                         Factor input) const {
   const bool trains = call.layout.trains(weight_);
-  auto [grad, grad_by_output] =
-      to_fp8(grad_output, Fp8Format::kE5M2, trains ? Fp8Forms::kBoth : Fp8Forms::kStraight);
+  Factor grad = rounded(grad_output, {Fp8Format::kE5M2, /*straight=*/true, /*transposed=*/trains});
   if (trains) {
-    const kernels::Fp8Matrix by_input =
-        to_fp8(input, Fp8Format::kE4M3, Fp8Forms::kTransposed).transposed;
-    kernels::add_fp8_product(call.gradient(weight_), transposed_ ? by_input : grad_by_output,
-                             transposed_ ? grad_by_output : by_input);
+    input = rounded(input, {.transposed = true});
+    kernels::add_fp8_product(call.gradient(weight_), (transposed_ ? input : grad).transposed(),
+                             (transposed_ ? grad : input).transposed());
   }
   input = {};
-  grad_by_output = {};
-  return kernels::fp8_product(grad, rounded_weight(call, true));
+  grad.transposed_codes.reset();
+  return kernels::fp8_product(grad.straight(), rounded_weight(call, true));
 }
 
 kernels::Fp8Matrix Linear::rounded_weight(const BlockCall& call, bool transposed) const {
-  Factor stored{call.weight(weight_)};
-  if (call.peaks != nullptr) stored.peak = call.peaks->of(weight_, stored.values);
-  return transposed == transposed_
-             ? to_fp8(stored, Fp8Format::kE4M3, Fp8Forms::kStraight).straight
-             : to_fp8(stored, Fp8Format::kE4M3, Fp8Forms::kTransposed).transposed;
+  at::Tensor unknown;
+  at::Tensor& scale = call.scales != nullptr ? call.scales->known[weight_] : unknown;
+  const bool as_stored = transposed == transposed_;
+  const Factor weight = kernels::to_fp8(call.weight(weight_),
+                                        {.straight = as_stored, .transposed = !as_stored}, scale);
+  scale = weight.scale;
+  return as_stored ? weight.straight() : weight.transposed();
 }
 
 Normalization::Normalization(const UnitBuilder& builder, const std::string& name, int64_t width)
@@ -132,9 +140,13 @@ kernels::Norm Normalization::bind(const BlockCall& call) const {
   return {kind_, eps_, call.weight(weight_), bias_ ? call.weight(*bias_) : at::Tensor()};
 }
 
-kernels::Normed Normalization::forward(const BlockCall& call, const at::Tensor& input,
-                                       const at::Tensor& residual, const at::Tensor& peak) const {
-  return kernels::norm_forward(bind(call), input, residual, peak);
+at::Tensor Normalization::forward(const BlockCall& call, const at::Tensor& input) const {
+  return kernels::norm_forward(bind(call), input).output;
+}
+
+kernels::NormedFactor Normalization::forward(const BlockCall& call, const at::Tensor& input,
+                                             const at::Tensor& residual, Fp8Forms forms) const {
+  return kernels::norm_forward(bind(call), input, residual, forms);
 }
 
 at::Tensor Normalization::backward(const BlockCall& call, const at::Tensor& grad_output,

@@ -15,9 +15,6 @@ namespace sluice {
 
 using kernels::Factor;
 
-// For a kernel to note the peak of a Linear's factor in. Undefined, where none is needed.
-at::Tensor peak_for(const BlockCall& call);
-
 // One GEMM that serves one or more of the model's projections, side by side.
 class Linear {
  public:
@@ -27,6 +24,12 @@ class Linear {
   at::Tensor forward(const BlockCall& call, const Factor& input) const;
   // Returns the gradient of `input`, which it lets go of before it makes that.
   at::Tensor backward(const BlockCall& call, const Factor& grad_output, Factor input) const;
+
+  // How the kernel that makes a factor should hand it over. If it gives values instead, as it must
+  // where more than the GEMMs read them, they are rounded here.
+  Fp8Forms input_forms(const BlockCall& call) const;
+  Fp8Forms gradient_forms() const;
+  bool takes_codes() const { return takes_codes_; }  // in training
 
   Cost cost() const { return cost_; }
 
@@ -43,6 +46,7 @@ class Linear {
   kernels::Fp8Matrix rounded_weight(const BlockCall& call, bool transposed) const;
 
   bool transposed_;
+  bool takes_codes_ = false;
   ParameterId weight_;
   std::optional<ParameterId> bias_;
   std::optional<LowRank> adapters_;
@@ -53,8 +57,9 @@ class Normalization {
  public:
   Normalization(const UnitBuilder& builder, const std::string& name, int64_t width);
 
-  kernels::Normed forward(const BlockCall& call, const at::Tensor& input,
-                          const at::Tensor& residual = {}, const at::Tensor& peak = {}) const;
+  at::Tensor forward(const BlockCall& call, const at::Tensor& input) const;
+  kernels::NormedFactor forward(const BlockCall& call, const at::Tensor& input,
+                                const at::Tensor& residual, Fp8Forms forms) const;
   at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output, const at::Tensor& sum,
                       const at::Tensor& grad_residual = {}) const;
 

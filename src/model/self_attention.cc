@@ -75,7 +75,7 @@ kernels::Heads SelfAttention::prepare(const BlockCall& call, const at::Tensor& p
   kernels::Heads heads = split(projected);
   if (!head_norms_) return heads;
   const auto norm_and_rotate = [&](const Normalization& norm, const at::Tensor& raw) {
-    at::Tensor result = norm.forward(call, head_rows(raw)).output.view(raw.sizes());
+    at::Tensor result = norm.forward(call, head_rows(raw)).view(raw.sizes());
     kernels::rope(result, result, rope_->rotation(call.batch, false));
     return result;
   };

@@ -24,15 +24,18 @@ const at::Tensor& peek(const Stash& stash, Entry entry) { return stash[entry].at
 // For an entry's last use: its memory is free as soon as the result is.
 at::Tensor take(Stash& stash, Entry entry) { return std::exchange(stash[entry], {}).at(0); }
 
-// An entry that a Linear multiplies has its peak beside it.
-Factor peek_factor(const Stash& stash, Entry entry) {
-  return {stash[entry].at(0), stash[entry].at(1)};
+// An entry that a Linear multiplies is a Factor. The first three tensors may be large.
+constexpr int kFactorTensors = 3;
+
+std::vector<at::Tensor> entry_of(const Factor& factor) {
+  return {factor.values, factor.codes, factor.transposed_codes, factor.scale};
 }
 
-Factor take_factor(Stash& stash, Entry entry) {
-  const std::vector<at::Tensor> both = std::exchange(stash[entry], {});
-  return {both.at(0), both.at(1)};
+Factor factor_of(const std::vector<at::Tensor>& entry) {
+  return {entry.at(0), entry.at(1), entry.at(2), entry.at(3)};
 }
+
+Factor take_factor(Stash& stash, Entry entry) { return factor_of(std::exchange(stash[entry], {})); }
 
 const char* by_family(const UnitBuilder& builder, const char* gpt2, const char* llama) {
   return builder.architecture.family == Family::kGpt2 ? gpt2 : llama;
@@ -67,42 +70,48 @@ TransformerLayer::TransformerLayer(const UnitBuilder& builder, const ModelOption
 at::Tensor TransformerLayer::forward(const BlockCall& call, const at::Tensor& input, Stash& stash) {
   stash[kInput] = {input};
   recompute(call, stash);
-  const at::Tensor branch = mlp_.tile() > 0
-                                ? mlp_.forward_by_tiles(call, peek_factor(stash, kMlpInput))
-                                : mlp_.contract(call, peek_factor(stash, kActivated));
+  const at::Tensor branch = mlp_forward(call, stash);
   kernels::dropout(branch, dropout(call, "mlp"));
   return branch.add_(peek(stash, kResidual));
+}
+
+at::Tensor TransformerLayer::mlp_forward(const BlockCall& call, Stash& stash) const {
+  if (mlp_.tile() > 0) return mlp_.forward_by_tiles(call, peek(stash, kMlpInput));
+  Factor activated = take_factor(stash, kActivated);
+  at::Tensor branch = mlp_.contract(call, activated);
+  activated.codes.reset();  // backward reads only their transpose, and nothing is made from them
+  stash[kActivated] = entry_of(activated);
+  return branch;
 }
 
 // The forward up to its last projection, whose result the backward does not need.
 void TransformerLayer::recompute(const BlockCall& call, Stash& stash) {
   const auto missing = [&](Entry entry) { return stash[entry].empty(); };
   // Stashes the norm of input + residual, and returns that sum.
-  const auto normalize = [&](Entry entry, const Normalization& norm, const at::Tensor& input,
-                             const at::Tensor& residual) {
-    const at::Tensor peak = peak_for(call);
-    const auto [sum, output] = norm.forward(call, input, residual, peak);
-    stash[entry] = {output, peak};
+  const auto normalize_for_mlp = [&](const at::Tensor& input, const at::Tensor& residual) {
+    const auto [sum, output] = mlp_norm_.forward(call, input, residual, mlp_.input_forms(call));
+    stash[kMlpInput] = entry_of(output);
     return sum;
   };
-  if (missing(kAttentionInput))
-    normalize(kAttentionInput, attention_norm_, peek(stash, kInput), {});
+  if (missing(kAttentionInput)) {
+    const Fp8Forms forms = attention_.projection().input_forms(call);
+    stash[kAttentionInput] =
+        entry_of(attention_norm_.forward(call, peek(stash, kInput), {}, forms).output);
+  }
   if (missing(kProjected)) {
-    stash[kProjected] = {attention_.project(call, peek_factor(stash, kAttentionInput))};
+    stash[kProjected] = {attention_.project(call, factor_of(stash[kAttentionInput]))};
   }
   if (missing(kAttended)) stash[kAttended] = attention_.attend(call, peek(stash, kProjected));
   if (missing(kResidual)) {
     const at::Tensor branch = output_.forward(call, {peek(stash, kAttended).flatten(1)});
     kernels::dropout(branch, dropout(call, "output"));
-    stash[kResidual] = {normalize(kMlpInput, mlp_norm_, branch, peek(stash, kInput))};
+    stash[kResidual] = {normalize_for_mlp(branch, peek(stash, kInput))};
   }
-  if (missing(kMlpInput)) normalize(kMlpInput, mlp_norm_, peek(stash, kResidual), {});
+  if (missing(kMlpInput)) normalize_for_mlp(peek(stash, kResidual), {});
   if (mlp_.tile() > 0) return;
-  if (missing(kExpanded)) stash[kExpanded] = {mlp_.expand(call, peek_factor(stash, kMlpInput))};
-  if (missing(kActivated)) {
-    const auto [activated, peak] = mlp_.activate(call, peek(stash, kExpanded));
-    stash[kActivated] = {activated, peak};
-  }
+  if (missing(kExpanded)) stash[kExpanded] = {mlp_.expand(call, factor_of(stash[kMlpInput]))};
+  if (missing(kActivated))
+    stash[kActivated] = entry_of(mlp_.activate(call, peek(stash, kExpanded)));
 }
 
 at::Tensor TransformerLayer::backward(const BlockCall& call, const at::Tensor& grad_output,
@@ -121,8 +130,7 @@ at::Tensor TransformerLayer::backward(const BlockCall& call, const at::Tensor& g
 
 at::Tensor TransformerLayer::mlp_backward(const BlockCall& call, const at::Tensor& grad_branch,
                                           Stash& stash) const {
-  if (mlp_.tile() > 0)
-    return mlp_.backward_by_tiles(call, grad_branch, take_factor(stash, kMlpInput));
+  if (mlp_.tile() > 0) return mlp_.backward_by_tiles(call, grad_branch, take(stash, kMlpInput));
   return mlp_.backward(
       call, grad_branch,
       {take_factor(stash, kMlpInput), take(stash, kExpanded), take_factor(stash, kActivated)});
@@ -142,14 +150,15 @@ kernels::Dropout TransformerLayer::dropout(const BlockCall& call, const char* br
 
 // Bytes a token.
 struct TransformerLayer::Widths {
-  Widths(const Architecture& model, int64_t element)
+  Widths(const Architecture& model, int64_t element, bool in_codes)
       : hidden(model.hidden * element),
         queries(model.heads * model.head_dim * element),
         keys_and_values(2 * model.key_value_heads * model.head_dim * element),
         projected(queries + keys_and_values),
         log_sums(model.heads * size_of(DType::kFp32)),
         activated(model.feed_forward * element),
-        expanded(activated * (model.activation == Activation::kSwiGlu ? 2 : 1)) {}
+        expanded(activated * inputs_per_output(model.activation)),
+        stashed_activated(in_codes ? model.feed_forward : activated) {}
 
   int64_t hidden;
   int64_t queries;
@@ -158,12 +167,15 @@ struct TransformerLayer::Widths {
   int64_t log_sums;
   int64_t activated;
   int64_t expanded;
+  int64_t stashed_activated;
 };
 
 BlockLayout TransformerLayer::describe(const UnitBuilder& builder, const ModelOptions& options,
                                        int64_t window) const {
   const Architecture& model = builder.architecture;
-  const Widths bytes(model, size_of(options.precision));
+  const Widths bytes(model, size_of(options.precision), mlp_.takes_codes());
+  // A norm's two forms in fp8 take as many bytes as its values would.
+  const int tensors = attention_.projection().takes_codes() ? kFactorTensors : 1;
 
   // A token sees half of its row on average, and fewer if the window cuts that off.
   const auto row = static_cast<double>(options.sequence_length);
@@ -180,14 +192,15 @@ BlockLayout TransformerLayer::describe(const UnitBuilder& builder, const ModelOp
       .name = builder.layout.units.at(builder.unit).name,
       .units = {builder.unit},
       .stash = {{"input", bytes.hidden, false},
-                {"attention input", bytes.hidden, true, moving(2 * bytes.hidden)},
+                {"attention input", bytes.hidden, true, moving(2 * bytes.hidden), tensors},
                 {"projected", bytes.projected, true,
                  moving(2 * bytes.projected, attention_.projection().cost())},
                 {"attended", bytes.queries + bytes.log_sums, true, attend, /*tensors=*/2},
                 {"residual", bytes.hidden, true, moving(2 * bytes.hidden, output_.cost())},
-                {"mlp input", bytes.hidden, true, moving(2 * bytes.hidden)},
+                {"mlp input", bytes.hidden, true, moving(2 * bytes.hidden), tensors},
                 {"expanded", bytes.expanded, true, mlp_.up().cost()},
-                {"activated", bytes.activated, true, moving(bytes.expanded + bytes.activated)}},
+                {"activated", bytes.stashed_activated, true,
+                 moving(bytes.expanded + bytes.activated), tensors}},
       .forward = moving(3 * bytes.hidden, mlp_.down().cost()),
       .output_bytes_per_token = bytes.hidden,
       .cached_bytes_per_token = bytes.keys_and_values};
@@ -229,9 +242,11 @@ void TransformerLayer::describe_temporaries(const Widths& bytes, const ModelOpti
     block.scratch_bytes_per_token = in_attention + in_adapters;
     block.slice_bytes_per_token = std::max(scores, in_tile * mlp_.tile() / block.slice_tokens);
   } else {
-    // The backward peaks in the activation, or in attention once the MLP's entries are gone.
-    block.scratch_bytes_per_token =
-        std::max(bytes.expanded, in_attention - intermediates) + in_adapters + in_references;
+    // The backward peaks in the activation, where a gradient has replaced the stashed one, or in
+    // attention once the MLP's entries are gone.
+    const int64_t stashed = bytes.expanded + bytes.stashed_activated;
+    block.scratch_bytes_per_token = std::max(intermediates + bytes.expanded, in_attention) -
+                                    stashed + in_adapters + in_references;
     block.slice_bytes_per_token = scores;
   }
   if (options.fp8) {

@@ -32,6 +32,7 @@ class TransformerLayer final : public Block {
   // The gradient of a branch before its dropout, from that of the sum it was added to.
   at::Tensor undo_dropout(const BlockCall& call, const char* branch,
                           const at::Tensor& grad_sum) const;
+  at::Tensor mlp_forward(const BlockCall& call, Stash& stash) const;
   at::Tensor mlp_backward(const BlockCall& call, const at::Tensor& grad_branch, Stash& stash) const;
 
   std::string prefix_;

@@ -16,6 +16,11 @@ constexpr int64_t kCudaAllowance = 256 * kMiB;
 // A micro-batch's tokens, targets, positions and ids.
 constexpr int64_t kBatchBytesPerToken = 20;
 
+// Of a micro-batch. Transposed fp8 codes are padded.
+int64_t stashed_tokens(const ModelLayout& model, const Plan& plan) {
+  return round_up(model.tokens_held(plan.split.micro_batch), model.fp8 ? kFp8Alignment : 1);
+}
+
 // Of the block's entries for which `counts` holds of the policy.
 template <class Predicate>
 int64_t stash_bytes_per_token(const ModelLayout& model, const Plan& plan, size_t block,
@@ -47,7 +52,7 @@ int64_t slice_bytes(const BlockLayout& block, int64_t tokens) {
 int64_t training_bytes(const ModelLayout& model, const Plan& plan) {
   const auto is_kept = [](StashPolicy policy) { return policy == StashPolicy::kKeep; };
   const auto is_swapped = [](StashPolicy policy) { return policy >= StashPolicy::kHost; };
-  const int64_t tokens = model.tokens_held(plan.split.micro_batch);
+  const int64_t tokens = stashed_tokens(model, plan);
   int64_t kept = 0;
   int64_t carried = 0;
   int64_t swapped_before = 0;
@@ -121,7 +126,7 @@ Place squares_place(Tier tier, int unit) {
 
 Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
                  int micro_batch) {
-  const int64_t tokens = model.tokens_held(plan.split.micro_batch);
+  const int64_t tokens = stashed_tokens(model, plan);
   int64_t bytes = 0;
   for (size_t entry = 0; entry < plan.stash[block].size(); ++entry) {
     if (plan.stash[block][entry] != policy) continue;

@@ -58,3 +58,13 @@ def test_placement_recomputing_and_resuming_keep_the_bits(sluice, family, change
     in_bf16 = sluice.train(settings | {"train.precision": "bf16"}).series("loss")
     assert unbroken.series("loss") == pytest.approx(in_bf16, abs=5 / 64)
     assert unbroken.series("loss") != pytest.approx(in_bf16, abs=1e-3)
+
+
+def test_swapped_codes_have_room_for_their_padding(sluice):
+    """Transposed, 17 tokens take the room of 32."""
+    wide = MODELS["qwen2"] | {"intermediate_size": 2048}
+    settings = {"model.path": sluice.bare_model(wide), "train.precision": "fp8"}
+    settings |= {"data.train": "random", "data.sequence_length": 17}
+    settings |= {"train.steps": 2, "train.global_batch": 2, "train.micro_batch": 1}
+    swapped = sluice.train(settings | {"memory.activations": "host"})
+    assert_same_bits(swapped, sluice.train(settings))

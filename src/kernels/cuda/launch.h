@@ -30,9 +30,8 @@ struct NormArgs {
   Buffer bias;    // may be empty
 };
 
-// `residual` and `sum` are both given or both empty. Any `peak` may be empty.
-void norm_forward(const NormArgs& norm, Buffer input, Buffer residual, Buffer sum, Buffer output,
-                  Buffer peak);
+// `residual` and `sum` are both given or both empty.
+void norm_forward(const NormArgs& norm, Buffer input, Buffer residual, Buffer sum, Buffer output);
 // `statistics` is scratch for two fp32 a row. `partials` gets fp32 rows that add up to the weight's
 // gradient; their number is the caller's choice. `grad_residual` may be empty.
 void norm_backward(const NormArgs& norm, Buffer grad_output, Buffer input, Buffer grad_residual,
@@ -52,9 +51,9 @@ void rope(const RopeShape& shape, StridedHeads to, StridedHeads from, Buffer tab
           Buffer positions, bool inverse);
 
 // `width` is that of the output.
-void activation_forward(Activation kind, int64_t width, Buffer input, Buffer output, Buffer peak);
+void activation_forward(Activation kind, int64_t width, Buffer input, Buffer output);
 void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buffer input,
-                         Buffer grad_input, Buffer peak);
+                         Buffer grad_input);
 
 void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
 
@@ -62,10 +61,22 @@ void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
 void cross_entropy(Buffer logits, int64_t vocabulary, Buffer targets, Buffer weights,
                    Buffer log_probabilities);
 
-void note_peak(Buffer values, Buffer peak);
-// `straight` or `transposed` may be empty.
-void round_to_fp8(Fp8Format format, int64_t width, Buffer values, Buffer peak, Buffer straight,
-                  Buffer transposed, Buffer scale);
+// Where a kernel puts a bf16 matrix in fp8. Its arrays must be aligned to 16 bytes.
+struct Fp8Result {
+  Fp8Format format;
+  int64_t rows;
+  Buffer straight;  // this or the next may be empty
+  Buffer transposed;
+  Buffer scale;
+  Buffer peaks;  // scratch of two fp32 zeros. If it is empty, `scale` is known and only read.
+};
+void round_to_fp8(Buffer values, const Fp8Result& result);
+// `statistics` is scratch for two fp32 a row.
+void norm_forward(const NormArgs& norm, Buffer input, Buffer residual, Buffer sum,
+                  Buffer statistics, const Fp8Result& output);
+void activation_forward(Activation kind, int64_t width, Buffer input, const Fp8Result& output);
+void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buffer input,
+                         const Fp8Result& grad_input);
 
 struct Fp8Operand {
   Buffer codes;

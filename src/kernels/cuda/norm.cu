@@ -1,6 +1,6 @@
 // A block takes a row and passes over it several times. Each thread returns to its own packs, so
 // only the first pass goes to memory.
-#include "sluice/kernels/cuda/pack.cuh"
+#include "sluice/kernels/cuda/rounding.cuh"
 
 namespace sluice::cuda {
 namespace {
@@ -38,36 +38,61 @@ struct Norm {
     const float variance = mean_of(row, [=](float x) { return (x - center) * (x - center); });
     return {center, rsqrtf(variance + eps)};
   }
+
+  // Pack i of the output, from pack i of a row with these statistics.
+  __device__ P apply(P x, int i, float2 statistics) const {
+    const auto [center, scale] = statistics;
+    const P gain = weight[i];
+    const P shift = bias != nullptr ? bias[i] : P{};
+#pragma unroll
+    for (int j = 0; j < P::kSize; ++j) x.set(j, (x[j] - center) * scale * gain[j] + shift[j]);
+    return x;
+  }
 };
 
+// The block's row of input + residual. It is read back as rounded, so that recomputing from the sum
+// gives the same bits.
 template <class P>
-__global__ void forward_kernel(Norm<P> norm, const P* input, const P* residual, P* sum, P* output,
-                               float* peak) {
-  const int64_t first = int64_t{blockIdx.x} * norm.packs;
-  const P* row = input + first;
-  if (residual != nullptr) {
-    for (int i = threadIdx.x; i < norm.packs; i += blockDim.x) {
-      P x = row[i];
-      const P other = residual[first + i];
+__device__ const P* summed_row(int packs, const P* input, const P* residual, P* sum) {
+  const int64_t first = int64_t{blockIdx.x} * packs;
+  if (residual == nullptr) return input + first;
+  for (int i = threadIdx.x; i < packs; i += blockDim.x) {
+    P x = input[first + i];
+    const P other = residual[first + i];
 #pragma unroll
-      for (int j = 0; j < P::kSize; ++j) x.set(j, x[j] + other[j]);
-      sum[first + i] = x;
-    }
-    row = sum + first;  // as rounded, so that recomputing from the sum gives the same bits
+    for (int j = 0; j < P::kSize; ++j) x.set(j, x[j] + other[j]);
+    sum[first + i] = x;
   }
-  const auto [center, scale] = norm.statistics(row);
-  Peak own;
-  for (int i = threadIdx.x; i < norm.packs; i += blockDim.x) {
-    P x = row[i];
-    const P weight = norm.weight[i];
-    const P bias = norm.bias != nullptr ? norm.bias[i] : P{};
-#pragma unroll
-    for (int j = 0; j < P::kSize; ++j) x.set(j, (x[j] - center) * scale * weight[j] + bias[j]);
-    output[first + i] = x;
-    own.add(x);
-  }
-  own.publish(peak);
+  return sum + first;
 }
+
+template <class P>
+__global__ void forward_kernel(Norm<P> norm, const P* input, const P* residual, P* sum, P* output) {
+  const P* row = summed_row(norm.packs, input, residual, sum);
+  const float2 statistics = norm.statistics(row);
+  for (int i = threadIdx.x; i < norm.packs; i += blockDim.x) {
+    output[int64_t{blockIdx.x} * norm.packs + i] = norm.apply(row[i], i, statistics);
+  }
+}
+
+// Rounding works by tiles and not by rows, so for fp8 the statistics are a kernel of their own.
+template <class P>
+__global__ void statistics_kernel(Norm<P> norm, const P* input, const P* residual, P* sum,
+                                  float2* statistics) {
+  const float2 found = norm.statistics(summed_row(norm.packs, input, residual, sum));
+  if (threadIdx.x == 0) statistics[blockIdx.x] = found;
+}
+
+template <class P>
+struct NormSource : Norm<P> {
+  static constexpr int kParts = 1;
+  const P* rows;
+  const float2* of_rows;
+
+  __device__ Pack<P, kParts> operator()(int64_t row, int i) const {
+    return {{this->apply(rows[row * this->packs + i], i, of_rows[row])}};
+  }
+};
 
 template <class P>
 __global__ void grad_input_kernel(Norm<P> norm, const P* grad_output, const P* input,
@@ -132,20 +157,32 @@ constexpr int kThreadsPerRow = 128;
 
 }  // namespace
 
-void norm_forward(const NormArgs& args, Buffer input, Buffer residual, Buffer sum, Buffer output,
-                  Buffer peak) {
+void norm_forward(const NormArgs& args, Buffer input, Buffer residual, Buffer sum, Buffer output) {
   const int64_t width = args.weight.elements;
   const auto launch = [&](auto pack) {
     using P = decltype(pack);
     const Norm<P> norm(args);
     forward_kernel<<<narrow<unsigned>(input.elements / width),
                      threads_for(norm.packs, kThreadsPerRow), 0, current_stream()>>>(
-        norm, input.as<P>(), residual.as<P>(), sum.as<P>(), output.as<P>(), peak.as<float>());
+        norm, input.as<P>(), residual.as<P>(), sum.as<P>(), output.as<P>());
   };
   with_pack(input.dtype, {width},
             {args.weight.data, args.bias.data, input.data, residual.data, sum.data, output.data},
             launch);
   check_launch("norm");
+}
+
+void norm_forward(const NormArgs& args, Buffer input, Buffer residual, Buffer sum,
+                  Buffer statistics, const Fp8Result& output) {
+  using P = rounding::Values;
+  const Norm<P> norm(args);
+  statistics_kernel<<<narrow<unsigned>(output.rows), threads_for(norm.packs, kThreadsPerRow), 0,
+                      current_stream()>>>(norm, input.as<P>(), residual.as<P>(), sum.as<P>(),
+                                          statistics.as<float2>());
+  check_launch("norm");
+  const Buffer rows = sum.empty() ? input : sum;
+  rounding::launch<Fp8Format::kE4M3>(NormSource<P>{norm, rows.as<P>(), statistics.as<float2>()},
+                                     output);
 }
 
 void norm_backward(const NormArgs& args, Buffer grad_output, Buffer input, Buffer grad_residual,

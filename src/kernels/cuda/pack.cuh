@@ -26,27 +26,6 @@ struct FloatPack : Pack<T, N> {
   __device__ void set(int i, float value) { this->values[i] = static_cast<T>(value); }
 };
 
-// The largest magnitude that a thread has seen. As bits, among which a NaN is larger than any.
-struct Peak {
-  unsigned bits = 0;
-
-  template <class P>
-  __device__ void add(const P& pack) {
-#pragma unroll
-    for (int j = 0; j < P::kSize; ++j) bits = max(bits, __float_as_uint(pack[j]) & 0x7FFFFFFFU);
-  }
-
-  // Raises `peak`, if there is one. Almost every warp finds it high enough, and needs no atomic.
-  __device__ void publish(float* peak) const {
-    if (peak == nullptr) return;
-    const unsigned members = __activemask();
-    const unsigned highest = __reduce_max_sync(members, bits);
-    auto* shared = reinterpret_cast<unsigned*>(peak);
-    const bool leads = threadIdx.x % kWarp == __ffs(members) - 1;
-    if (leads && highest > __ldcg(shared)) atomicMax(shared, highest);
-  }
-};
-
 // Calls `launch` with a FloatPack of `dtype`: a 16-byte one if that divides all of `counts` and
 // `addresses`, else a single element.
 template <class Launch>
