@@ -28,7 +28,7 @@ if(CMAKE_UNITY_BUILD)
   # GCC takes a batch's files for headers, where types in an unnamed namespace are suspect.
   list(APPEND cxx_options $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 endif()
-set(cuda_options --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all)
+set(cuda_options --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all --compress-mode=size)
 if(SLUICE_WERROR)
   list(APPEND cxx_options -Werror)
   list(APPEND cuda_options -Werror=all-warnings)
