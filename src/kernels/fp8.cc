@@ -59,12 +59,10 @@ class Rounding {
   at::Tensor peaks_;  // undefined if the scale is known
 };
 
-bool is_fused(const at::Tensor& input, Fp8Forms forms) {
-  return input.is_cuda() && forms.count() > 0;
-}
+bool is_fused(const at::Tensor& input, Fp8Forms forms) { return input.is_cuda() && forms.any(); }
 
 Factor in_forms(const at::Tensor& values, Fp8Forms forms) {
-  return forms.count() > 0 ? to_fp8(values, forms) : Factor{values};
+  return forms.any() ? to_fp8(values, forms) : Factor{values};
 }
 
 at::Tensor product_on_cpu(const Fp8Matrix& a, const Fp8Matrix& b) {

@@ -26,7 +26,7 @@ struct Fp8Forms {
   bool straight = false;
   bool transposed = false;
 
-  int count() const { return (straight ? 1 : 0) + (transposed ? 1 : 0); }
+  bool any() const { return straight || transposed; }
 };
 
 }  // namespace sluice

@@ -9,22 +9,31 @@ from oracle import FAMILIES, GPT2, RECIPE, VOCABULARY
 
 MODELS = {
     "gpt2": GPT2 | {"n_embd": 48, "n_head": 3},
-    "qwen2": FAMILIES["qwen2"] | {"hidden_size": 48, "intermediate_size": 80},
+    "qwen2": FAMILIES["qwen2"]
+    | {"hidden_size": 48, "intermediate_size": 80, "max_position_embeddings": 4100},
 }
 RECORDS = random_records([31, 7, 19, 44, 12, 5] * 4, VOCABULARY)
+TWO_TILES = random_records([1100], VOCABULARY)
 
 
-@pytest.mark.parametrize("family", MODELS)
-def test_each_gradient_is_autograds_within_the_rounding(sluice, family):
+@pytest.mark.parametrize(
+    ("family", "records", "changes"),
+    [
+        ("gpt2", RECORDS, {}),
+        ("qwen2", RECORDS, {}),
+        ("qwen2", TWO_TILES, {"data.sequence_length": 4100}),
+    ],
+)
+def test_each_gradient_is_autograds_within_the_rounding(sluice, family, records, changes):
     """fp8_test.cc checks the products exactly. Here a last bit of bf16 may move a code."""
     folder = oracle.save_model(MODELS[family], sluice.folder / "model", torch.bfloat16)
-    settings = {"model.path": folder, "train.precision": "fp8"} | sluice.records(RECORDS)
+    settings = {"model.path": folder, "train.precision": "fp8"} | sluice.records(records) | changes
     run = sluice.train(settings | {"optimizer.betas": [0, 0], "optimizer.clip_norm": 0})
     assert run.summary["plan"]["precision"] == "fp8"
     gradients = saved_state(run.output / "checkpoints/step-1")
 
     model = oracle.load_model(folder)
-    oracle.loss_of(model, RECORDS).backward()
+    oracle.loss_of(model, records).backward()
     pairs = {
         name: (gradients[name, "first_moment"], it.grad) for name, it in model.named_parameters()
     }
@@ -46,7 +55,9 @@ def test_scales_follow_weights_that_grow(sluice):
     assert_same_bits(sluice.train(broken), sluice.train(settings))
 
 
-@pytest.mark.parametrize(("family", "changes"), [("gpt2", {}), ("qwen2", {"lora.rank": 3})])
+@pytest.mark.parametrize(
+    ("family", "changes"), [("gpt2", {}), ("qwen2", {}), ("qwen2", {"lora.rank": 3})]
+)
 def test_placement_recomputing_and_resuming_keep_the_bits(sluice, family, changes):
     settings = {"model.path": sluice.bare_model(MODELS[family]), "train.precision": "fp8"}
     settings |= sluice.records(RECORDS) | RECIPE | changes | {"model.dropout": 0.1}

@@ -157,8 +157,8 @@ __global__ void __launch_bounds__(kTileThreads, Source::kParts == 1 ? 3 : 2)
 template <Fp8Format kFormat, class Source>
 void launch(const Source& source, const Fp8Result& result) {
   check(result.format == kFormat, "an operator was asked for the other fp8 format");
-  // A correction is seldom needed, and the fewer its blocks, the sooner they have all seen that.
-  constexpr int kCorrectingBlocks = 264;
+  // Most matrices need no correction, and the fewer its blocks, the sooner they have all seen that.
+  constexpr int kCorrectingBlocks = 2 * 132;  // two on each of an H100's multiprocessors
   const Target to{result.rows, result.straight.as<Codes>(), result.transposed.as<Codes>(),
                   result.scale.as<float>(), result.peaks.as<Fp8Peaks>()};
   const int tiles = narrow<int>(ceil_div(to.rows, kTile) * ceil_div(source.packs, kPatches));
