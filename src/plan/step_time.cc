@@ -159,7 +159,7 @@ class Estimate {
 }  // namespace
 
 double seconds_of(const Cost& cost, const Rates& rates) {
-  constexpr double kFp8Saving = 0.33;  // of a 16-bit GEMM's time, once its factors are rounded
+  constexpr double kFp8Saving = 0.37;  // of a 16-bit GEMM's time, once its factors are rounded
   return ((cost.flops - (kFp8Saving * cost.fp8_flops)) / rates.gemm_flops) +
          (cost.attention_flops / rates.attention_flops) + (cost.bytes / rates.device_bytes);
 }
