@@ -87,7 +87,8 @@ void describe_limits() {
 class Findings {
  public:
   void add(const char* key, std::string_view name, double rate, std::string_view unit) {
-    row(name, format_fixed(rate / 1e9, 2), " G", unit, "/s");
+    const bool tera = rate >= 1e12;
+    row(name, format_fixed(rate / (tera ? 1e12 : 1e9), 2), tera ? " T" : " G", unit, "/s");
     rates_[key] = rate;
   }
 
