@@ -1,4 +1,1 @@
-"""The parts of Sluice that need Python's libraries: tokenizers, chat templates, tables and the hub.
-
-The trainer runs them as commands. None of them runs a model's code or unpickles anything.
-"""
+"""Sluice, a ZeRO-3 trainer. The `sluice` command of a wheel starts in `launcher`."""

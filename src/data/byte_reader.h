@@ -11,7 +11,7 @@
 namespace sluice {
 
 // Streams the files that need no Python: ids, and text whose ids are its bytes. Nothing is decoded
-// here; python/sluice/text_file.py does that. So that it does not matter which system saved the
+// here; python/sluice/_data/text_file.py does that. So that it does not matter which system saved the
 // file, a byte-order mark is dropped, and CRLF and CR become LF. Read by blocks or lines, not both.
 class ByteReader {
  public:

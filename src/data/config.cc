@@ -26,7 +26,7 @@ Codec<EvalSource> eval_codec() {
   return {"a path, a list of paths, a share below 1, or null", read, write};
 }
 
-// python/sluice/columns.py says which format has which.
+// python/sluice/_data/columns.py says which format has which.
 constexpr auto kRoles = std::to_array<std::string_view>({"text",
                                                          "messages",
                                                          "conversations",
@@ -88,7 +88,7 @@ Codec<std::string> date_codec() {
   return {"a date such as 2025-01-31", read, [](const std::string& text) { return Json(text); }};
 }
 
-// python/sluice/pieces.py says what each is.
+// python/sluice/_data/pieces.py says what each is.
 constexpr auto kPieces = std::to_array<std::string_view>(
     {"system", "thoughts", "tools", "tool_calls", "call_text", "tool_results", "media", "label"});
 

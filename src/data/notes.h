@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// python/sluice/batch.py writes them.
+// python/sluice/_data/batch.py writes them.
 struct Notes {
   // Empty text has no notes.
   static Notes parse(const std::string& json);

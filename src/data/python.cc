@@ -30,7 +30,7 @@ enum class Reply : uint8_t { kResult, kWarning, kRefusal, kFailure };
 // the user's files from shadowing the package or anything that it imports.
 constexpr const char* kBootstrap =
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
-    "from sluice.commands import main; main(sys.argv[2])";
+    "from sluice._data.commands import main; main(sys.argv[2])";
 
 std::string find_interpreter() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): Sluice does not change these variables
@@ -48,7 +48,7 @@ fs::path find_package_root() {
   if (fs::exists(bundle / "launcher.py", ignored)) return bundle.parent_path();  // from a wheel
   const std::array roots{bundle / "python", fs::path(SLUICE_SOURCE_DIR) / "python"};
   for (const fs::path& root : roots) {
-    if (root.is_absolute() && fs::exists(root / "sluice/commands.py", ignored)) return root;
+    if (root.is_absolute() && fs::exists(root / "sluice/_data/commands.py", ignored)) return root;
   }
   throw InputError("Sluice's Python package is in neither ", roots[0], " nor ", roots[1],
                    ". Copy the checkout's python folder to the first");

@@ -13,7 +13,7 @@ namespace sluice {
 
 // Copies one source's tokens into a draft, from where the draft has got to.
 struct SourceCopy {
-  // The batches of Python's `encode` command. python/sluice/batch.py is the other end.
+  // The batches of Python's `encode` command. python/sluice/_data/batch.py is the other end.
   void from_python(PythonCommand& command) const;
   void from_bytes() const;
   void from_token_lines() const;

@@ -12,7 +12,7 @@ namespace sluice {
 // none.
 class Spellings {
  public:
-  // A table, as python/sluice/spelling.py writes it.
+  // A table, as python/sluice/_data/spelling.py writes it.
   static std::string table_of_bytes();
   explicit Spellings(std::string_view table = {});
 

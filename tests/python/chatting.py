@@ -10,11 +10,11 @@ from pathlib import Path
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, TokenizersBackend
 
-from sluice import tokenizer
-from sluice.batch import Batch
-from sluice.columns import FORMATS_BY_USE, Columns
-from sluice.encoder import Encoder
-from sluice.records import Example
+from sluice._data import tokenizer
+from sluice._data.batch import Batch
+from sluice._data.columns import FORMATS_BY_USE, Columns
+from sluice._data.encoder import Encoder
+from sluice._data.records import Example
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 VOCABULARY = 100_000

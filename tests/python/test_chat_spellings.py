@@ -5,8 +5,8 @@ import json
 import pytest
 from chatting import Model, chat, template
 
-from sluice.columns import Columns
-from sluice.errors import RecordError, UnusableRecordError
+from sluice._data.columns import Columns
+from sluice._data.errors import RecordError, UnusableRecordError
 
 QWEN = template("qwen3_training")  # it keeps every thought
 FUNCTION = {"name": "add", "parameters": {"type": "object"}}

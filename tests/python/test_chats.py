@@ -8,8 +8,8 @@ import pytest
 from chatting import TEMPLATES, Model, chat, encode, parts_of, template, trained_spans
 from transformers import AutoTokenizer
 
-from sluice.errors import InputError, RecordError, UnusableRecordError
-from sluice.template import ChatTemplate
+from sluice._data.errors import InputError, RecordError, UnusableRecordError
+from sluice._data.template import ChatTemplate
 
 INPUTS = Path(__file__).with_name("chats")
 SMOL = "HuggingFaceTB/SmolLM2-135M"  # of all templates' markers it has only ChatML's

@@ -13,7 +13,7 @@ import re
 import pytest
 from chatting import TEMPLATES, Model, encode, records_of, template, trained_spans
 
-from sluice.errors import RecordError
+from sluice._data.errors import RecordError
 
 NAMES = sorted(path.stem for path in TEMPLATES.glob("*.jinja"))
 DATE = "{%- macro strftime_now(format) %}1 May{% endmacro %}\n"  # the same across midnight

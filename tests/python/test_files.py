@@ -10,9 +10,9 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from sluice import json_file, parquet_file
-from sluice.source import MAX_RECORD_BYTES, Source
-from sluice.text_file import TextFile
+from sluice._data import json_file, parquet_file
+from sluice._data.source import MAX_RECORD_BYTES, Source
+from sluice._data.text_file import TextFile
 
 ROWS = [
     {"question": 'Is "a, b; c"\ta list?', "answer": "Yes:\nnaïve 水 🙂"},

@@ -8,7 +8,7 @@ import jinja2
 import pytest
 from processes import processes_in, wait_until
 
-from sluice import watchdog
+from sluice._data import watchdog
 
 CHAT = {"prompt": "a" * 1000, "completion": "b"}
 several_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core, no workers")

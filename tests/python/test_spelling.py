@@ -5,7 +5,7 @@ import struct
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from sluice import spelling
+from sluice._data import spelling
 
 TEXT = "a sluice, and water: déjà vu 水門 🌊\n\tthe end"
 

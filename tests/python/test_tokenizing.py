@@ -10,8 +10,8 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoTokenizer, GPT2Config, LlamaConfig, MistralConfig
 
-from sluice import text
-from sluice.tokenizer import load
+from sluice._data import text
+from sluice._data.tokenizer import load
 
 PIECES = [
     *["the", "Sluice", "isn't", "gate", "naïve", "e\u0301", "水门", "🙂", "3.14159", "2048", "—"],
@@ -152,7 +152,7 @@ def test_a_tokenizers_own_code_is_not_run_and_torch_is_not_imported(word_tokeniz
     (word_tokenizer / "tokenizer_config.json").write_text(json.dumps(config))
     (word_tokenizer / "mine.py").write_text("raise SystemExit(3)")
     program = (
-        "import pathlib, sys; from sluice.tokenizer import load; "
+        "import pathlib, sys; from sluice._data.tokenizer import load; "
         "print(load(pathlib.Path(sys.argv[1]), 4).encode('a b').ids, sys.modules.get('torch'))"
     )
     command = [sys.executable, "-c", program, word_tokenizer / "tokenizer.json"]

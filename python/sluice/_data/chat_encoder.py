@@ -9,15 +9,15 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from sluice import pieces
-from sluice.chat import INSTRUCTING, Chat
-from sluice.dialect import Spelling
-from sluice.errors import RecordError, UnusableRecordError
-from sluice.labels import UNTRAINED, Labelled, Labeller
-from sluice.template import ChatTemplate, TemplateError
-from sluice.tokenizer import TextTokenizer
-from sluice.transcripts import transcribe
-from sluice.turns import ANCHOR, DISGUISE, Transcript, Turn, TurnRenderer
+from sluice._data import pieces
+from sluice._data.chat import INSTRUCTING, Chat
+from sluice._data.dialect import Spelling
+from sluice._data.errors import RecordError, UnusableRecordError
+from sluice._data.labels import UNTRAINED, Labelled, Labeller
+from sluice._data.template import ChatTemplate, TemplateError
+from sluice._data.tokenizer import TextTokenizer
+from sluice._data.transcripts import transcribe
+from sluice._data.turns import ANCHOR, DISGUISE, Transcript, Turn, TurnRenderer
 
 Result = TypeVar("Result")
 

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from sluice import calls
-from sluice.calls import Call
-from sluice.errors import RecordError, excerpt
-from sluice.values import FLAG_KEYS, as_flag, as_list, as_text, filled, is_absent, unread
+from sluice._data import calls
+from sluice._data.calls import Call
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.values import FLAG_KEYS, as_flag, as_list, as_text, filled, is_absent, unread
 
 TEXTS = ("text", "input_text", "output_text", "refusal")
 THOUGHTS = (

@@ -6,8 +6,8 @@ from typing import Any
 
 import jinja2
 
-from sluice import library
-from sluice.errors import InputError, RecordError, summary
+from sluice._data import library
+from sluice._data.errors import InputError, RecordError, summary
 
 Span = tuple[int, int]
 Spelled = dict[str, Any]  # a message as a template takes it

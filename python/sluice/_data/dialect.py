@@ -12,10 +12,10 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sluice.calls import Call
-from sluice.chat import INSTRUCTING, Chat
-from sluice.messages import THOUGHT_KEYS, Message
-from sluice.template import ChatTemplate, Spelled, TemplateError
+from sluice._data.calls import Call
+from sluice._data.chat import INSTRUCTING, Chat
+from sluice._data.messages import THOUGHT_KEYS, Message
+from sluice._data.template import ChatTemplate, Spelled, TemplateError
 
 # Numbers, which no filter changes.
 QUESTION, THOUGHT, ANSWER = "58213", "64907", "73561"

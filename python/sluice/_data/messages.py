@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
-from sluice import calls, parts
-from sluice.calls import Call, Tool
-from sluice.errors import RecordError, excerpt
-from sluice.values import FLAG_KEYS, as_list, as_text, filled
+from sluice._data import calls, parts
+from sluice._data.calls import Call, Tool
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.values import FLAG_KEYS, as_list, as_text, filled
 
 SPEAKERS = {
     "system": ("system",),

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from sluice.errors import RecordError, excerpt
-from sluice.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
-from sluice.text_file import TextFile, size_of
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+from sluice._data.text_file import TextFile, size_of
 
 BLOCK_CHARACTERS = 1 << 18
 # A byte-order mark is left inside when files are joined with cat.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sluice.errors import InputError, RecordError, excerpt
+from sluice._data.errors import InputError, RecordError, excerpt
 
 
 class Format(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from sluice.errors import InputError, summary
-from sluice.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, Source
+from sluice._data.errors import InputError, summary
+from sluice._data.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record, Source
 
 BATCH_BYTES = 1 << 20
 # A file gives only its rows' mean size, and that after repeated values are left out.

@@ -9,8 +9,8 @@ import itertools
 import re
 from typing import NamedTuple
 
-from sluice.chat import Chat
-from sluice.dialect import (
+from sluice._data.chat import Chat
+from sluice._data.dialect import (
     ANSWER,
     ASKING,
     CALLING,
@@ -23,10 +23,10 @@ from sluice.dialect import (
     THOUGHT,
     Dialect,
 )
-from sluice.errors import InputError
-from sluice.messages import Message
-from sluice.template import TemplateError
-from sluice.tokenizer import TextTokenizer
+from sluice._data.errors import InputError
+from sluice._data.messages import Message
+from sluice._data.template import TemplateError
+from sluice._data.tokenizer import TextTokenizer
 
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 # Texts are compared in whole tags and words, since two different ones often start alike.

@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers import Encoding, Tokenizer, models
 
-from sluice import library
-from sluice.errors import InputError, summary
-from sluice.text import cannot_tokenize
+from sluice._data import library
+from sluice._data.errors import InputError, summary
+from sluice._data.text import cannot_tokenize
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from sluice.tokenizer import TextTokenizer
-from sluice.turns import Transcript, Turn
+from sluice._data.tokenizer import TextTokenizer
+from sluice._data.turns import Transcript, Turn
 
 UNTRAINED = -100
 SEAM_CHARACTERS = 32  # on each side; a merge reaches no further

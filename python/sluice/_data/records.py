@@ -5,11 +5,11 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from sluice import csv_file, json_file
-from sluice.columns import Columns
-from sluice.errors import RecordError
-from sluice.source import BadRecord, Record, Source
-from sluice.text_file import TextFile
+from sluice._data import csv_file, json_file
+from sluice._data.columns import Columns
+from sluice._data.errors import RecordError
+from sluice._data.source import BadRecord, Record, Source
+from sluice._data.text_file import TextFile
 
 
 class Example(NamedTuple):
@@ -39,7 +39,7 @@ def read_text(file: TextFile, columns: Columns) -> Examples:
 
 def read_parquet(source: Source, file: io.BufferedReader, columns: Columns) -> Examples:
     """The examples of a Parquet file."""
-    from sluice import parquet_file
+    from sluice._data import parquet_file
 
     choose = functools.partial(_columns_of_table, source, columns, 1)
     return _examples(parquet_file.read(source, file, choose), columns)

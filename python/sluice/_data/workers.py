@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import connection
 from typing import Generic, TypeVar
 
-from sluice import channel
-from sluice.errors import InputError, WorkerError
+from sluice._data import channel
+from sluice._data.errors import InputError, WorkerError
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

@@ -5,10 +5,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sluice import calls, kto, messages
-from sluice.errors import RecordError, UnusableRecordError, excerpt
-from sluice.messages import Message, said_by
-from sluice.values import Values, as_list, as_object, as_text, decoded, filled
+from sluice._data import calls, kto, messages
+from sluice._data.errors import RecordError, UnusableRecordError, excerpt
+from sluice._data.messages import Message, said_by
+from sluice._data.values import Values, as_list, as_object, as_text, decoded, filled
 
 INSTRUCTING = ("system", "developer")
 

@@ -13,13 +13,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sluice import framing
-from sluice.chat import Chat
-from sluice.dialect import CLOSE_THOUGHT, OPEN_THOUGHT, Dialect
-from sluice.errors import RecordError, excerpt
-from sluice.messages import Field, Message, Stretch
-from sluice.template import ChatTemplate, Span, Spelled
-from sluice.tokenizer import TextTokenizer
+from sluice._data import framing
+from sluice._data.chat import Chat
+from sluice._data.dialect import CLOSE_THOUGHT, OPEN_THOUGHT, Dialect
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.messages import Field, Message, Stretch
+from sluice._data.template import ChatTemplate, Span, Spelled
+from sluice._data.tokenizer import TextTokenizer
 
 # Noncharacters, which Unicode sets aside for a program's own use.
 ANCHOR, DISGUISE = "\ufdd0", "\ufdd1"

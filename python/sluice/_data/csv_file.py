@@ -5,9 +5,9 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from sluice.errors import RecordError, excerpt
-from sluice.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
-from sluice.text_file import TextFile, size_of
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.source import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Record
+from sluice._data.text_file import TextFile, size_of
 
 DELIMITERS = {"csv": ",;\t|", "tsv": "\t,;|"}  # the first is taken where nothing tells
 HEADER_WITHIN_LINES = 30

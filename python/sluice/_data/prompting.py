@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from sluice import chat
-from sluice.columns import FORMATS_BY_USE, SETTING, Columns, Format
-from sluice.errors import RecordError
+from sluice._data import chat
+from sluice._data.columns import FORMATS_BY_USE, SETTING, Columns, Format
+from sluice._data.errors import RecordError
 
 Prompt = str | dict[str, object]
 

@@ -10,10 +10,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from sluice.calls import Tool
-from sluice.chat import INSTRUCTING, Chat
-from sluice.errors import RecordError
-from sluice.messages import Message
+from sluice._data.calls import Tool
+from sluice._data.chat import INSTRUCTING, Chat
+from sluice._data.errors import RecordError
+from sluice._data.messages import Message
 
 # The kinds of data.leave_out that a template may lack a place for. src/data/config.cc lists them
 # too, with `media` and `label`.

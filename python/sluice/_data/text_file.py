@@ -6,8 +6,8 @@ import json
 import zlib
 from collections.abc import Callable
 
-from sluice.errors import InputError, RecordError, summary
-from sluice.source import Source
+from sluice._data.errors import InputError, RecordError, summary
+from sluice._data.source import Source
 
 DAMAGE = (OSError, EOFError, UnicodeError, zlib.error)
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from sluice.errors import RecordError, excerpt
+from sluice._data.errors import RecordError, excerpt
 
 Values = Mapping[str, Any]  # by role
 

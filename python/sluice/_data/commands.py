@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from sluice import channel
-from sluice.channel import Reply
-from sluice.errors import InputError, RecordError, UnusableRecordError, WorkerError, excerpt
-from sluice.watchdog import RunawayTemplateError, watching_templates
+from sluice._data import channel
+from sluice._data.channel import Reply
+from sluice._data.errors import InputError, RecordError, UnusableRecordError, WorkerError, excerpt
+from sluice._data.watchdog import RunawayTemplateError, watching_templates
 
 
 def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
@@ -22,11 +22,11 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
 
     A batch takes two results: where it ends, with the notes so far, and then its content.
     """
-    from sluice.batch import Notes
-    from sluice.columns import FORMATS_BY_USE, Columns
-    from sluice.encoder import Encoder
-    from sluice.pipeline import Pipeline
-    from sluice.source import Source
+    from sluice._data.batch import Notes
+    from sluice._data.columns import FORMATS_BY_USE, Columns
+    from sluice._data.encoder import Encoder
+    from sluice._data.pipeline import Pipeline
+    from sluice._data.source import Source
 
     request = json.loads(request_json)
     sources = [
@@ -54,7 +54,7 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
 
 def decode(tokenizer_json: str, vocabulary: str, *lists: str) -> None:
     """Sends the text of each JSON list of ids."""
-    from sluice import tokenizer
+    from sluice._data import tokenizer
 
     backend = tokenizer.load(Path(tokenizer_json), int(vocabulary)).backend
     for ids in lists:
@@ -64,8 +64,8 @@ def decode(tokenizer_json: str, vocabulary: str, *lists: str) -> None:
 
 def prompts(request_json: str, tokenizer_name: str) -> None:
     """Sends the ids of some texts with the tokens that end an answer, and then the spellings."""
-    from sluice import prompting, spelling, text
-    from sluice.encoder import Encoder
+    from sluice._data import prompting, spelling, text
+    from sluice._data.encoder import Encoder
 
     request = json.loads(request_json)
     encoder = Encoder(tokenizer_name, **request["encoder"])
@@ -90,7 +90,7 @@ def prompts(request_json: str, tokenizer_name: str) -> None:
 
 def final_values(*texts: str) -> None:
     """Sends the final value of each text, as the `number` reward reads it."""
-    from sluice import number_reward
+    from sluice._data import number_reward
 
     for text in texts:
         channel.send(Reply.RESULT, number_reward.final_value(text) or "")
@@ -101,7 +101,7 @@ def judge_numbers() -> None:
     # A job's stop signals reach all its processes, and the step must still end to be saved.
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
-    from sluice import number_reward
+    from sluice._data import number_reward
 
     channel.send(Reply.RESULT, "ready")
     for request in channel.requests():
@@ -110,7 +110,7 @@ def judge_numbers() -> None:
 
 def fetch(name: str, *patterns: str, weights: bool) -> None:
     """Sends the folder of a hub model, once it holds the files asked for."""
-    from sluice import hub
+    from sluice._data import hub
 
     channel.send(Reply.RESULT, str(hub.fetch(name, patterns, weights=weights)))
 

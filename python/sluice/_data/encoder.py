@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from sluice import chat, pieces, text, tokenizer, values
-from sluice.batch import Batch, Part
-from sluice.chat import Chat
-from sluice.chat_encoder import ChatEncoder
-from sluice.errors import InputError, RecordError, UnusableRecordError
-from sluice.records import Example
-from sluice.template import ChatTemplate
-from sluice.tokenizer import TextTokenizer
+from sluice._data import chat, pieces, text, tokenizer, values
+from sluice._data.batch import Batch, Part
+from sluice._data.chat import Chat
+from sluice._data.chat_encoder import ChatEncoder
+from sluice._data.errors import InputError, RecordError, UnusableRecordError
+from sluice._data.records import Example
+from sluice._data.template import ChatTemplate
+from sluice._data.tokenizer import TextTokenizer
 
 
 @dataclasses.dataclass

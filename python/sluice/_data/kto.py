@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from sluice.errors import RecordError, UnusableRecordError, excerpt
-from sluice.values import Values, as_flag, is_absent
+from sluice._data.errors import RecordError, UnusableRecordError, excerpt
+from sluice._data.values import Values, as_flag, is_absent
 
 
 class Doubt(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sluice.errors import InputError
+from sluice._data.errors import InputError
 
 MAX_RECORD_BYTES = 64 << 20
 TOO_LARGE = (

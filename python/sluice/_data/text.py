@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from sluice.errors import RecordError
+from sluice._data.errors import RecordError
 
 BLOCK_CHARACTERS = 1 << 17
 TAIL_CHARACTERS = 1 << 13

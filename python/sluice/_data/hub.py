@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from sluice.errors import InputError, summary
+from sluice._data.errors import InputError, summary
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -7,15 +7,15 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from sluice import records, text, workers
-from sluice.batch import Batch, Part
-from sluice.columns import Columns
-from sluice.encoder import Encoder
-from sluice.errors import InputError, RecordError, UnusableRecordError
-from sluice.records import Example
-from sluice.source import BadRecord, Source
-from sluice.text_file import TextFile, size_of
-from sluice.watchdog import RunawayTemplateError, watching_templates
+from sluice._data import records, text, workers
+from sluice._data.batch import Batch, Part
+from sluice._data.columns import Columns
+from sluice._data.encoder import Encoder
+from sluice._data.errors import InputError, RecordError, UnusableRecordError
+from sluice._data.records import Example
+from sluice._data.source import BadRecord, Source
+from sluice._data.text_file import TextFile, size_of
+from sluice._data.watchdog import RunawayTemplateError, watching_templates
 
 JOB_BYTES = 1 << 17
 MAX_PROCESSES = 32  # about what one reader can keep busy

@@ -11,10 +11,10 @@ rendering of a transcript's first turn and of its last.
 import contextlib
 from collections.abc import Iterable, Iterator
 
-from sluice.chat import Chat
-from sluice.errors import RecordError
-from sluice.template import TemplateError
-from sluice.turns import Transcript, TurnRenderer
+from sluice._data.chat import Chat
+from sluice._data.errors import RecordError
+from sluice._data.template import TemplateError
+from sluice._data.turns import Transcript, TurnRenderer
 
 WINDOW = 6  # turns
 MAX_CHARACTERS = 1 << 26  # of a chat's transcripts together

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from sluice.errors import RecordError, excerpt
-from sluice.values import FLAG_KEYS, as_list, as_object, decoded, filled, is_absent, unread
+from sluice._data.errors import RecordError, excerpt
+from sluice._data.values import FLAG_KEYS, as_list, as_object, decoded, filled, is_absent, unread
 
 Tool = dict[str, Any]
 
