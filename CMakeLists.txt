@@ -14,9 +14,9 @@ include(LibTorch)
 include(Layer)
 
 # Lowest layer first. docs/architecture.md says what each one is for.
-foreach(layer IN ITEMS core offload dist scaler src/formats src/data src/optim src/kernels src/model
-                       src/plan src/probe src/checkpoint src/deepspeed src/report src/engine
-                       src/train src/library src/cli bench)
+set(SLUICE_LAYERS core offload dist scaler src/formats src/optim src/kernels src/plan src/data
+                  src/checkpoint src/model src/engine src/config src/train src/api)
+foreach(layer IN LISTS SLUICE_LAYERS ITEMS src/cli bench)
   add_subdirectory(${layer})
 endforeach()
 include(Install)

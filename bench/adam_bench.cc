@@ -4,11 +4,11 @@
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
-#include "main.h"
+#include "bench/main.h"
+#include "dist/cores.h"
 #include "sluice/core/json.h"
-#include "sluice/dist/cores.h"
-#include "sluice/probe/memory.h"
-#include "sluice/probe/update.h"
+#include "src/plan/probe/memory.h"
+#include "src/plan/probe/update.h"
 
 namespace sluice {
 namespace {

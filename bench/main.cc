@@ -1,4 +1,4 @@
-#include "main.h"
+#include "bench/main.h"
 
 #include <exception>
 

@@ -8,11 +8,11 @@
 #include <CLI/CLI.hpp>
 #include <nlohmann/json.hpp>
 
-#include "main.h"
-#include "sluice/dist/cores.h"
-#include "sluice/plan/lanes.h"
-#include "sluice/probe/disk.h"
-#include "sluice/probe/update.h"
+#include "bench/main.h"
+#include "dist/cores.h"
+#include "src/plan/lanes.h"
+#include "src/plan/probe/disk.h"
+#include "src/plan/probe/update.h"
 
 namespace sluice {
 namespace {
@@ -35,7 +35,7 @@ UpdateTrial plan_trial(const Options& options, const Device& device, SwapStore& 
   trial.unit_parameters = parameters / trial.units / kPageBytes * kPageBytes;
 
   ModelLayout model{.precision = DType::kBf16};
-  model.units.assign(trial.units, {.elements = trial.unit_parameters});
+  model.units.assign(trial.units, {.format = {DType::kBf16}, .elements = trial.unit_parameters});
   Machine machine{.device = device.kind(), .threads = options.threads};
   for (const Tier tier : kTiers) machine.budgets[tier] = 64 * kGiB;
   Plan plan{.device = device.kind()};

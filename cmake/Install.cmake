@@ -10,8 +10,7 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
 # One shared library, so that programs need none of the headers or libraries that it uses inside.
-set(layers core offload dist scaler formats data optim kernels layout model plan probe checkpoint
-           deepspeed report engine train library)
+list(TRANSFORM SLUICE_LAYERS REPLACE "^src/" "" OUTPUT_VARIABLE layers)
 list(TRANSFORM layers PREPEND sluice_)
 list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
 add_library(libsluice SHARED ${objects})
@@ -33,20 +32,7 @@ install(TARGETS sluice)
 install(TARGETS libsluice EXPORT SluiceTargets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 # Programs written against these keep compiling in every later release. The rest may change.
-function(install_headers folder)
-  cmake_path(GET folder FILENAME layer)
-  list(TRANSFORM ARGN REPLACE ".+" "${folder}/\\0.h" OUTPUT_VARIABLE files)
-  install(FILES ${files} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/sluice/${layer})
-endfunction()
-install_headers(core buffer device error event file json log numeric random stream text)
-install_headers(offload arena extent io_queue pipeline swap_store)
-install_headers(dist borrow communicator world)
-install_headers(scaler config loss_scale record_reducer sharded_grad_scaler)
-install_headers(src/optim config)
-install_headers(src/model stage)
-install_headers(src/plan config)
-install_headers(src/train reward_function)
-install_headers(src/library fine_tune model_builder options sharded_model)
+install(DIRECTORY include/sluice DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/Sluice)
 configure_package_config_file(cmake/SluiceConfig.cmake.in SluiceConfig.cmake

@@ -1,4 +1,4 @@
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
 
 #include <chrono>
 #include <mutex>
@@ -7,8 +7,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include "core/host.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host.h"
 
 namespace sluice {
 namespace {

@@ -2,13 +2,13 @@
 
 #include <sys/mman.h>
 
+#include "core/host.h"
+#include "core/host_stream.h"
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
-#include "sluice/core/host.h"
-#include "sluice/core/host_stream.h"
 
 #ifdef SLUICE_WITH_CUDA
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
 #endif
 
 namespace sluice {

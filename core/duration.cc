@@ -1,4 +1,4 @@
-#include "sluice/core/duration.h"
+#include "core/duration.h"
 
 #include <array>
 #include <charconv>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 
 namespace sluice::codec {
 

@@ -1,4 +1,4 @@
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 
 #include <algorithm>
 #include <cctype>

@@ -1,4 +1,4 @@
-#include "sluice/core/host.h"
+#include "core/host.h"
 
 #include <fnmatch.h>
 #include <pwd.h>

@@ -1,4 +1,4 @@
-#include "sluice/core/host_stream.h"
+#include "core/host_stream.h"
 
 #include <cstring>
 #include <utility>

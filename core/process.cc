@@ -1,4 +1,4 @@
-#include "sluice/core/process.h"
+#include "core/process.h"
 
 #include <spawn.h>
 #include <sys/wait.h>

@@ -1,4 +1,4 @@
-#include "sluice/core/profiler_range.h"
+#include "core/profiler_range.h"
 
 #ifdef SLUICE_WITH_CUDA
 #include <nvtx3/nvToolsExt.h>

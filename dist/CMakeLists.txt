@@ -10,9 +10,6 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET GLOBAL hwloc>=2.1)
 
 sluice_layer(dist
-  SOURCES activity.cc arguments.cc binding.cc borrow.cc cores.cc heartbeat.cc launch.cc mailbox.cc
-          mpi_communicator.cc mpi_session.cc solo_communicator.cc stop_signals.cc topology.cc
-          versions.cc watchdog.cc world.cc
   CUDA_SOURCES gpu_id.cc nccl_communicator.cc
   USES core
   LIBRARIES MPI::MPI_CXX PkgConfig::hwloc $<$<BOOL:${SLUICE_WITH_CUDA}>:Sluice::nccl>)

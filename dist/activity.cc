@@ -1,4 +1,4 @@
-#include "sluice/dist/activity.h"
+#include "dist/activity.h"
 
 #include <algorithm>
 #include <iterator>

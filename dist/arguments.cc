@@ -1,4 +1,4 @@
-#include "sluice/dist/arguments.h"
+#include "dist/arguments.h"
 
 #include <functional>
 

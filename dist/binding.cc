@@ -1,4 +1,4 @@
-#include "sluice/dist/binding.h"
+#include "dist/binding.h"
 
 #include <algorithm>
 #include <cstdlib>

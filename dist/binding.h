@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "sluice/dist/topology.h"
+#include "dist/topology.h"
 
 namespace sluice {
 

@@ -1,6 +1,6 @@
 #include "sluice/dist/borrow.h"
 
-#include "sluice/dist/mpi_session.h"
+#include "dist/mpi_session.h"
 
 namespace sluice {
 

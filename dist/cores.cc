@@ -1,4 +1,4 @@
-#include "sluice/dist/cores.h"
+#include "dist/cores.h"
 
 #include <sched.h>
 
@@ -7,9 +7,9 @@
 #include <fstream>
 #include <limits>
 
+#include "core/host.h"
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
-#include "sluice/core/host.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/dist/gpu_id.h"
+#include "dist/gpu_id.h"
 
 #include <cuda_runtime_api.h>
 

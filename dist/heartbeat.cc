@@ -1,4 +1,4 @@
-#include "sluice/dist/heartbeat.h"
+#include "dist/heartbeat.h"
 
 #include <algorithm>
 #include <utility>

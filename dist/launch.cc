@@ -1,4 +1,4 @@
-#include "sluice/dist/launch.h"
+#include "dist/launch.h"
 
 #include <unistd.h>
 

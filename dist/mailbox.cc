@@ -1,11 +1,11 @@
-#include "sluice/dist/mailbox.h"
+#include "dist/mailbox.h"
 
 #include <cstring>
 #include <span>
 #include <tuple>
 #include <vector>
 
-#include "sluice/dist/mpi_status.h"
+#include "dist/mpi_status.h"
 
 namespace sluice {
 

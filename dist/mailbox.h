@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
+#include "dist/mpi_session.h"
 #include "sluice/core/buffer.h"
-#include "sluice/dist/mpi_session.h"
 
 namespace sluice {
 

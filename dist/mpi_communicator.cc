@@ -1,4 +1,4 @@
-#include "sluice/dist/mpi_communicator.h"
+#include "dist/mpi_communicator.h"
 
 #include <algorithm>
 #include <atomic>
@@ -8,11 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "core/host_stream.h"
+#include "dist/arguments.h"
 #include "sluice/core/device.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host_stream.h"
 #include "sluice/core/numeric.h"
-#include "sluice/dist/arguments.h"
 
 namespace sluice {
 namespace {

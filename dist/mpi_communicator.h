@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "dist/mpi_session.h"
 #include "sluice/dist/communicator.h"
-#include "sluice/dist/mpi_session.h"
 
 namespace sluice {
 

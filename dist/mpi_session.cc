@@ -1,4 +1,4 @@
-#include "sluice/dist/mpi_session.h"
+#include "dist/mpi_session.h"
 
 #include <algorithm>
 #include <array>
@@ -6,9 +6,9 @@
 #include <exception>
 #include <thread>
 
+#include "dist/mpi_status.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
-#include "sluice/dist/mpi_status.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/dist/nccl_communicator.h"
+#include "dist/nccl_communicator.h"
 
 #include <atomic>
 #include <exception>
@@ -7,9 +7,9 @@
 
 #include <nccl.h>
 
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
+#include "dist/arguments.h"
 #include "sluice/core/error.h"
-#include "sluice/dist/arguments.h"
 
 namespace sluice {
 namespace {

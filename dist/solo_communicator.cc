@@ -1,8 +1,8 @@
-#include "sluice/dist/solo_communicator.h"
+#include "dist/solo_communicator.h"
 
 #include <utility>
 
-#include "sluice/dist/arguments.h"
+#include "dist/arguments.h"
 
 namespace sluice {
 namespace {

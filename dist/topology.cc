@@ -1,4 +1,4 @@
-#include "sluice/dist/topology.h"
+#include "dist/topology.h"
 
 #include <hwloc.h>
 

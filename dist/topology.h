@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "sluice/dist/cores.h"
+#include "dist/cores.h"
 
 struct hwloc_topology;
 

@@ -1,4 +1,4 @@
-#include "sluice/dist/versions.h"
+#include "dist/versions.h"
 
 #include <algorithm>
 #include <array>

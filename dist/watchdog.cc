@@ -4,7 +4,7 @@
 // others judge only its silence. Of those the last rank speaks, as the least likely to share its
 // node; the rest give that one time to do so.
 
-#include "sluice/dist/watchdog.h"
+#include "dist/watchdog.h"
 
 #include <algorithm>
 #include <condition_variable>
@@ -17,12 +17,12 @@
 #include <utility>
 #include <vector>
 
+#include "core/host.h"
+#include "dist/activity.h"
+#include "dist/heartbeat.h"
+#include "dist/mailbox.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host.h"
 #include "sluice/core/log.h"
-#include "sluice/dist/activity.h"
-#include "sluice/dist/heartbeat.h"
-#include "sluice/dist/mailbox.h"
 
 namespace sluice {
 namespace {

@@ -9,22 +9,22 @@
 #include <utility>
 #include <vector>
 
+#include "core/host.h"
+#include "core/host_stream.h"
+#include "dist/binding.h"
+#include "dist/cores.h"
+#include "dist/launch.h"
+#include "dist/mpi_communicator.h"
+#include "dist/mpi_session.h"
+#include "dist/solo_communicator.h"
+#include "dist/topology.h"
+#include "dist/versions.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host.h"
-#include "sluice/core/host_stream.h"
 #include "sluice/core/log.h"
-#include "sluice/dist/binding.h"
-#include "sluice/dist/cores.h"
-#include "sluice/dist/launch.h"
-#include "sluice/dist/mpi_communicator.h"
-#include "sluice/dist/mpi_session.h"
-#include "sluice/dist/solo_communicator.h"
-#include "sluice/dist/topology.h"
-#include "sluice/dist/versions.h"
 
 #ifdef SLUICE_WITH_CUDA
-#include "sluice/dist/gpu_id.h"
-#include "sluice/dist/nccl_communicator.h"
+#include "dist/gpu_id.h"
+#include "dist/nccl_communicator.h"
 #endif
 
 namespace sluice {

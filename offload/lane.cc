@@ -1,4 +1,4 @@
-#include "sluice/offload/lane.h"
+#include "offload/lane.h"
 
 #include <algorithm>
 #include <utility>

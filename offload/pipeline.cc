@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "sluice/core/host_stream.h"
-#include "sluice/core/profiler_range.h"
-#include "sluice/offload/lane.h"
+#include "core/host_stream.h"
+#include "core/profiler_range.h"
+#include "offload/lane.h"
 
 namespace sluice {
 namespace {

@@ -8,8 +8,8 @@
 #include <limits>
 #include <map>
 
+#include "core/host.h"
 #include "sluice/core/device.h"
-#include "sluice/core/host.h"
 #include "sluice/core/log.h"
 
 namespace sluice {

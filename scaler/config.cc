@@ -1,7 +1,7 @@
 #include "sluice/scaler/config.h"
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 
 namespace sluice {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 
 namespace sluice {
 namespace {

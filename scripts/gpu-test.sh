@@ -23,7 +23,7 @@ export OMP_NUM_THREADS=1 # OpenMP's threads spin, which crawls when steps share 
 
 if ((${#steps[@]} == 0)); then
   for program in "$bundle"/bin/*_test; do steps+=("$(basename "$program" _test)"); done
-  steps+=(dist_on_2 dist_on_3 scaler_on_3 library_on_3 e2e)
+  steps+=(dist_on_2 dist_on_3 scaler_on_3 api_on_3 e2e)
 fi
 
 # Runs the step $1, prints its line of the summary, and returns its status.

@@ -5,7 +5,6 @@ find_package(GTest REQUIRED)
 function(sluice_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
-  target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE sluice_${name} ${arg_LIBRARIES} GTest::gmock
                                              GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name}_test)
@@ -25,7 +24,7 @@ function(sluice_test_on_3 name filter shards)
   endforeach()
 endfunction()
 
-foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint deepspeed
-                       engine train library)
+foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint config
+                       engine train api)
   add_subdirectory(${layer})
 endforeach()

@@ -1,5 +1,2 @@
-sluice_layer(checkpoint
-  SOURCES adapter.cc adapter_config.cc checkpoint.cc checksum.cc config.cc initial_state.cc
-          inspect.cc manifest.cc model_writer.cc shelf.cc staged_folder.cc weight_digest.cc
-          writer.cc
-  USES model optim data formats core)
+sluice_layer(checkpoint USES data plan optim formats core)
+target_link_libraries(sluice_checkpoint PUBLIC sluice_model)

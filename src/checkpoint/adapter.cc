@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/adapter.h"
+#include "src/checkpoint/adapter.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <span>
 #include <utility>
 
-#include "sluice/formats/weight_files.h"
+#include "src/formats/weight_files.h"
 
 namespace sluice {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "sluice/checkpoint/adapter_config.h"
-#include "sluice/checkpoint/checkpoint.h"
-#include "sluice/checkpoint/tensor_map.h"
+#include "src/checkpoint/adapter_config.h"
+#include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/tensor_map.h"
 
 namespace sluice {
 

@@ -1,11 +1,11 @@
-#include "sluice/checkpoint/adapter_config.h"
+#include "src/checkpoint/adapter_config.h"
 
 #include <algorithm>
 #include <array>
 #include <string_view>
 
 #include "sluice/core/file.h"
-#include "sluice/model/model_config.h"
+#include "src/formats/model_config.h"
 
 namespace sluice {
 namespace {
@@ -93,10 +93,10 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
       adapter.tokens.empty() ? std::vector<int64_t>() : adapter.tokens.begin()->second;
   if (config.mentions("sluice")) {
     const ModelConfig own = config.section("sluice");
-    adapter.pedigree = {own.need("base_checksum", codec::text()),
-                        own.need("base_seed", codec::seed()),
-                        own.need("peft_loads_base", codec::boolean()),
-                        own.find("base_digest", codec::text()).value_or("")};
+    adapter.base_identity = {own.need("base_checksum", codec::text()),
+                             own.need("base_seed", codec::seed()),
+                             own.need("peft_loads_base", codec::boolean()),
+                             own.find("base_digest", codec::text()).value_or("")};
   }
   return adapter;
 }
@@ -116,11 +116,11 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
             {"bias", "none"},
             {"inference_mode", true}};
   if (!tokens.empty()) json["trainable_token_indices"] = tokens;
-  if (pedigree) {
-    json["sluice"] = {{"base_checksum", pedigree->checksum},
-                      {"base_seed", pedigree->seed},
-                      {"peft_loads_base", pedigree->peft_loads}};
-    if (!pedigree->digest.empty()) json["sluice"]["base_digest"] = pedigree->digest;
+  if (base_identity) {
+    json["sluice"] = {{"base_checksum", base_identity->checksum},
+                      {"base_seed", base_identity->seed},
+                      {"peft_loads_base", base_identity->peft_loads}};
+    if (!base_identity->digest.empty()) json["sluice"]["base_digest"] = base_identity->digest;
   }
   replace_file(folder / kFileName, to_text(json, 2) + "\n");
 }

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "sluice/model/lora_config.h"
+#include "src/checkpoint/lora_config.h"
 
 namespace sluice {
 
@@ -20,7 +20,7 @@ struct AdapterConfig {
   static constexpr const char* kFileName = "adapter_config.json";
 
   // What only a checkpoint records of its base.
-  struct Pedigree {
+  struct BaseIdentity {
     std::string checksum;    // InitialState::checksum()
     int64_t seed = 0;        // of its weights, if they are random
     bool peft_loads = true;  // it is a Hugging Face model, so the adapter is of use alone
@@ -39,7 +39,7 @@ struct AdapterConfig {
   bool rank_stabilized = false;  // the scale is alpha / sqrt(rank)
   // The ids of the trained rows, by how their module's name ends. The empty name is the embedding.
   std::map<std::string, std::vector<int64_t>> tokens;
-  std::optional<Pedigree> pedigree;
+  std::optional<BaseIdentity> base_identity;
 };
 
 }  // namespace sluice

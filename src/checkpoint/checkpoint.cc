@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/checkpoint.h"
+#include "src/checkpoint/checkpoint.h"
 
 #include <algorithm>
 #include <utility>

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <string>
 
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/checkpoint/manifest.h"
-#include "sluice/formats/safetensors.h"
+#include "src/checkpoint/checksum.h"
+#include "src/checkpoint/manifest.h"
+#include "src/formats/safetensors.h"
 
 namespace sluice {
 

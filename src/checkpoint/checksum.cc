@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/checksum.h"
+#include "src/checkpoint/checksum.h"
 
 #include <algorithm>
 #include <iomanip>

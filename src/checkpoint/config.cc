@@ -1,7 +1,7 @@
-#include "sluice/checkpoint/config.h"
+#include "src/checkpoint/config.h"
 
-#include "sluice/core/duration.h"
-#include "sluice/core/fields.h"
+#include "core/duration.h"
+#include "core/fields.h"
 
 namespace sluice {
 namespace {

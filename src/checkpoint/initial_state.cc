@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/initial_state.h"
+#include "src/checkpoint/initial_state.h"
 
 #include <algorithm>
 #include <array>
@@ -10,9 +10,9 @@
 #include <thread>
 #include <utility>
 
-#include "sluice/checkpoint/weight_digest.h"
 #include "sluice/core/log.h"
-#include "sluice/formats/weight_files.h"
+#include "src/checkpoint/weight_digest.h"
+#include "src/formats/weight_files.h"
 
 namespace sluice {
 namespace {

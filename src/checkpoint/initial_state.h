@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "sluice/checkpoint/adapter.h"
-#include "sluice/checkpoint/checkpoint.h"
-#include "sluice/checkpoint/tensor_map.h"
 #include "sluice/core/random.h"
+#include "src/checkpoint/adapter.h"
+#include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/tensor_map.h"
 
 namespace sluice {
 

@@ -1,8 +1,8 @@
-#include "sluice/checkpoint/inspect.h"
+#include "src/checkpoint/inspect.h"
 
-#include "sluice/checkpoint/adapter_config.h"
-#include "sluice/checkpoint/checkpoint.h"
-#include "sluice/checkpoint/shelf.h"
+#include "src/checkpoint/adapter_config.h"
+#include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/directory.h"
 
 namespace sluice {
 

@@ -1,9 +1,9 @@
-#include "sluice/checkpoint/manifest.h"
+#include "src/checkpoint/manifest.h"
 
 #include <filesystem>
 
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/core/fields.h"
+#include "core/fields.h"
+#include "src/checkpoint/checksum.h"
 
 namespace sluice {
 namespace {

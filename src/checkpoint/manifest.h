@@ -13,7 +13,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
-#include "sluice/optim/state.h"
+#include "src/optim/state.h"
 
 namespace sluice {
 

@@ -1,15 +1,15 @@
-#include "sluice/checkpoint/model_writer.h"
+#include "src/checkpoint/model_writer.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
-#include "sluice/checkpoint/finite.h"
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/data/hub.h"
-#include "sluice/data/tokenizer_files.h"
-#include "sluice/model/rope.h"
+#include "src/checkpoint/finite.h"
+#include "src/data/hub.h"
+#include "src/data/tokenizer_files.h"
+#include "src/model/rope.h"
 
 namespace sluice {
 namespace {

@@ -7,13 +7,13 @@
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/checkpoint/adapter_config.h"
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/checkpoint/staged_folder.h"
-#include "sluice/checkpoint/tensor_map.h"
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
-#include "sluice/formats/weight_files.h"
+#include "src/checkpoint/adapter_config.h"
+#include "src/checkpoint/checksum.h"
+#include "src/checkpoint/staged_folder.h"
+#include "src/checkpoint/tensor_map.h"
+#include "src/formats/weight_files.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/staged_folder.h"
+#include "src/checkpoint/staged_folder.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -6,10 +6,10 @@
 
 #include <algorithm>
 
-#include "sluice/checkpoint/shelf.h"
+#include "core/file_lock.h"
 #include "sluice/core/error.h"
-#include "sluice/core/file_lock.h"
 #include "sluice/core/log.h"
+#include "src/checkpoint/directory.h"
 
 namespace sluice {
 namespace {

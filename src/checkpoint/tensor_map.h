@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/formats/safetensors.h"
-#include "sluice/model/layout.h"
+#include "src/formats/safetensors.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 
@@ -70,7 +70,7 @@ class TensorMap {
  private:
   TensorMap(const ModelLayout& model, bool frozen) {
     for (const UnitLayout& unit : model.units) {
-      by_unit_.push_back(unit.frozen == frozen ? unit.tensors() : std::vector<NamedTensor>());
+      by_unit_.push_back(unit.frozen() == frozen ? unit.tensors() : std::vector<NamedTensor>());
     }
   }
 

@@ -1,4 +1,4 @@
-#include "sluice/checkpoint/weight_digest.h"
+#include "src/checkpoint/weight_digest.h"
 
 #include <bit>
 #include <span>

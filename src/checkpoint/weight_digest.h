@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "sluice/model/layout.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 

@@ -1,14 +1,14 @@
-#include "sluice/checkpoint/writer.h"
+#include "src/checkpoint/writer.h"
 
 #include <algorithm>
 #include <set>
 #include <utility>
 #include <vector>
 
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/checkpoint/finite.h"
-#include "sluice/formats/safetensors.h"
-#include "sluice/optim/state.h"
+#include "src/checkpoint/checksum.h"
+#include "src/checkpoint/finite.h"
+#include "src/formats/safetensors.h"
+#include "src/optim/state.h"
 
 namespace sluice {
 namespace {
@@ -28,12 +28,12 @@ struct SavedShard {
 // In the order of the file: the wider types first.
 std::vector<SavedShard> saved_shards(const ModelLayout& model, int ranks) {
   std::vector parts(kStateParts.begin(), kStateParts.end());
-  if (model.reference == ReferenceCopy::kMixed) parts.push_back(StatePart::kReference);
+  if (model.shadow == ShadowWeights::kMixed) parts.push_back(StatePart::kShadow);
   std::vector<SavedShard> shards;
   for (const int index : model.trained_units()) {
     const UnitLayout& unit = model.units[index];
     for (const StatePart part : parts) {
-      const DType dtype = exact_type(part, model.state);
+      const DType dtype = exact_type(part, *unit.format.state);
       shards.push_back(
           {index, part, {shard_name(unit.name, part), dtype, {unit.shard_elements(ranks)}}});
     }
@@ -81,7 +81,8 @@ uint64_t write_rank_file(const fs::path& folder, const ModelLayout& model, int r
       wide.resize(std::min(kElementsAtOnce, spec.shape[0] - first));
       const Buffer exact{wide.data(), std::ssize(wide), DType::kFp32};
       source(unit, part, first, exact);
-      const DType used_as = part == StatePart::kMaster ? model.precision : DType::kFp32;
+      const DType used_as =
+          part == StatePart::kMaster ? model.units[unit].format.weights : DType::kFp32;
       if (const std::optional<int64_t> at = first_non_finite(exact, used_as)) {
         throw Error("the run has diverged: the ", name_of(part), " of ",
                     model.units[unit].name_at((rank * spec.shape[0]) + first + *at),

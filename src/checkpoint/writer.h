@@ -6,8 +6,8 @@
 #include <functional>
 #include <span>
 
-#include "sluice/checkpoint/manifest.h"
-#include "sluice/model/layout.h"
+#include "src/checkpoint/manifest.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 

@@ -8,23 +8,23 @@
 
 #include <CLI/CLI.hpp>
 
-#include "sluice/checkpoint/inspect.h"
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
 #include "sluice/dist/world.h"
-#include "sluice/report/page.h"
-#include "sluice/train/config.h"
-#include "sluice/train/deepspeed.h"
-#include "sluice/train/doctor.h"
-#include "sluice/train/export_command.h"
-#include "sluice/train/generate_command.h"
-#include "sluice/train/keys.h"
-#include "sluice/train/plan_report.h"
-#include "sluice/train/prepare_command.h"
-#include "sluice/train/runtime.h"
-#include "sluice/train/trainer.h"
+#include "src/checkpoint/inspect.h"
+#include "src/train/config.h"
+#include "src/train/deepspeed.h"
+#include "src/train/doctor.h"
+#include "src/train/export_command.h"
+#include "src/train/generate_command.h"
+#include "src/train/keys.h"
+#include "src/train/plan_report.h"
+#include "src/train/prepare_command.h"
+#include "src/train/report/page.h"
+#include "src/train/runtime.h"
+#include "src/train/trainer.h"
 
 namespace sluice {
 namespace {

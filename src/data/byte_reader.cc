@@ -1,4 +1,4 @@
-#include "sluice/data/byte_reader.h"
+#include "src/data/byte_reader.h"
 
 #include <algorithm>
 

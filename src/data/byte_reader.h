@@ -11,8 +11,9 @@
 namespace sluice {
 
 // Streams the files that need no Python: ids, and text whose ids are its bytes. Nothing is decoded
-// here; python/sluice/_data/text_file.py does that. So that it does not matter which system saved the
-// file, a byte-order mark is dropped, and CRLF and CR become LF. Read by blocks or lines, not both.
+// here; python/sluice/_data/text_file.py does that. So that it does not matter which system saved
+// the file, a byte-order mark is dropped, and CRLF and CR become LF. Read by blocks or lines, not
+// both.
 class ByteReader {
  public:
   static constexpr int64_t kBlockBytes = 256 * kKiB;

@@ -1,4 +1,4 @@
-#include "sluice/data/cache.h"
+#include "src/data/cache.h"
 
 #include <sys/stat.h>
 #include <unistd.h>
@@ -11,14 +11,14 @@
 #define XXH_INLINE_ALL  // so that the program needs no library for it
 #include <xxhash.h>
 
+#include "core/host.h"
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
-#include "sluice/core/host.h"
 #include "sluice/core/log.h"
 #include "sluice/core/numeric.h"
-#include "sluice/data/draft.h"
-#include "sluice/data/notes.h"
-#include "sluice/formats/token_file.h"
+#include "src/data/encode_stats.h"
+#include "src/data/partial_token_file.h"
+#include "src/formats/token_file.h"
 
 namespace sluice {
 namespace {
@@ -55,7 +55,7 @@ bool has_sound_file(const fs::path& path) {
   try {
     const TokenFile file(path);
     file.verify();
-    Notes::parse(file.notes());
+    EncodeStats::parse(file.notes());
     return true;
   } catch (const InputError& problem) {
     log::warning(problem.what(), ". Making it again");
@@ -83,17 +83,17 @@ fs::path cache_folder(const std::optional<std::string>& setting) {
 fs::path cached_token_file(const fs::path& folder, const Encoder& encoder) {
   const auto hash = [&] { return content_hash(encoder.settings(), encoder.inputs()); };
   const std::string name = hash();
-  fs::path path = Draft::finished_path(folder, name);
+  fs::path path = PartialTokenFile::finished_path(folder, name);
   if (access(path.c_str(), R_OK) != 0 && errno == EACCES) {  // another user has the same data
-    path = Draft::finished_path(folder, str(name, "-", geteuid()));
+    path = PartialTokenFile::finished_path(folder, str(name, "-", geteuid()));
   }
   // Tokens are the data in other words. A folder that the user made keeps the mode it was given.
   if (folder == user_cache_folder()) chmod(folder.c_str(), S_IRWXU);
-  Draft::sweep(folder);
+  PartialTokenFile::sweep(folder);
   if (has_sound_file(path)) return path;
 
   make_ready(folder);
-  Draft draft(folder, name, encoder.id_limit());
+  PartialTokenFile draft(folder, name, encoder.id_limit());
   try {
     encoder.write(draft);
     // Otherwise the new content's tokens would be served for the old content from now on.

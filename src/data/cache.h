@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "sluice/data/encoder.h"
+#include "src/data/encoder.h"
 
 namespace sluice {
 

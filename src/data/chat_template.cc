@@ -1,4 +1,4 @@
-#include "sluice/data/chat_template.h"
+#include "src/data/chat_template.h"
 
 #include <algorithm>
 #include <array>
@@ -18,9 +18,9 @@
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
 #include "sluice/core/text.h"
-#include "sluice/data/named_templates.h"
-#include "sluice/data/sources.h"
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/named_templates.h"
+#include "src/data/sources.h"
+#include "src/data/tokenizer_files.h"
 
 namespace sluice {
 namespace {
@@ -282,7 +282,7 @@ Json generation_config_of(const Json& model, const FolderContent& generation_fil
   return generation;
 }
 
-void save_chat_settings(const DataConfig& config, const Notes& notes,
+void save_chat_settings(const DataConfig& config, const EncodeStats& notes,
                         const std::optional<std::string>& tokenizer, const Json& model,
                         FolderContent& tokenizer_files, FolderContent& generation_files) {
   if (notes.chats == 0 && !config.chat_template) return;

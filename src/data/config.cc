@@ -1,10 +1,10 @@
-#include "sluice/data/config.h"
+#include "src/data/config.h"
 
 #include <algorithm>
 #include <chrono>
 #include <regex>
 
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/data/corpus.h"
+#include "src/data/corpus.h"
 
 #include <algorithm>
 #include <iterator>
@@ -7,14 +7,14 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
-#include "sluice/data/cache.h"
-#include "sluice/data/couples.h"
-#include "sluice/data/encoder.h"
-#include "sluice/data/random_rows.h"
-#include "sluice/data/review.h"
-#include "sluice/data/rows.h"
-#include "sluice/data/selection.h"
-#include "sluice/data/sources.h"
+#include "src/data/cache.h"
+#include "src/data/encoder.h"
+#include "src/data/pair_dataset.h"
+#include "src/data/random_rows.h"
+#include "src/data/review.h"
+#include "src/data/rows.h"
+#include "src/data/selection.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 namespace {
@@ -140,13 +140,13 @@ std::vector<Drop> fill_with(const Selections& selections, double share, Corpus& 
   }
   corpus.train = std::move(train);
   corpus.holds_nothing_out = selections.are_one;
-  corpus.notes = Notes::parse(selections.train->file().notes());
+  corpus.notes = EncodeStats::parse(selections.train->file().notes());
   return copies;
 }
 
 std::vector<Drop> fill(const Selections& selections, RecordUse use, double share, Corpus& corpus) {
   return use == RecordUse::kSequences ? fill_with<Rows>(selections, share, corpus)
-                                      : fill_with<Couples>(selections, share, corpus);
+                                      : fill_with<PairDataset>(selections, share, corpus);
 }
 
 }  // namespace
@@ -230,7 +230,7 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
   if (!selection) throw InputError("data.train is `random`, which has no records to show");
   std::vector<TokenRecord> found;
   if (context.use != RecordUse::kSequences) {
-    const Couples couples(selection);
+    const PairDataset couples(selection);
     for (int64_t row = 0; row < std::min(count, couples.counts().rows); ++row) {
       std::ranges::move(couples.sequences(row), std::back_inserter(found));
     }
@@ -252,7 +252,7 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
 std::vector<std::string> first_answers(const DataConfig& config, const CorpusContext& context,
                                        const std::string& ticket, int64_t count) {
   if (context.use != RecordUse::kPrompts) return {};
-  const Couples couples(select_records(Ticket::parse(ticket).train, config, context));
+  const PairDataset couples(select_records(Ticket::parse(ticket).train, config, context));
   std::vector<std::string> answers(std::min(count, couples.counts().rows));
   for (int64_t row = 0; row < std::ssize(answers); ++row)
     answers[row] = Prompt(couples.row(row)).answer;

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/config.h"
-#include "sluice/data/dataset.h"
-#include "sluice/data/notes.h"
-#include "sluice/data/token_records.h"
+#include "src/data/config.h"
+#include "src/data/dataset.h"
+#include "src/data/encode_stats.h"
+#include "src/data/token_records.h"
 
 namespace sluice {
 
@@ -34,7 +34,7 @@ struct CorpusContext {
 struct Corpus {
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> eval;   // null without data.eval
-  Notes notes;                     // on data.train
+  EncodeStats notes;               // on data.train
   bool holds_nothing_out = false;  // the user has named the same files for both
 
   int64_t dropped_records() const { return train->counts().dropped_records; }

@@ -1,4 +1,4 @@
-#include "sluice/data/encoder.h"
+#include "src/data/encoder.h"
 
 #include <utility>
 
@@ -8,11 +8,11 @@
 #include "sluice/core/json.h"
 #include "sluice/core/log.h"
 #include "sluice/core/numeric.h"
-#include "sluice/data/chat_template.h"
-#include "sluice/data/progress.h"
-#include "sluice/data/python.h"
-#include "sluice/data/source_copy.h"
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/chat_template.h"
+#include "src/data/progress.h"
+#include "src/data/python.h"
+#include "src/data/source_copy.h"
+#include "src/data/tokenizer_files.h"
 
 namespace sluice {
 namespace {
@@ -143,7 +143,7 @@ std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) cons
   return arguments;
 }
 
-void Encoder::write(Draft& draft) const {
+void Encoder::write(PartialTokenFile& draft) const {
   std::vector<int64_t> starts{0};  // of each file among all their bytes, and then their end
   for (const SourceFile& source : sources_) {
     starts.push_back(starts.back() + narrow<int64_t>(fs::file_size(source.path)));
@@ -154,7 +154,7 @@ void Encoder::write(Draft& draft) const {
     log::info("Preparing ", format_bytes(starts.back()), " of data, once");
   }
 
-  Progress progress(starts.back());
+  ProgressLine progress(starts.back());
   std::optional<PythonCommand> python;
   for (int32_t file = draft.place().file; file < std::ssize(sources_); ++file) {
     const SourceFile& source = sources_[file];

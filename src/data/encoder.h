@@ -7,9 +7,9 @@
 #include <vector>
 
 #include "sluice/core/json.h"
-#include "sluice/data/config.h"
-#include "sluice/data/draft.h"
-#include "sluice/data/sources.h"
+#include "src/data/config.h"
+#include "src/data/partial_token_file.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 
@@ -36,7 +36,7 @@ class Encoder {
   int64_t id_limit() const;  // all that it writes is below this
 
   // Writes all that the draft still lacks.
-  void write(Draft& draft) const;
+  void write(PartialTokenFile& draft) const;
 
  private:
   bool needs_python(const SourceFile& source) const;

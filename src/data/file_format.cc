@@ -1,4 +1,4 @@
-#include "sluice/data/file_format.h"
+#include "src/data/file_format.h"
 
 #include <algorithm>
 #include <cctype>
@@ -12,8 +12,8 @@
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
-#include "sluice/data/byte_reader.h"
-#include "sluice/formats/signature.h"
+#include "src/data/byte_reader.h"
+#include "src/formats/signature.h"
 
 namespace sluice {
 namespace {

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "sluice/data/config.h"
+#include "src/data/config.h"
 
 namespace sluice {
 

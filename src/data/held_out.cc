@@ -1,4 +1,4 @@
-#include "sluice/data/held_out.h"
+#include "src/data/held_out.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "sluice/core/error.h"
-#include "sluice/data/permutation.h"
+#include "src/data/permutation.h"
 
 namespace sluice {
 

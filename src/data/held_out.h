@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/data/selection.h"
+#include "src/data/selection.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/hub.h"
+#include "src/data/hub.h"
 
 #include <algorithm>
 #include <cctype>
@@ -10,9 +10,9 @@
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
-#include "sluice/data/python.h"
-#include "sluice/data/sources.h"
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/python.h"
+#include "src/data/sources.h"
+#include "src/data/tokenizer_files.h"
 
 namespace sluice {
 namespace {

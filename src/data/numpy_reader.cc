@@ -1,4 +1,4 @@
-#include "sluice/data/numpy_reader.h"
+#include "src/data/numpy_reader.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,7 +6,7 @@
 #include <string>
 
 #include "sluice/core/error.h"
-#include "sluice/formats/signature.h"
+#include "src/formats/signature.h"
 
 namespace sluice {
 namespace {

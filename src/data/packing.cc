@@ -1,4 +1,4 @@
-#include "sluice/data/packing.h"
+#include "src/data/packing.h"
 
 #include <algorithm>
 

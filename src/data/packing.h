@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "sluice/data/config.h"
-#include "sluice/formats/token_file.h"
+#include "src/data/config.h"
+#include "src/formats/token_file.h"
 
 namespace sluice {
 

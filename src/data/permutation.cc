@@ -1,4 +1,4 @@
-#include "sluice/data/permutation.h"
+#include "src/data/permutation.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "sluice/data/preview.h"
+#include "src/data/preview.h"
 
 #include <algorithm>
 
@@ -7,8 +7,8 @@
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
 #include "sluice/core/text.h"
-#include "sluice/data/python.h"
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/python.h"
+#include "src/data/tokenizer_files.h"
 
 namespace sluice {
 namespace {

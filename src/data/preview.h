@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/corpus.h"
-#include "sluice/data/token_records.h"
+#include "src/data/corpus.h"
+#include "src/data/token_records.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/progress.h"
+#include "src/data/progress.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@
 
 namespace sluice {
 
-void Progress::report(int64_t done_bytes) {
+void ProgressLine::report(int64_t done_bytes) {
   constexpr double kShortestGap = 2;  // seconds
   constexpr double kLongestGap = 60;
   if (!first_bytes_) {

@@ -7,9 +7,9 @@
 namespace sluice {
 
 // Logs how much of the data is prepared: soon at first, and less often as the work goes on.
-class Progress {
+class ProgressLine {
  public:
-  explicit Progress(int64_t total_bytes) : total_bytes_(total_bytes) {}
+  explicit ProgressLine(int64_t total_bytes) : total_bytes_(total_bytes) {}
 
   void report(int64_t done_bytes);
 

@@ -1,11 +1,11 @@
-#include "sluice/data/prompt_file.h"
+#include "src/data/prompt_file.h"
 
 #include <utility>
 
 #include "sluice/core/error.h"
-#include "sluice/data/byte_reader.h"
-#include "sluice/data/sources.h"
-#include "sluice/data/token_records.h"
+#include "src/data/byte_reader.h"
+#include "src/data/sources.h"
+#include "src/data/token_records.h"
 
 namespace sluice {
 namespace {

@@ -1,21 +1,21 @@
-#include "sluice/data/prompting.h"
+#include "src/data/prompting.h"
 
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/error.h"
-#include "sluice/data/chat_template.h"
-#include "sluice/data/encoder.h"
-#include "sluice/data/python.h"
-#include "sluice/data/spellings.h"
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/chat_template.h"
+#include "src/data/detokenizer.h"
+#include "src/data/encoder.h"
+#include "src/data/python.h"
+#include "src/data/tokenizer_files.h"
 
 namespace sluice {
 namespace {
 
 Prompting as_bytes(const Json& texts) {
-  Prompting result{.spellings = Spellings::table_of_bytes()};
+  Prompting result{.detokenizer = Detokenizer::table_of_bytes()};
   for (const Json& text : texts) {
     std::vector<int32_t>& ids = result.prompts.emplace_back();
     for (const unsigned char byte : text.get_ref<const std::string&>()) ids.push_back(byte);

@@ -1,4 +1,4 @@
-#include "sluice/data/python.h"
+#include "src/data/python.h"
 
 #include <sys/socket.h>
 #include <unistd.h>

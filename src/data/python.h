@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "sluice/core/process.h"
+#include "core/process.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/random_rows.h"
+#include "src/data/random_rows.h"
 
 #include "sluice/core/error.h"
 

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "sluice/core/random.h"
-#include "sluice/data/dataset.h"
+#include "src/data/dataset.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/review.h"
+#include "src/data/review.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,7 +8,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 #include "sluice/core/log.h"
-#include "sluice/data/notes.h"
+#include "src/data/encode_stats.h"
 
 namespace sluice {
 namespace {
@@ -82,7 +82,7 @@ void require_records(const Selection& selection, const std::vector<SourceFile>& 
 
 void review_records(const Selection& selection, const std::vector<SourceFile>& sources,
                     const std::string& key) {
-  const int64_t pairs = Notes::parse(selection.file().notes()).pairs;
+  const int64_t pairs = EncodeStats::parse(selection.file().notes()).pairs;
   if (pairs > 0 && selection.use() == RecordUse::kSequences) {
     log::warning(key, " has ", format_count(pairs), " preference pairs. The lm objective ",
                  "uses the chosen answers, and not the rejected ones: for those, set ",

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/selection.h"
-#include "sluice/data/sources.h"
+#include "src/data/selection.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/row_division.h"
+#include "src/data/row_division.h"
 
 #include <algorithm>
 #include <utility>

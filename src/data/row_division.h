@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/data/held_out.h"
-#include "sluice/data/packing.h"
-#include "sluice/data/selection.h"
+#include "src/data/held_out.h"
+#include "src/data/packing.h"
+#include "src/data/selection.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/rows.h"
+#include "src/data/rows.h"
 
 #include <algorithm>
 #include <iterator>

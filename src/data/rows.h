@@ -4,10 +4,10 @@
 #include <memory>
 #include <vector>
 
-#include "sluice/data/dataset.h"
-#include "sluice/data/held_out.h"
-#include "sluice/data/row_division.h"
-#include "sluice/data/selection.h"
+#include "src/data/dataset.h"
+#include "src/data/held_out.h"
+#include "src/data/row_division.h"
+#include "src/data/selection.h"
 
 namespace sluice {
 

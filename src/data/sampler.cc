@@ -1,10 +1,10 @@
-#include "sluice/data/sampler.h"
+#include "src/data/sampler.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "sluice/core/error.h"
-#include "sluice/data/permutation.h"
+#include "src/data/permutation.h"
 
 namespace sluice {
 

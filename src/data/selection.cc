@@ -1,4 +1,4 @@
-#include "sluice/data/selection.h"
+#include "src/data/selection.h"
 
 #include <algorithm>
 #include <utility>

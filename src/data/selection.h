@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "sluice/data/config.h"
-#include "sluice/data/packing.h"
-#include "sluice/formats/token_file.h"
+#include "src/data/config.h"
+#include "src/data/packing.h"
+#include "src/formats/token_file.h"
 
 namespace sluice {
 

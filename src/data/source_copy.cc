@@ -1,4 +1,4 @@
-#include "sluice/data/source_copy.h"
+#include "src/data/source_copy.h"
 
 #include <algorithm>
 #include <cstring>
@@ -10,10 +10,10 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
-#include "sluice/data/byte_reader.h"
-#include "sluice/data/notes.h"
-#include "sluice/data/numpy_reader.h"
-#include "sluice/data/token_records.h"
+#include "src/data/byte_reader.h"
+#include "src/data/encode_stats.h"
+#include "src/data/numpy_reader.h"
+#include "src/data/token_records.h"
 
 namespace sluice {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <string_view>
 
-#include "sluice/data/draft.h"
-#include "sluice/data/python.h"
-#include "sluice/data/sources.h"
+#include "src/data/partial_token_file.h"
+#include "src/data/python.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 
@@ -22,7 +22,7 @@ struct SourceCopy {
   const SourceFile& source;
   int64_t vocabulary;
   bool skips_bad_records;
-  Draft& draft;
+  PartialTokenFile& draft;
   std::function<void(int64_t bytes_read)> report;
   const int32_t file = draft.place().file;
   const int64_t skipped = draft.place().pieces;

@@ -1,4 +1,4 @@
-#include "sluice/data/sources.h"
+#include "src/data/sources.h"
 
 #include <fnmatch.h>
 
@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "sluice/core/error.h"
-#include "sluice/data/splits.h"
+#include "src/data/splits.h"
 
 namespace sluice {
 namespace {

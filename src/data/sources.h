@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/config.h"
-#include "sluice/data/file_format.h"
+#include "src/data/config.h"
+#include "src/data/file_format.h"
 
 namespace sluice {
 

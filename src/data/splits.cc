@@ -1,4 +1,4 @@
-#include "sluice/data/splits.h"
+#include "src/data/splits.h"
 
 #include <algorithm>
 #include <array>

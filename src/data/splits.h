@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/data/sources.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/data/token_records.h"
+#include "src/data/token_records.h"
 
 #include <strings.h>
 

@@ -1,7 +1,7 @@
-#include "sluice/data/tokenizer_files.h"
+#include "src/data/tokenizer_files.h"
 
 #include "sluice/core/error.h"
-#include "sluice/data/sources.h"
+#include "src/data/sources.h"
 
 namespace sluice {
 

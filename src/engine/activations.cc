@@ -1,10 +1,10 @@
-#include "sluice/engine/activations.h"
+#include "src/engine/activations.h"
 
 #include <algorithm>
 
 #include <ATen/ops/empty.h>
 
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 
@@ -44,17 +44,17 @@ void Activations::run(const Operation& operation) {
 void Activations::run_block(const Operation& operation) {
   for (const Place& place : operation.reads) weights_[place.unit] = storage_[place].memory();
   for (const Place& place : operation.writes) {
-    if (place.space != Space::kStash) gradients_[place.unit] = storage_[place].memory();
+    if (place.space != Space::kSaved) gradients_[place.unit] = storage_[place].memory();
   }
   const MicroBatch& batch = batches_[operation.micro_batch];
   const bool adapters = pass_ != Pass::kReference;
   const BlockCall call{model_.layout, batch, weights_, gradients_, adapters, scales_};
   const bool training = pass_ == Pass::kTraining;
   at::Tensor& flowing = flowing_[operation.micro_batch];
-  Stash& stash = held(operation).stash;
+  Stash& stash = held(operation).saved;
 
   if (operation.action == Action::kForward) {
-    const std::vector<StashPolicy>& policies = plan_.stash[operation.block];
+    const std::vector<StashPolicy>& policies = plan_.saved[operation.block];
     stash.resize(policies.size());
     flowing = model_.body[operation.block]->forward(call, flowing, stash);
     for (size_t entry = 0; entry < stash.size(); ++entry) {
@@ -91,10 +91,10 @@ std::vector<Activations::Swap> Activations::swaps(const Operation& operation) {
 // An entry's tensors beyond those that its layout counts are a few bytes each, and stay.
 std::vector<at::Tensor*> Activations::tensors_with(StashPolicy policy, const Operation& operation) {
   std::vector<at::Tensor*> tensors;
-  Stash& stash = held(operation).stash;
+  Stash& stash = held(operation).saved;
   for (size_t entry = 0; entry < stash.size(); ++entry) {
-    if (plan_.stash[operation.block][entry] != policy) continue;
-    const size_t counted = model_.layout.blocks[operation.block].stash[entry].tensors;
+    if (plan_.saved[operation.block][entry] != policy) continue;
+    const size_t counted = model_.layout.blocks[operation.block].saved[entry].tensors;
     for (size_t i = 0; i < std::min(counted, stash[entry].size()); ++i) {
       if (stash[entry][i].defined()) tensors.push_back(&stash[entry][i]);
     }

@@ -4,10 +4,10 @@
 #include <utility>
 #include <vector>
 
-#include "sluice/engine/objective.h"
-#include "sluice/engine/storage.h"
-#include "sluice/model/block.h"
-#include "sluice/plan/schedule.h"
+#include "src/engine/objective.h"
+#include "src/engine/storage.h"
+#include "src/model/block.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/engine/engine.h"
+#include "src/engine/engine.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,11 +6,11 @@
 
 #include <c10/util/ScopeExit.h>
 
-#include "sluice/engine/activations.h"
-#include "sluice/engine/gathered.h"
-#include "sluice/kernels/tensor.h"
-#include "sluice/model/team.h"
-#include "sluice/optim/gradient.h"
+#include "src/engine/activations.h"
+#include "src/engine/gathered.h"
+#include "src/kernels/tensor.h"
+#include "src/model/team.h"
+#include "src/optim/gradient.h"
 
 namespace sluice {
 namespace {
@@ -35,11 +35,9 @@ Engine::Engine(Network& model, const Plan& plan, const OptimizerConfig& optimize
                 resources.watchdog),
       shards_(model.layout, plan_, storage_, executor_, resources.world) {
   check(plan.ranks == resources.group.size(), "the plan is for ", plan.ranks, " ranks");
-  check(optimizer.state == model.layout.state,
-        "the optimizer and the layout differ in their state");
   check(plan.overlap != Overlap::kBackward || (optimizer.clip_norm == 0 && !scaler_.enabled()),
         "clipping and loss scaling need every gradient before any update");
-  if (const int size = model.layout.team; size > 1) {
+  if (const int size = model.layout.sequence_parallel; size > 1) {
     team_ =
         std::make_unique<Team>(resources.group.rank() % size, size, [this](const at::Tensor& from) {
           at::Tensor to = from.new_empty(from.sizes());
@@ -55,7 +53,7 @@ StepResult Engine::step(const RankBatch& batch, Objective& objective,
                         const StepSettings& settings) {
   check(!is_gathered(), "a step would leave the gathered weights stale");
   const ComputeScope scope(resources_.device, executor_.compute());
-  const auto verdict = std::make_shared<Verdict>();
+  const auto verdict = std::make_shared<StepDecision>();
   verdict->adam = {optimizer_, updates_ + 1, settings.lr};
   const auto decide = [&](bool apply) {
     if (verdict->decided.event().done()) return;
@@ -162,7 +160,7 @@ std::vector<MicroBatch> Engine::split(const RankBatch& batch,
 
 void Engine::run_sweeps(std::span<const MicroBatch> batches, Objective& objective, Pass pass,
                         const Executor::Inputs& update) {
-  const Schedule& forward = pass == Pass::kReference ? schedules_.reference : schedules_.evaluation;
+  const Schedule& forward = pass == Pass::kReference ? schedules_.shadow : schedules_.evaluation;
   WeightScales scales;  // no unit is updated before its last use in the last sweep
   for (int sweep = 0; sweep < plan_.split.sweeps(); ++sweep) {
     const size_t count = std::min<size_t>(plan_.split.sweep, batches.size());
@@ -186,7 +184,7 @@ void Engine::run_sweep(const Schedule& schedule, std::span<const MicroBatch> bat
 StepResult Engine::agree_on_step(const Objective& objective) {
   const int64_t units = std::ssize(model_.layout.units);
   const auto* squares =
-      storage_[squares_place(Tier::kHost, 0).slice(0, units)].memory().as<double>();
+      storage_[squared_norm_place(Tier::kHost, 0).slice(0, units)].memory().as<double>();
   std::vector<double> record(squares, squares + units);
   std::ranges::copy(objective.totals(), std::back_inserter(record));
 

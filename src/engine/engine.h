@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/dataset.h"
 #include "sluice/dist/world.h"
-#include "sluice/engine/executor.h"
-#include "sluice/engine/shards.h"
 #include "sluice/scaler/sharded_grad_scaler.h"
+#include "src/data/dataset.h"
+#include "src/engine/executor.h"
+#include "src/engine/shards.h"
 
 namespace sluice {
 

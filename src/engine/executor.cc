@@ -1,13 +1,13 @@
-#include "sluice/engine/executor.h"
+#include "src/engine/executor.h"
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
-#include "sluice/core/profiler_range.h"
-#include "sluice/dist/watchdog.h"
-#include "sluice/engine/activations.h"
-#include "sluice/optim/gradient.h"
+#include "core/profiler_range.h"
+#include "dist/watchdog.h"
+#include "src/engine/activations.h"
+#include "src/optim/gradient.h"
 
 namespace sluice {
 namespace {
@@ -96,9 +96,9 @@ Event Executor::gather(Buffer whole, const Extent& shard) {
 
 // Compute waits for it, so LibTorch cannot give either buffer to anything else too early.
 void Executor::all_to_all(Buffer to, Buffer from) {
-  collective_bytes_ += to.bytes() / model_.team * (model_.team - 1);
+  collective_bytes_ += to.bytes() / model_.sequence_parallel * (model_.sequence_parallel - 1);
   group_.stream().wait(compute_->record());
-  compute_->wait(group_.all_to_all(to, from, model_.team));
+  compute_->wait(group_.all_to_all(to, from, model_.sequence_parallel));
 }
 
 Stream& Executor::stream_of(Queue queue) {
@@ -127,8 +127,8 @@ Event Executor::run_on_stream(const Operation& operation, const Waits& waits,
     case Action::kRelease:
       stream.fill(written(0), operation.action == Action::kClear ? 0 : kPoisonByte);
       break;
-    case Action::kFold:
-      fold_gradient({read(0), written(0), operation.add, written(1)}, stream);
+    case Action::kAccumulate:
+      accumulate_gradient({read(0), written(0), operation.add, written(1)}, stream);
       break;
     case Action::kFetch:
     case Action::kStore:
@@ -163,8 +163,8 @@ Event Executor::run_on_lanes(const Operation& operation, const Waits& waits, con
     job.after.push_back(inputs.verdict->decided.event());
     return update_lanes_.submit(std::move(job));
   }
-  if (operation.action == Action::kFold) {
-    Job job = fold_job(operation, storage_);
+  if (operation.action == Action::kAccumulate) {
+    Job job = accumulate_job(operation, storage_);
     job.after = std::move(after);
     return transfer_lanes_.submit(std::move(job));
   }

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "sluice/dist/communicator.h"
-#include "sluice/engine/jobs.h"
-#include "sluice/engine/storage.h"
-#include "sluice/engine/timeline.h"
-#include "sluice/plan/hazards.h"
+#include "src/engine/jobs.h"
+#include "src/engine/storage.h"
+#include "src/engine/timeline.h"
+#include "src/plan/hazards.h"
 
 namespace sluice {
 
@@ -24,7 +24,7 @@ class Executor {
   // What a schedule works on, beside the storage.
   struct Inputs {
     Activations* activations = nullptr;
-    std::shared_ptr<const Verdict> verdict;
+    std::shared_ptr<const StepDecision> verdict;
     std::function<void()> before_update;  // called before each is submitted; may be null
   };
 

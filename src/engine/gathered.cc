@@ -1,10 +1,10 @@
-#include "sluice/engine/gathered.h"
+#include "src/engine/gathered.h"
 
 #include <utility>
 
 #include <ATen/ops/empty.h>
 
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 
@@ -33,7 +33,7 @@ void GatheredWeights::evaluate(const MicroBatch& batch, Objective& objective) co
   const BlockCall call{model_.layout, batch, weights_};
   at::Tensor hidden;
   for (size_t block = 0; block < model_.body.size(); ++block) {
-    Stash stash(model_.layout.blocks[block].stash.size());
+    Stash stash(model_.layout.blocks[block].saved.size());
     hidden = model_.body[block]->forward(call, hidden, stash);
   }
   objective.evaluate(call, hidden);

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "sluice/engine/executor.h"
-#include "sluice/engine/objective.h"
+#include "src/engine/executor.h"
+#include "src/engine/objective.h"
 
 namespace sluice {
 

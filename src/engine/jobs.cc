@@ -1,12 +1,12 @@
-#include "sluice/engine/jobs.h"
+#include "src/engine/jobs.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 #include <vector>
 
-#include "sluice/optim/gradient.h"
-#include "sluice/plan/memory.h"
+#include "src/optim/gradient.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 namespace {
@@ -45,7 +45,7 @@ std::vector<Operand> operands_of(const StoredArray& array, Access access) {
 }  // namespace
 
 Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
-               std::shared_ptr<const Verdict> verdict) {
+               std::shared_ptr<const StepDecision> verdict) {
   const int64_t shard = update.writes[0].elements;
   Job job{.sites = update.sites};
   for (const Place& place : update.writes) {
@@ -79,13 +79,13 @@ Job update_job(const Operation& update, const Storage& storage, const UnitLayout
   return job;
 }
 
-Job fold_job(const Operation& fold, const Storage& storage) {
+Job accumulate_job(const Operation& fold, const Storage& storage) {
   const Extent sum = storage[fold.writes[0]];
   const Buffer squares = fold.writes.size() > 1 ? storage[fold.writes[1]].memory() : Buffer{};
   return {.operands = {{.from = storage[fold.reads[0]]}, {sum, sum}},
           .kernel = [squares, add = fold.add](std::span<const Buffer> chunks, int64_t /*first*/,
                                               Stream& stream) {
-            fold_gradient({chunks[0], chunks[1], add, squares}, stream);
+            accumulate_gradient({chunks[0], chunks[1], add, squares}, stream);
           }};
 }
 
@@ -127,14 +127,14 @@ Job mix_job(const StoredArray& reference, const StoredArray& policy, float alpha
     load_state(StatePart::kMaster, piece, stored[2], stored[3]);
     if (alpha < 1) {
       std::vector<float> old(piece.elements);
-      load_state(StatePart::kReference, {old.data(), piece.elements, DType::kFp32}, stored[0],
+      load_state(StatePart::kShadow, {old.data(), piece.elements, DType::kFp32}, stored[0],
                  stored[1]);
       const std::span mixed(piece.as<float>(), piece.elements);
       std::ranges::transform(old, mixed, mixed.begin(), [alpha](float from, float to) {
         return ((1 - alpha) * from) + (alpha * to);
       });
     }
-    store_state(StatePart::kReference, piece, stored[0], stored[1]);
+    store_state(StatePart::kShadow, piece, stored[0], stored[1]);
   };
   Job job{.operands = operands_of(reference, Access::kBoth), .kernel = in_pieces(mix)};
   std::ranges::copy(operands_of(policy, Access::kRead), std::back_inserter(job.operands));

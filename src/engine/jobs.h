@@ -4,17 +4,17 @@
 #include <functional>
 #include <memory>
 
-#include "sluice/engine/storage.h"
 #include "sluice/offload/pipeline.h"
-#include "sluice/optim/adam.h"
-#include "sluice/optim/state.h"
-#include "sluice/plan/schedule.h"
+#include "src/engine/storage.h"
+#include "src/optim/adam.h"
+#include "src/optim/state.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 
 // One step's update. Its jobs are queued before the norm is known, so that their state is read
 // ahead; they touch nothing until `decided` is finished, and the other fields are final by then.
-struct Verdict {
+struct StepDecision {
   AdamStep adam;
   bool apply = false;
   Promise decided;
@@ -22,10 +22,10 @@ struct Verdict {
 
 // For a kUpdate.
 Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
-               std::shared_ptr<const Verdict> verdict);
+               std::shared_ptr<const StepDecision> verdict);
 
-// For a kFold whose sum rests off the device.
-Job fold_job(const Operation& fold, const Storage& storage);
+// For a kAccumulate whose sum rests off the device.
+Job accumulate_job(const Operation& fold, const Storage& storage);
 
 // Gets a piece of an array as fp32 in host memory, and where in the array it starts.
 using PieceVisitor = std::function<void(int64_t first, Buffer piece)>;

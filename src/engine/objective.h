@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/model/block.h"
+#include "src/model/block.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/engine/resume_point.h"
+#include "src/engine/resume_point.h"
 
 #include <sstream>
 #include <string>

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "sluice/checkpoint/checkpoint.h"
 #include "sluice/dist/world.h"
+#include "src/checkpoint/checkpoint.h"
 
 namespace sluice {
 

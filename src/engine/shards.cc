@@ -1,4 +1,4 @@
-#include "sluice/engine/shards.h"
+#include "src/engine/shards.h"
 
 #include <algorithm>
 #include <cmath>
@@ -26,7 +26,7 @@ StoredArray Shards::stored(StatePart part, int unit) const {
     case StatePart::kSecondMoment:
       return array(Space::kSecondMoments, Space::kSecondScales);
     default:
-      return array(Space::kReference, Space::kReferenceRemainders);
+      return array(Space::kShadow, Space::kShadowRemainders);
   }
 }
 
@@ -35,7 +35,7 @@ void Shards::load(StatePart part, const Source& source, Units units) {
   std::vector<Event> loaded;
   for (int unit = 0; unit < std::ssize(model_.units); ++unit) {
     const bool wanted = part == StatePart::kMaster && units == Units::kAll;
-    if (model_.units[unit].frozen && !wanted) continue;
+    if (model_.units[unit].frozen() && !wanted) continue;
     const StoredArray array = stored(part, unit);
     const int64_t start = world_.rank() * array.values.elements();
     const auto fill = [&source, unit, start](int64_t first, Buffer piece) {
@@ -72,17 +72,17 @@ void Shards::for_trained_units(const std::function<Event(int unit)>& submit) {
 }
 
 void Shards::reset_reference() {
-  if (model_.reference == ReferenceCopy::kMixed) return mix_reference(1);
+  if (model_.shadow == ShadowWeights::kMixed) return mix_reference(1);
   for_trained_units([&](int unit) {
-    return executor_.transfer_lanes().copy(shard(Space::kReference, unit),
+    return executor_.transfer_lanes().copy(shard(Space::kShadow, unit),
                                            shard(Space::kWeights, unit));
   });
 }
 
 void Shards::mix_reference(double alpha) {
-  check(model_.reference == ReferenceCopy::kMixed, "this reference cannot be mixed");
+  check(model_.shadow == ShadowWeights::kMixed, "this reference cannot be mixed");
   for_trained_units([&](int unit) {
-    return executor_.transfer_lanes().submit(mix_job(stored(StatePart::kReference, unit),
+    return executor_.transfer_lanes().submit(mix_job(stored(StatePart::kShadow, unit),
                                                      stored(StatePart::kMaster, unit),
                                                      static_cast<float>(alpha)));
   });

@@ -4,9 +4,9 @@
 #include <functional>
 #include <optional>
 
-#include "sluice/checkpoint/manifest.h"
 #include "sluice/dist/world.h"
-#include "sluice/engine/executor.h"
+#include "src/checkpoint/manifest.h"
+#include "src/engine/executor.h"
 
 namespace sluice {
 

@@ -1,17 +1,17 @@
-#include "sluice/engine/state_out.h"
+#include "src/engine/state_out.h"
 
 #include <algorithm>
 #include <vector>
 
-#include "sluice/checkpoint/writer.h"
+#include "src/checkpoint/writer.h"
 
 namespace sluice {
 
-void write_checkpoint(Engine& engine, const Shelf& shelf, const CheckpointContent& content,
-                      const Progress& progress) {
+void write_checkpoint(Engine& engine, const CheckpointDirectory& directory,
+                      const CheckpointContent& content, const Progress& progress) {
   World& world = engine.world();
   const ModelLayout& model = engine.layout();
-  const std::filesystem::path folder = shelf.partial(content.step);
+  const std::filesystem::path folder = directory.partial(content.step);
   const auto source = [&](int unit, StatePart part, int64_t first, Buffer to) {
     if (progress) progress();
     engine.shards().read(unit, part, first, to);
@@ -19,7 +19,7 @@ void write_checkpoint(Engine& engine, const Shelf& shelf, const CheckpointConten
   try {
     world.together([&] {
       if (world.rank() > 0) return;
-      shelf.start(content.step);
+      directory.start(content.step);
       if (content.add_files) content.add_files(folder);
     });
     uint64_t checksum = 0;
@@ -29,7 +29,7 @@ void write_checkpoint(Engine& engine, const Shelf& shelf, const CheckpointConten
     world.together([&] {
       if (world.rank() > 0) return;
       seal_checkpoint(folder, model, checksums, content.step, content.run());
-      shelf.publish(content.step);
+      directory.publish(content.step);
     });
   } catch (const Error&) {
     // The cause may be a full disk, where the failure's own record needs the room.

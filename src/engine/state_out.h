@@ -6,9 +6,9 @@
 #include <functional>
 #include <span>
 
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/checkpoint/shelf.h"
-#include "sluice/engine/engine.h"
+#include "src/checkpoint/checksum.h"
+#include "src/checkpoint/directory.h"
+#include "src/engine/engine.h"
 
 namespace sluice {
 
@@ -19,9 +19,10 @@ struct CheckpointContent {
   std::function<void(const std::filesystem::path& folder)> add_files;
 };
 
-// Publishes a checkpoint of the trained units. A failure leaves the shelf's others as they were.
-void write_checkpoint(Engine& engine, const Shelf& shelf, const CheckpointContent& content,
-                      const Progress& progress = {});
+// Publishes a checkpoint of the trained units. A failure leaves the directory's others as they
+// were.
+void write_checkpoint(Engine& engine, const CheckpointDirectory& directory,
+                      const CheckpointContent& content, const Progress& progress = {});
 
 struct UnitPiece {
   int64_t first = 0;  // element of the unit

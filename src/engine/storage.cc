@@ -1,4 +1,4 @@
-#include "sluice/engine/storage.h"
+#include "src/engine/storage.h"
 
 #include <array>
 

@@ -8,7 +8,7 @@
 
 #include "sluice/offload/arena.h"
 #include "sluice/offload/swap_store.h"
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/engine/timeline.h"
+#include "src/engine/timeline.h"
 
 #include <algorithm>
 #include <utility>

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "sluice/core/event.h"
-#include "sluice/plan/schedule.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 

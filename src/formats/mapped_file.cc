@@ -1,4 +1,4 @@
-#include "sluice/formats/mapped_file.h"
+#include "src/formats/mapped_file.h"
 
 #include <sys/mman.h>
 

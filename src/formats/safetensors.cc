@@ -1,4 +1,4 @@
-#include "sluice/formats/safetensors.h"
+#include "src/formats/safetensors.h"
 
 #include <algorithm>
 #include <array>
@@ -12,7 +12,7 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/formats/signature.h"
+#include "src/formats/signature.h"
 
 namespace sluice {
 namespace {

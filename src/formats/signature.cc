@@ -1,4 +1,4 @@
-#include "sluice/formats/signature.h"
+#include "src/formats/signature.h"
 
 #include <algorithm>
 #include <array>

@@ -1,11 +1,11 @@
-#include "sluice/formats/token_file.h"
+#include "src/formats/token_file.h"
 
 #include <cstring>
 #include <utility>
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/formats/token_file_layout.h"
+#include "src/formats/token_file_layout.h"
 
 namespace sluice {
 namespace {

@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "sluice/core/file.h"
-#include "sluice/formats/mapped_file.h"
+#include "src/formats/mapped_file.h"
 
 namespace sluice {
 namespace token_file {

@@ -5,8 +5,8 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/formats/token_file.h"
-#include "sluice/formats/token_file_layout.h"
+#include "src/formats/token_file.h"
+#include "src/formats/token_file_layout.h"
 
 namespace sluice {
 namespace {

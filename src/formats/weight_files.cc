@@ -1,4 +1,4 @@
-#include "sluice/formats/weight_files.h"
+#include "src/formats/weight_files.h"
 
 #include <iomanip>
 #include <set>

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "sluice/formats/safetensors.h"
+#include "src/formats/safetensors.h"
 
 namespace sluice {
 

@@ -1,7 +1,5 @@
 sluice_layer(kernels
-  SOURCES attention.cc fp8.cc fused.cc reference.cc reference_attention.cc sampling.cc tensor.cc
-  CUDA_SOURCES cuda/activation.cu cuda/cross_entropy.cu cuda/dropout.cu cuda/fp8.cu
-               cuda/fp8_gemm.cc cuda/norm.cu cuda/rope.cu
+  CUDA_SOURCES cuda/fp8_gemm.cc
   USES core
   LIBRARIES Sluice::torch)
 if(SLUICE_WITH_CUDA)

@@ -1,4 +1,4 @@
-#include "sluice/kernels/attention.h"
+#include "src/kernels/attention.h"
 
 #include <algorithm>
 #include <cmath>

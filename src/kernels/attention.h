@@ -10,7 +10,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "sluice/kernels/fused.h"
+#include "src/kernels/fused.h"
 
 namespace sluice::kernels {
 

@@ -1,11 +1,11 @@
-#include "sluice/kernels/fp8.h"
+#include "src/kernels/fp8.h"
 
 #include <tuple>
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/cuda/launch.h"
-#include "sluice/kernels/fp8_scale.h"
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/cuda/launch.h"
+#include "src/kernels/fp8_scale.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice::kernels {
 namespace {
@@ -22,19 +22,19 @@ class Rounding {
     const auto type = format_ == Fp8Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
     if (forms.straight) result_.codes = input.new_empty({rows_, width}, type);
     if (forms.transposed) {
-      result_.transposed_codes = input.new_empty({width, round_up(rows_, kFp8Alignment)}, type);
+      result_.transposed_fp8 = input.new_empty({width, round_up(rows_, kFp8Alignment)}, type);
     }
     result_.scale = scale.defined() ? scale : input.new_empty({1}, at::kFloat);
     if (!scale.defined()) peaks_ = input.new_zeros({2}, at::kFloat);
   }
 
-  const Factor& result() const { return result_; }
+  const GemmOperand& result() const { return result_; }
 
   cuda::Fp8Result for_gpu() const {
     return {format_,
             rows_,
             buffer_of(result_.codes),
-            buffer_of(result_.transposed_codes),
+            buffer_of(result_.transposed_fp8),
             buffer_of(result_.scale),
             buffer_of(peaks_)};
   }
@@ -47,22 +47,22 @@ class Rounding {
     }
     const at::Tensor scaled = values.to(at::kFloat).div_(result_.scale);
     if (result_.codes.defined()) result_.codes.copy_(scaled);
-    if (result_.transposed_codes.defined()) {
-      result_.transposed_codes.zero_().narrow(1, 0, rows_).copy_(scaled.t());
+    if (result_.transposed_fp8.defined()) {
+      result_.transposed_fp8.zero_().narrow(1, 0, rows_).copy_(scaled.t());
     }
   }
 
  private:
   Fp8Format format_;
   int64_t rows_;
-  Factor result_;
+  GemmOperand result_;
   at::Tensor peaks_;  // undefined if the scale is known
 };
 
 bool is_fused(const at::Tensor& input, Fp8Forms forms) { return input.is_cuda() && forms.any(); }
 
-Factor in_forms(const at::Tensor& values, Fp8Forms forms) {
-  return forms.any() ? to_fp8(values, forms) : Factor{values};
+GemmOperand in_forms(const at::Tensor& values, Fp8Forms forms) {
+  return forms.any() ? to_fp8(values, forms) : GemmOperand{values};
 }
 
 at::Tensor product_on_cpu(const Fp8Matrix& a, const Fp8Matrix& b) {
@@ -85,7 +85,7 @@ void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matr
 
 }  // namespace
 
-Factor to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale) {
+GemmOperand to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale) {
   const Rounding rounding(values, values.size(1), forms, scale);
   if (!values.is_cuda()) {
     rounding.fill_on_cpu(values);
@@ -95,8 +95,8 @@ Factor to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale)
   return rounding.result();
 }
 
-NormedFactor norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
-                          Fp8Forms forms) {
+NormedOperand norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
+                           Fp8Forms forms) {
   if (!is_fused(input, forms)) {
     const auto [sum, output] = norm_forward(norm, input, residual);
     return {sum, in_forms(output, forms)};
@@ -111,7 +111,7 @@ NormedFactor norm_forward(const Norm& norm, const at::Tensor& input, const at::T
   return {sum.defined() ? sum : input, rounding.result()};
 }
 
-Factor activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms) {
+GemmOperand activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms) {
   if (!is_fused(input, forms)) return in_forms(activation_forward(kind, input), forms);
   const int64_t width = input.size(1) / inputs_per_output(kind);
   const Rounding rounding(input, width, forms);
@@ -121,8 +121,8 @@ Factor activation_forward(Activation kind, const at::Tensor& input, Fp8Forms for
   return rounding.result();
 }
 
-Factor activation_backward(Activation kind, const at::Tensor& grad_output, const at::Tensor& input,
-                           Fp8Forms forms) {
+GemmOperand activation_backward(Activation kind, const at::Tensor& grad_output,
+                                const at::Tensor& input, Fp8Forms forms) {
   if (!is_fused(input, forms))
     return in_forms(activation_backward(kind, grad_output, input), forms);
   const Rounding rounding(input, input.size(1), forms);

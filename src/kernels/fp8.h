@@ -8,8 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "sluice/kernels/fused.h"
-#include "sluice/kernels/kinds.h"
+#include "src/kernels/fused.h"
+#include "src/kernels/kinds.h"
 
 namespace sluice::kernels {
 
@@ -19,31 +19,31 @@ struct Fp8Matrix {
 };
 
 // A GEMM's factor: either its values, or those of its fp8 forms that were asked for.
-struct Factor {
+struct GemmOperand {
   at::Tensor values;
   at::Tensor codes;
-  at::Tensor transposed_codes;  // with zeros up to a multiple of kFp8Alignment in each row
+  at::Tensor transposed_fp8;  // with zeros up to a multiple of kFp8Alignment in each row
   at::Tensor scale;
 
   Fp8Matrix straight() const { return {codes, scale}; }
-  Fp8Matrix transposed() const { return {transposed_codes, scale}; }
+  Fp8Matrix transposed() const { return {transposed_fp8, scale}; }
 };
 
 // `values` is a contiguous bf16 matrix, whose width is a multiple of kFp8Alignment. It saves time
 // to give the `scale` of an earlier rounding of the same values.
-Factor to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale = {});
+GemmOperand to_fp8(const at::Tensor& values, Fp8Forms forms, const at::Tensor& scale = {});
 
 // Each is to_fp8() of its namesake in fused.h, or just that namesake if `forms` asks for none. The
 // format must be E4M3 in forward, and E5M2 in backward.
-struct NormedFactor {
+struct NormedOperand {
   at::Tensor sum;
-  Factor output;
+  GemmOperand output;
 };
-NormedFactor norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
-                          Fp8Forms forms);
-Factor activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms);
-Factor activation_backward(Activation kind, const at::Tensor& grad_output, const at::Tensor& input,
+NormedOperand norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual,
                            Fp8Forms forms);
+GemmOperand activation_forward(Activation kind, const at::Tensor& input, Fp8Forms forms);
+GemmOperand activation_backward(Activation kind, const at::Tensor& grad_output,
+                                const at::Tensor& input, Fp8Forms forms);
 
 // a b^T + bias, as bf16. `bias` may be undefined.
 at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor& bias = {});

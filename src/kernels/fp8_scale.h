@@ -13,7 +13,7 @@
 #include <cstdint>
 
 #include "sluice/core/numeric.h"
-#include "sluice/kernels/kinds.h"
+#include "src/kernels/kinds.h"
 
 namespace sluice {
 

@@ -1,13 +1,13 @@
-#include "sluice/kernels/fused.h"
+#include "src/kernels/fused.h"
 
 #include <algorithm>
 
 #include <ATen/ops/addmm.h>
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/cuda/launch.h"
-#include "sluice/kernels/reference.h"
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/cuda/launch.h"
+#include "src/kernels/reference.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice::kernels {
 namespace {

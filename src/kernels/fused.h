@@ -10,8 +10,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "sluice/core/random.h"
-#include "sluice/kernels/cuda/launch.h"
-#include "sluice/kernels/kinds.h"
+#include "src/kernels/cuda/launch.h"
+#include "src/kernels/kinds.h"
 
 namespace sluice::kernels {
 

@@ -1,4 +1,4 @@
-#include "sluice/kernels/reference.h"
+#include "src/kernels/reference.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>

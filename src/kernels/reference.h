@@ -2,7 +2,7 @@
 // against. They work on any device.
 #pragma once
 
-#include "sluice/kernels/fused.h"
+#include "src/kernels/fused.h"
 
 namespace sluice::reference {
 

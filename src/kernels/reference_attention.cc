@@ -4,8 +4,8 @@
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/stack.h>
 
-#include "sluice/kernels/attention.h"
-#include "sluice/kernels/reference.h"
+#include "src/kernels/attention.h"
+#include "src/kernels/reference.h"
 
 namespace sluice::reference {
 namespace {

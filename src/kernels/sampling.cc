@@ -1,4 +1,4 @@
-#include "sluice/kernels/sampling.h"
+#include "src/kernels/sampling.h"
 
 #include <limits>
 

@@ -1,4 +1,4 @@
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 #include <algorithm>
 #include <array>
@@ -10,13 +10,13 @@
 #include <c10/core/StreamGuard.h>
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/cuda/launch.h"
+#include "src/kernels/cuda/launch.h"
 
 #ifdef SLUICE_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
 #endif
 
 namespace sluice {

@@ -1,9 +1,9 @@
-#include "sluice/model/architecture.h"
+#include "src/model/architecture.h"
 
 #include <cmath>
 
-#include "sluice/model/model_config.h"
-#include "sluice/model/rope.h"
+#include "src/formats/model_config.h"
+#include "src/model/rope.h"
 
 namespace sluice {
 namespace {

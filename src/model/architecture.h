@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "sluice/kernels/kinds.h"
+#include "src/kernels/kinds.h"
 
 namespace sluice {
 

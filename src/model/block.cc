@@ -1,6 +1,6 @@
-#include "sluice/model/block.h"
+#include "src/model/block.h"
 
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 namespace {

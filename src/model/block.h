@@ -9,8 +9,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "sluice/model/layout.h"
-#include "sluice/model/micro_batch.h"
+#include "src/model/micro_batch.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/model/embedding.h"
+#include "src/model/embedding.h"
 
 #include "sluice/core/numeric.h"
 

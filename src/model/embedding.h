@@ -4,8 +4,8 @@
 #include <optional>
 #include <vector>
 
-#include "sluice/model/parts.h"
-#include "sluice/model/token_rows.h"
+#include "src/model/parts.h"
+#include "src/model/token_rows.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/model/head.h"
+#include "src/model/head.h"
 
 #include <algorithm>
 #include <bit>

@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "sluice/kernels/sampling.h"
-#include "sluice/model/embedding.h"
-#include "sluice/model/options.h"
+#include "src/kernels/sampling.h"
+#include "src/model/embedding.h"
+#include "src/model/options.h"
 
 namespace sluice {
 

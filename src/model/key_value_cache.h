@@ -6,7 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "sluice/kernels/attention.h"
+#include "src/kernels/attention.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/model/low_rank.h"
+#include "src/model/low_rank.h"
 
 #include <cmath>
 #include <utility>
@@ -6,7 +6,7 @@
 #include <ATen/ops/cat.h>
 
 #include "sluice/core/text.h"
-#include "sluice/kernels/fused.h"
+#include "src/kernels/fused.h"
 
 namespace sluice {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/model/block.h"
-#include "sluice/model/unit_builder.h"
+#include "src/model/block.h"
+#include "src/model/unit_builder.h"
 
 namespace sluice {
 

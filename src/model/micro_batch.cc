@@ -1,13 +1,13 @@
-#include "sluice/model/micro_batch.h"
+#include "src/model/micro_batch.h"
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/tensor.h"
-#include "sluice/model/key_value_cache.h"
-#include "sluice/model/team.h"
+#include "src/kernels/tensor.h"
+#include "src/model/key_value_cache.h"
+#include "src/model/team.h"
 
 namespace sluice {
 namespace {

@@ -8,8 +8,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "sluice/core/random.h"
-#include "sluice/data/dataset.h"
-#include "sluice/kernels/attention.h"
+#include "src/data/dataset.h"
+#include "src/kernels/attention.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/model/mlp.h"
+#include "src/model/mlp.h"
 
 #include <utility>
 #include <vector>
@@ -29,13 +29,13 @@ Mlp::Mlp(const UnitBuilder& builder, const ModelOptions& options, float down_dev
             builder.architecture.mlp_bias, down_deviation),
       tile_(tile_for(builder.layout, options.device)) {}
 
-Factor Mlp::activate(const BlockCall& call, const at::Tensor& expanded) const {
+GemmOperand Mlp::activate(const BlockCall& call, const at::Tensor& expanded) const {
   return kernels::activation_forward(activation_, expanded, down_.input_forms(call));
 }
 
 at::Tensor Mlp::backward(const BlockCall& call, const at::Tensor& grad_output, Saved saved) const {
   at::Tensor grad_activated = down_.backward(call, {grad_output}, std::move(saved.activated));
-  const Factor grad_expanded =
+  const GemmOperand grad_expanded =
       kernels::activation_backward(activation_, std::exchange(grad_activated, {}),
                                    std::exchange(saved.expanded, {}), up_.gradient_forms());
   return up_.backward(call, grad_expanded, std::move(saved.input));

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sluice/model/options.h"
-#include "sluice/model/parts.h"
+#include "src/model/options.h"
+#include "src/model/parts.h"
 
 namespace sluice {
 
@@ -20,18 +20,18 @@ class Mlp {
     return takes_codes() ? up_.input_forms(call) : Fp8Forms{};
   }
 
-  at::Tensor expand(const BlockCall& call, const Factor& input) const {
+  at::Tensor expand(const BlockCall& call, const GemmOperand& input) const {
     return up_.forward(call, input);
   }
-  Factor activate(const BlockCall& call, const at::Tensor& expanded) const;
-  at::Tensor contract(const BlockCall& call, const Factor& activated) const {
+  GemmOperand activate(const BlockCall& call, const at::Tensor& expanded) const;
+  at::Tensor contract(const BlockCall& call, const GemmOperand& activated) const {
     return down_.forward(call, activated);
   }
 
   struct Saved {
-    Factor input;
+    GemmOperand input;
     at::Tensor expanded;
-    Factor activated;
+    GemmOperand activated;
   };
   // Returns the gradient of the input. It lets go of each of `saved` as soon as it can.
   at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output, Saved saved) const;

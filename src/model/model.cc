@@ -1,8 +1,8 @@
-#include "sluice/model/model.h"
+#include "src/model/model.h"
 
 #include "sluice/core/text.h"
-#include "sluice/model/embedding.h"
-#include "sluice/model/transformer_layer.h"
+#include "src/model/embedding.h"
+#include "src/model/transformer_layer.h"
 
 namespace sluice {
 namespace {
@@ -23,15 +23,21 @@ Model::Model(const Architecture& architecture, const ModelOptions& options)
     : Network{{.precision = options.precision,
                .sequence_length = options.sequence_length,
                .sequences_per_row = options.sequences_per_row,
-               .team = options.team,
-               .reference = options.reference,
-               .state = options.state,
+               .sequence_parallel = options.sequence_parallel,
+               .shadow = options.reference,
                .fp8 = options.fp8}} {
   const bool gpt2 = architecture.family == Family::kGpt2;
   const auto new_unit = [&](const std::string& name, const std::string& path = "") {
-    return UnitBuilder{layout, architecture, options.lora,
-                       layout.add_unit(name, options.frozen || options.lora.enabled),
-                       (gpt2 ? "transformer." : "model.") + path};
+    return UnitBuilder{
+        layout,
+        architecture,
+        options.lora,
+        layout.add_unit(name, {options.precision, options.frozen || options.lora.enabled
+                                                      ? std::nullopt
+                                                      : std::optional(options.state)}),
+        (gpt2 ? "transformer." : "model.") + path,
+        {},
+        {options.precision, options.state}};
   };
 
   auto embedding = std::make_unique<Embedding>(new_unit("embedding"));
@@ -45,7 +51,9 @@ Model::Model(const Architecture& architecture, const ModelOptions& options)
   }
   for (size_t i = 0; i < architecture.layers.size(); ++i) {
     UnitBuilder builder = new_unit(str("layer ", i), str(gpt2 ? "h." : "layers.", i, "."));
-    if (options.lora.enabled) builder.adapter_unit = layout.add_unit(str("adapters ", i));
+    if (options.lora.enabled)
+      builder.adapter_unit =
+          layout.add_unit(str("adapters ", i), {options.precision, options.state});
     body.push_back(
         std::make_unique<TransformerLayer>(builder, options, architecture.layers[i], rope));
     if (builder.adapter_unit) lora_targets = options.lora.resolve_targets(projections_in(builder));

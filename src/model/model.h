@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "sluice/model/architecture.h"
-#include "sluice/model/block.h"
-#include "sluice/model/head.h"
+#include "src/model/architecture.h"
+#include "src/model/block.h"
+#include "src/model/head.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/model/module_block.h"
+#include "src/model/module_block.h"
 
 #include <algorithm>
 #include <utility>
@@ -8,7 +8,7 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 namespace {
@@ -29,7 +29,7 @@ at::Tensor for_compute(const at::Tensor& tensor, at::Device device, DType precis
   return tensor.detach().to(device, type);
 }
 
-ModuleBlock::ModuleBlock(ModelLayout& layout, Stage stage, std::vector<Home> homes,
+ModuleBlock::ModuleBlock(ModelLayout& layout, Stage stage, std::vector<ParameterRef> homes,
                          const at::Tensor& example, const StageTrial& trial,
                          const at::Tensor& rank_inputs)
     : stage_(std::move(stage)),
@@ -43,8 +43,8 @@ ModuleBlock::ModuleBlock(ModelLayout& layout, Stage stage, std::vector<Home> hom
                     .output_bytes_per_token = output_bytes_per_row_,
                     .scratch_bytes_per_token = (2 * held) + bytes_per_row(example),
                     .slice_tokens = 1};
-  if (!layout.blocks.empty()) block.stash.push_back({"input", bytes_per_row(example)});
-  for (const Home& home : homes_) {
+  if (!layout.blocks.empty()) block.saved.push_back({"input", bytes_per_row(example)});
+  for (const ParameterRef& home : homes_) {
     const int64_t elements = layout.at(home.id).elements();
     block.forward.flops += 2 * static_cast<double>(elements);
     // Autograd makes each weight's gradient whole, however many rows there are.
@@ -59,7 +59,7 @@ ModuleBlock::ModuleBlock(ModelLayout& layout, Stage stage, std::vector<Home> hom
 
 at::Tensor ModuleBlock::forward(const BlockCall& call, const at::Tensor& input, Stash& stash) {
   if (input.defined()) stash[0] = {input};
-  const Loan loan(stage_.parameters, weights(call));
+  const ParameterSwap loan(stage_.parameters, weights(call));
   at::Tensor output = call_stage(stage_, input.defined() ? input : first_input(call), seed(call));
   if (bytes_per_row(output) > output_bytes_per_row_) {
     throw InputError("the stage ", stage_.name, " returns ", output.sizes(), ", whose rows are ",
@@ -85,7 +85,7 @@ at::Tensor ModuleBlock::backward(const BlockCall& call, const at::Tensor& grad_o
   if (!first) leaves.push_back(input);
   if (leaves.empty()) return {};
 
-  const Loan loan(stage_.parameters, weights(call));
+  const ParameterSwap loan(stage_.parameters, weights(call));
   std::vector<at::Tensor> grads(leaves.size());
   {
     const c10::AutoGradMode with_autograd(true);

@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/model/block.h"
-#include "sluice/model/stage_call.h"
+#include "src/model/block.h"
+#include "src/model/stage_call.h"
 
 namespace sluice {
 
@@ -19,15 +19,15 @@ at::Tensor for_compute(const at::Tensor& tensor, at::Device device, DType precis
 class ModuleBlock final : public Block {
  public:
   // Where one of the stage's parameters lives.
-  struct Home {
+  struct ParameterRef {
     ParameterId id;
     std::vector<int64_t> shape;  // a layout has no scalars
   };
 
   // Adds the block to `layout`, with the sizes of a `trial` on `example`. The first block takes
   // its input from `rank_inputs`, which must outlive it.
-  ModuleBlock(ModelLayout& layout, Stage stage, std::vector<Home> homes, const at::Tensor& example,
-              const StageTrial& trial, const at::Tensor& rank_inputs);
+  ModuleBlock(ModelLayout& layout, Stage stage, std::vector<ParameterRef> homes,
+              const at::Tensor& example, const StageTrial& trial, const at::Tensor& rank_inputs);
 
   at::Tensor forward(const BlockCall& call, const at::Tensor& input, Stash& stash) override;
   at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output, Stash& stash) override;
@@ -38,7 +38,7 @@ class ModuleBlock final : public Block {
   uint64_t seed(const BlockCall& call) const;
 
   Stage stage_;
-  std::vector<Home> homes_;
+  std::vector<ParameterRef> homes_;
   const at::Tensor& rank_inputs_;
   int64_t output_bytes_per_row_;
 };

@@ -3,8 +3,8 @@
 #include <cstdint>
 
 #include "sluice/core/stream.h"
-#include "sluice/model/layout.h"
-#include "sluice/model/lora_config.h"
+#include "src/checkpoint/lora_config.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 
@@ -17,8 +17,8 @@ struct ModelOptions {
   LoraConfig lora;
   bool frozen = false;        // nothing is trained
   int sequences_per_row = 1;  // this and the rest: as in ModelLayout
-  int team = 1;
-  ReferenceCopy reference = ReferenceCopy::kNone;
+  int sequence_parallel = 1;
+  ShadowWeights reference = ShadowWeights::kNone;
   StateFormat state = StateFormat::kFp32;
   bool fp8 = false;
 };

@@ -1,4 +1,4 @@
-#include "sluice/model/parts.h"
+#include "src/model/parts.h"
 
 #include <utility>
 
@@ -10,7 +10,7 @@ namespace sluice {
 namespace {
 
 // `factor` with these forms, unless it has come with them.
-Factor rounded(const Factor& factor, Fp8Forms forms) {
+GemmOperand rounded(const GemmOperand& factor, Fp8Forms forms) {
   return factor.values.defined() ? kernels::to_fp8(factor.values, forms) : factor;
 }
 
@@ -63,13 +63,13 @@ Fp8Forms Linear::gradient_forms() const {
   return takes_codes_ && !bias_ ? Fp8Forms{Fp8Format::kE5M2, true, true} : Fp8Forms{};
 }
 
-at::Tensor Linear::forward(const BlockCall& call, const Factor& input) const {
+at::Tensor Linear::forward(const BlockCall& call, const GemmOperand& input) const {
   at::Tensor output = multiply(call, input);
   if (adapters_ && call.adapters) adapters_->add_forward(call, input.values, output);
   return output;
 }
 
-at::Tensor Linear::multiply(const BlockCall& call, const Factor& input) const {
+at::Tensor Linear::multiply(const BlockCall& call, const GemmOperand& input) const {
   const at::Tensor bias = bias_ ? call.weight(*bias_) : at::Tensor();
   if (call.in_fp8()) {
     return kernels::fp8_product(rounded(input, {.straight = true}).straight(),
@@ -79,7 +79,8 @@ at::Tensor Linear::multiply(const BlockCall& call, const Factor& input) const {
   return bias_ ? at::addmm(bias, input.values, matrix) : input.values.mm(matrix);
 }
 
-at::Tensor Linear::backward(const BlockCall& call, const Factor& grad_output, Factor input) const {
+at::Tensor Linear::backward(const BlockCall& call, const GemmOperand& grad_output,
+                            GemmOperand input) const {
   add_bias_gradient(call, bias_, grad_output.values);
   const at::Tensor grad_narrow =
       adapters_ ? adapters_->backward_weights(call, grad_output.values, input.values)
@@ -101,17 +102,18 @@ at::Tensor Linear::differentiate(const BlockCall& call, const at::Tensor& grad_o
   return grad_output.mm(oriented(call.weight(weight_)));
 }
 
-at::Tensor Linear::differentiate_in_fp8(const BlockCall& call, const Factor& grad_output,
-                                        Factor input) const {
+at::Tensor Linear::differentiate_in_fp8(const BlockCall& call, const GemmOperand& grad_output,
+                                        GemmOperand input) const {
   const bool trains = call.layout.trains(weight_);
-  Factor grad = rounded(grad_output, {Fp8Format::kE5M2, /*straight=*/true, /*transposed=*/trains});
+  GemmOperand grad =
+      rounded(grad_output, {Fp8Format::kE5M2, /*straight=*/true, /*transposed=*/trains});
   if (trains) {
     input = rounded(input, {.transposed = true});
     kernels::add_fp8_product(call.gradient(weight_), (transposed_ ? input : grad).transposed(),
                              (transposed_ ? grad : input).transposed());
   }
   input = {};
-  grad.transposed_codes.reset();
+  grad.transposed_fp8.reset();
   return kernels::fp8_product(grad.straight(), rounded_weight(call, true));
 }
 
@@ -119,8 +121,8 @@ kernels::Fp8Matrix Linear::rounded_weight(const BlockCall& call, bool transposed
   at::Tensor unknown;
   at::Tensor& scale = call.scales != nullptr ? call.scales->known[weight_] : unknown;
   const bool as_stored = transposed == transposed_;
-  const Factor weight = kernels::to_fp8(call.weight(weight_),
-                                        {.straight = as_stored, .transposed = !as_stored}, scale);
+  const GemmOperand weight = kernels::to_fp8(
+      call.weight(weight_), {.straight = as_stored, .transposed = !as_stored}, scale);
   scale = weight.scale;
   return as_stored ? weight.straight() : weight.transposed();
 }
@@ -144,8 +146,8 @@ at::Tensor Normalization::forward(const BlockCall& call, const at::Tensor& input
   return kernels::norm_forward(bind(call), input).output;
 }
 
-kernels::NormedFactor Normalization::forward(const BlockCall& call, const at::Tensor& input,
-                                             const at::Tensor& residual, Fp8Forms forms) const {
+kernels::NormedOperand Normalization::forward(const BlockCall& call, const at::Tensor& input,
+                                              const at::Tensor& residual, Fp8Forms forms) const {
   return kernels::norm_forward(bind(call), input, residual, forms);
 }
 

@@ -5,15 +5,15 @@
 #include <string>
 #include <vector>
 
-#include "sluice/kernels/fp8.h"
-#include "sluice/kernels/fused.h"
-#include "sluice/model/block.h"
-#include "sluice/model/low_rank.h"
-#include "sluice/model/unit_builder.h"
+#include "src/kernels/fp8.h"
+#include "src/kernels/fused.h"
+#include "src/model/block.h"
+#include "src/model/low_rank.h"
+#include "src/model/unit_builder.h"
 
 namespace sluice {
 
-using kernels::Factor;
+using kernels::GemmOperand;
 
 // One GEMM that serves one or more of the model's projections, side by side.
 class Linear {
@@ -21,9 +21,10 @@ class Linear {
   Linear(const UnitBuilder& builder, int64_t inputs, const std::vector<Projection>& outputs,
          bool bias, float deviation);
 
-  at::Tensor forward(const BlockCall& call, const Factor& input) const;
+  at::Tensor forward(const BlockCall& call, const GemmOperand& input) const;
   // Returns the gradient of `input`, which it lets go of before it makes that.
-  at::Tensor backward(const BlockCall& call, const Factor& grad_output, Factor input) const;
+  at::Tensor backward(const BlockCall& call, const GemmOperand& grad_output,
+                      GemmOperand input) const;
 
   // How the kernel that makes a factor should hand it over. If it gives values instead, as it must
   // where more than the GEMMs read them, they are rounded here.
@@ -37,11 +38,11 @@ class Linear {
   // As [outputs, inputs], which GPT-2 stores the other way round.
   at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored.t() : stored; }
 
-  at::Tensor multiply(const BlockCall& call, const Factor& input) const;
+  at::Tensor multiply(const BlockCall& call, const GemmOperand& input) const;
   at::Tensor differentiate(const BlockCall& call, const at::Tensor& grad_output,
                            at::Tensor input) const;
-  at::Tensor differentiate_in_fp8(const BlockCall& call, const Factor& grad_output,
-                                  Factor input) const;
+  at::Tensor differentiate_in_fp8(const BlockCall& call, const GemmOperand& grad_output,
+                                  GemmOperand input) const;
   // [outputs, inputs] in fp8, or its transpose.
   kernels::Fp8Matrix rounded_weight(const BlockCall& call, bool transposed) const;
 
@@ -58,8 +59,8 @@ class Normalization {
   Normalization(const UnitBuilder& builder, const std::string& name, int64_t width);
 
   at::Tensor forward(const BlockCall& call, const at::Tensor& input) const;
-  kernels::NormedFactor forward(const BlockCall& call, const at::Tensor& input,
-                                const at::Tensor& residual, Fp8Forms forms) const;
+  kernels::NormedOperand forward(const BlockCall& call, const at::Tensor& input,
+                                 const at::Tensor& residual, Fp8Forms forms) const;
   at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output, const at::Tensor& sum,
                       const at::Tensor& grad_residual = {}) const;
 

@@ -1,11 +1,11 @@
-#include "sluice/model/rope.h"
+#include "src/model/rope.h"
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <numbers>
 
-#include "sluice/model/model_config.h"
+#include "src/formats/model_config.h"
 
 namespace sluice {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "sluice/core/json.h"
-#include "sluice/model/architecture.h"
+#include "src/model/architecture.h"
 
 namespace sluice {
 

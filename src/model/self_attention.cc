@@ -1,12 +1,12 @@
-#include "sluice/model/self_attention.h"
+#include "src/model/self_attention.h"
 
 #include <cmath>
 #include <utility>
 
 #include <ATen/ops/empty.h>
 
-#include "sluice/model/key_value_cache.h"
-#include "sluice/model/team.h"
+#include "src/model/key_value_cache.h"
+#include "src/model/team.h"
 
 namespace sluice {
 namespace {
@@ -60,7 +60,7 @@ SelfAttention::SelfAttention(const UnitBuilder& builder, const ModelOptions& opt
 // Where RoPE is applied: the backward of a head's norm needs the projection as it was. So a model
 // with those norms stashes it untouched, and prepare() norms and rotates a copy on each use. Any
 // other model rotates it once, in place.
-at::Tensor SelfAttention::project(const BlockCall& call, const Factor& input) const {
+at::Tensor SelfAttention::project(const BlockCall& call, const GemmOperand& input) const {
   at::Tensor projected = projection_.forward(call, input);
   if (rope_ && !head_norms_) {
     const at::Tensor queries_and_keys =
@@ -166,7 +166,7 @@ kernels::Attention SelfAttention::settings(const BlockCall& call) const {
           .dropout = dropout,
           .fused_seed = dropout.key.bits(batch.first_token_id) + member,
           .deterministic = deterministic_,
-          .first_head = member * heads_ / call.layout.team,
+          .first_head = member * heads_ / call.layout.sequence_parallel,
           .sequences = batch.cache != nullptr ? &batch.sequences : nullptr};
 }
 

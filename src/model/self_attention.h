@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "sluice/model/options.h"
-#include "sluice/model/parts.h"
+#include "src/model/options.h"
+#include "src/model/parts.h"
 
 namespace sluice {
 
@@ -32,7 +32,7 @@ class SelfAttention {
                 const Architecture::Layer& layer, std::shared_ptr<RopeTable> rope);
 
   // [tokens, (heads + 2 key/value heads) * head_dim]
-  at::Tensor project(const BlockCall& call, const Factor& input) const;
+  at::Tensor project(const BlockCall& call, const GemmOperand& input) const;
   kernels::Attended attend(const BlockCall& call, const at::Tensor& projected) const;
 
   // The gradient of `projected`.

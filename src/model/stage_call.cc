@@ -1,4 +1,4 @@
-#include "sluice/model/stage_call.h"
+#include "src/model/stage_call.h"
 
 #include <map>
 #include <mutex>
@@ -52,7 +52,7 @@ class SeedScope {
   at::Tensor state_;
 };
 
-// Notes the memory behind each operator's results on this thread, without keeping it alive.
+// EncodeStats the memory behind each operator's results on this thread, without keeping it alive.
 class ResultWatch {
  public:
   ResultWatch()
@@ -100,13 +100,14 @@ class ResultWatch {
 
 }  // namespace
 
-Loan::Loan(std::span<const Stage::Member> members, std::span<const at::Tensor> values)
+ParameterSwap::ParameterSwap(std::span<const Stage::Member> members,
+                             std::span<const at::Tensor> values)
     : members_(members) {
   for (const Stage::Member& member : members) own_.push_back(member.tensor.variable_data());
   for (size_t i = 0; i < members.size(); ++i) members[i].tensor.set_data(values[i]);
 }
 
-Loan::~Loan() {
+ParameterSwap::~ParameterSwap() {
   for (size_t i = 0; i < members_.size(); ++i) members_[i].tensor.set_data(own_[i]);
 }
 

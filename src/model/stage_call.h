@@ -10,12 +10,12 @@
 namespace sluice {
 
 // While it lives, `members` hold `values`. Afterwards they hold what they had.
-class Loan {
+class ParameterSwap {
  public:
-  Loan(std::span<const Stage::Member> members, std::span<const at::Tensor> values);
-  Loan(const Loan&) = delete;
-  Loan& operator=(const Loan&) = delete;
-  ~Loan();
+  ParameterSwap(std::span<const Stage::Member> members, std::span<const at::Tensor> values);
+  ParameterSwap(const ParameterSwap&) = delete;
+  ParameterSwap& operator=(const ParameterSwap&) = delete;
+  ~ParameterSwap();
 
  private:
   std::span<const Stage::Member> members_;

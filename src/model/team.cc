@@ -1,4 +1,4 @@
-#include "sluice/model/team.h"
+#include "src/model/team.h"
 
 namespace sluice {
 

@@ -1,8 +1,8 @@
-#include "sluice/model/token_rows.h"
+#include "src/model/token_rows.h"
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/fused.h"
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/fused.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 
@@ -18,7 +18,7 @@ std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, Paramet
   rows->ids_ = *lora.tokens;
   const std::string module = frozen.name.substr(0, frozen.name.rfind(".weight"));
   rows->rows_ = builder.layout.add_parameter(
-      builder.layout.add_unit(builder.layout.units[matrix.unit].name + " tokens"),
+      builder.layout.add_unit(builder.layout.units[matrix.unit].name + " tokens", builder.trained),
       {{str(kAdapterPrefix, module, kAdapterTokenRows),
         {std::ssize(rows->ids_), frozen.shape[1]}}});
   return rows;

@@ -1,4 +1,4 @@
-#include "sluice/model/transformer_layer.h"
+#include "src/model/transformer_layer.h"
 
 #include <algorithm>
 #include <cmath>
@@ -24,18 +24,20 @@ const at::Tensor& peek(const Stash& stash, Entry entry) { return stash[entry].at
 // For an entry's last use: its memory is free as soon as the result is.
 at::Tensor take(Stash& stash, Entry entry) { return std::exchange(stash[entry], {}).at(0); }
 
-// An entry that a Linear multiplies is a Factor. The first three tensors may be large.
+// An entry that a Linear multiplies is a GemmOperand. The first three tensors may be large.
 constexpr int kFactorTensors = 3;
 
-std::vector<at::Tensor> entry_of(const Factor& factor) {
-  return {factor.values, factor.codes, factor.transposed_codes, factor.scale};
+std::vector<at::Tensor> entry_of(const GemmOperand& factor) {
+  return {factor.values, factor.codes, factor.transposed_fp8, factor.scale};
 }
 
-Factor factor_of(const std::vector<at::Tensor>& entry) {
+GemmOperand factor_of(const std::vector<at::Tensor>& entry) {
   return {entry.at(0), entry.at(1), entry.at(2), entry.at(3)};
 }
 
-Factor take_factor(Stash& stash, Entry entry) { return factor_of(std::exchange(stash[entry], {})); }
+GemmOperand take_factor(Stash& stash, Entry entry) {
+  return factor_of(std::exchange(stash[entry], {}));
+}
 
 const char* by_family(const UnitBuilder& builder, const char* gpt2, const char* llama) {
   return builder.architecture.family == Family::kGpt2 ? gpt2 : llama;
@@ -77,7 +79,7 @@ at::Tensor TransformerLayer::forward(const BlockCall& call, const at::Tensor& in
 
 at::Tensor TransformerLayer::mlp_forward(const BlockCall& call, Stash& stash) const {
   if (mlp_.tile() > 0) return mlp_.forward_by_tiles(call, peek(stash, kMlpInput));
-  Factor activated = take_factor(stash, kActivated);
+  GemmOperand activated = take_factor(stash, kActivated);
   at::Tensor branch = mlp_.contract(call, activated);
   activated.codes.reset();  // backward reads only their transpose, and nothing is made from them
   stash[kActivated] = entry_of(activated);
@@ -191,7 +193,7 @@ BlockLayout TransformerLayer::describe(const UnitBuilder& builder, const ModelOp
   BlockLayout block{
       .name = builder.layout.units.at(builder.unit).name,
       .units = {builder.unit},
-      .stash = {{"input", bytes.hidden, false},
+      .saved = {{"input", bytes.hidden, false},
                 {"attention input", bytes.hidden, true, moving(2 * bytes.hidden), tensors},
                 {"projected", bytes.projected, true,
                  moving(2 * bytes.projected, attention_.projection().cost())},
@@ -204,10 +206,10 @@ BlockLayout TransformerLayer::describe(const UnitBuilder& builder, const ModelOp
       .forward = moving(3 * bytes.hidden, mlp_.down().cost()),
       .output_bytes_per_token = bytes.hidden,
       .cached_bytes_per_token = bytes.keys_and_values};
-  for (const StashEntry& entry : block.stash) block.forward += entry.cost;
-  while (mlp_.tile() > 0 && block.stash.size() > kExpanded) {
-    block.repeated += block.stash.back().cost;
-    block.stash.pop_back();
+  for (const SavedEntry& entry : block.saved) block.forward += entry.cost;
+  while (mlp_.tile() > 0 && block.saved.size() > kExpanded) {
+    block.repeated += block.saved.back().cost;
+    block.saved.pop_back();
   }
   if (builder.adapter_unit) block.units.push_back(*builder.adapter_unit);
   describe_temporaries(bytes, options, block);
@@ -220,8 +222,8 @@ void TransformerLayer::describe_temporaries(const Widths& bytes, const ModelOpti
   const bool references = options.device == DeviceKind::kCpu || options.precision == DType::kFp32;
 
   int64_t in_attention = (3 * bytes.projected) + (4 * bytes.queries);
-  if (options.team > 1) {
-    const int64_t copies = attention_.copies_in(options.team);
+  if (options.sequence_parallel > 1) {
+    const int64_t copies = attention_.copies_in(options.sequence_parallel);
     block.exchanged_bytes_per_token = (2 * bytes.queries) + (copies * bytes.keys_and_values);
     in_attention += 2 * block.exchanged_bytes_per_token;
   }

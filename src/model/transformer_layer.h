@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "sluice/model/mlp.h"
-#include "sluice/model/self_attention.h"
+#include "src/model/mlp.h"
+#include "src/model/self_attention.h"
 
 namespace sluice {
 

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "sluice/model/architecture.h"
-#include "sluice/model/layout.h"
-#include "sluice/model/lora_config.h"
+#include "src/checkpoint/lora_config.h"
+#include "src/model/architecture.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 
@@ -18,6 +18,7 @@ struct UnitBuilder {
   int unit;
   std::string prefix;               // of the tensors' names
   std::optional<int> adapter_unit;  // of a layer, under LoRA
+  UnitFormat trained;
 };
 
 // One of the model's linear maps, named within its layer.

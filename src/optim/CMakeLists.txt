@@ -1,9 +1,6 @@
 find_package(hwy 1.0.3 REQUIRED)
 
 sluice_layer(optim
-  SOURCES adam.cc adam_simd.cc compact_simd.cc config.cc gradient.cc gradient_simd.cc
-          learning_rate.cc master.cc state.cc
-  CUDA_SOURCES adam_cuda.cu compact_cuda.cu gradient_cuda.cu
   USES core
   LIBRARIES hwy::hwy)
 

@@ -1,13 +1,13 @@
-#include "sluice/optim/adam.h"
+#include "src/optim/adam.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
+#include "core/host_stream.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host_stream.h"
-#include "sluice/optim/adam_kernel.h"
-#include "sluice/optim/compact_kernel.h"
+#include "src/optim/adam_kernel.h"
+#include "src/optim/compact_kernel.h"
 
 namespace sluice {
 namespace {

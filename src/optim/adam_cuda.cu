@@ -1,9 +1,9 @@
 #include <type_traits>
 
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
+#include "core/pack.h"
 #include "sluice/core/error.h"
-#include "sluice/core/pack.h"
-#include "sluice/optim/adam_kernel.h"
+#include "src/optim/adam_kernel.h"
 
 namespace sluice {
 namespace {

@@ -12,8 +12,8 @@
 
 #include "sluice/core/numeric.h"
 #include "sluice/core/stream.h"
-#include "sluice/optim/adam.h"
-#include "sluice/optim/elements.h"
+#include "src/optim/adam.h"
+#include "src/optim/elements.h"
 
 namespace sluice {
 

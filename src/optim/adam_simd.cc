@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <type_traits>
 
-#include "sluice/optim/adam_kernel.h"
+#include "src/optim/adam_kernel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "sluice/optim/adam_simd.cc"
+#define HWY_TARGET_INCLUDE "src/optim/adam_simd.cc"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
 #include <hwy/cache_control.h>

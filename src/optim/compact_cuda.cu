@@ -1,6 +1,6 @@
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
 #include "sluice/core/error.h"
-#include "sluice/optim/compact_kernel.h"
+#include "src/optim/compact_kernel.h"
 
 namespace sluice {
 namespace {

@@ -11,9 +11,9 @@
 
 #include <cstdint>
 
-#include "sluice/core/pack.h"
-#include "sluice/optim/adam_kernel.h"
-#include "sluice/optim/state.h"
+#include "core/pack.h"
+#include "src/optim/adam_kernel.h"
+#include "src/optim/state.h"
 
 namespace sluice {
 

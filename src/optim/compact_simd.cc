@@ -1,10 +1,10 @@
 // Highway compiles this file once for each instruction set, and picks one at run time. The loops
 // are over a group, so the compiler vectorizes them.
 
-#include "sluice/optim/compact_kernel.h"
+#include "src/optim/compact_kernel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "sluice/optim/compact_simd.cc"
+#define HWY_TARGET_INCLUDE "src/optim/compact_simd.cc"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
 #include <hwy/highway.h>

@@ -1,11 +1,11 @@
-#include "sluice/optim/gradient.h"
+#include "src/optim/gradient.h"
 
 #include <algorithm>
 #include <atomic>
 
+#include "core/host_stream.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host_stream.h"
-#include "sluice/optim/gradient_kernel.h"
+#include "src/optim/gradient_kernel.h"
 
 namespace sluice {
 namespace {
@@ -23,7 +23,7 @@ void check_fold(const GradientFold& fold) {
 
 }  // namespace
 
-void fold_gradient(const GradientFold& fold, Stream& stream) {
+void accumulate_gradient(const GradientFold& fold, Stream& stream) {
   if (fold.part.empty() && fold.sum.empty()) return;
   check_fold(fold);
   if (mode_of(fold) == FoldMode::kMeasure && fold.squares.empty()) return;

@@ -16,7 +16,7 @@ struct GradientFold {
   Buffer squares;
 };
 
-void fold_gradient(const GradientFold& fold, Stream& stream);
+void accumulate_gradient(const GradientFold& fold, Stream& stream);
 
 // What torch.nn.utils.clip_grad_norm_ multiplies gradients by. 1 if `clip_norm` is 0.
 float clip_scale(float norm, double clip_norm);

@@ -2,9 +2,9 @@
 
 #include <cub/block/block_reduce.cuh>
 
-#include "sluice/core/cuda_device.h"
-#include "sluice/core/pack.h"
-#include "sluice/optim/gradient_kernel.h"
+#include "core/cuda_device.h"
+#include "core/pack.h"
+#include "src/optim/gradient_kernel.h"
 
 namespace sluice {
 namespace {

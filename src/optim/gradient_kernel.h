@@ -3,8 +3,8 @@
 
 #include "sluice/core/numeric.h"
 #include "sluice/core/stream.h"
-#include "sluice/optim/elements.h"
-#include "sluice/optim/gradient.h"
+#include "src/optim/elements.h"
+#include "src/optim/gradient.h"
 
 namespace sluice {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "sluice/optim/gradient_kernel.h"
+#include "src/optim/gradient_kernel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "sluice/optim/gradient_simd.cc"
+#define HWY_TARGET_INCLUDE "src/optim/gradient_simd.cc"
 #include <hwy/foreach_target.h>
 // foreach_target.h must come first.
 #include <hwy/cache_control.h>

@@ -1,12 +1,12 @@
-#include "sluice/optim/learning_rate.h"
+#include "src/optim/learning_rate.h"
 
 #include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <utility>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 
 namespace sluice {
 namespace {

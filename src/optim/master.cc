@@ -1,7 +1,7 @@
-#include "sluice/optim/master.h"
+#include "src/optim/master.h"
 
 #include "sluice/core/error.h"
-#include "sluice/optim/elements.h"
+#include "src/optim/elements.h"
 
 namespace sluice {
 

@@ -1,8 +1,8 @@
-#include "sluice/optim/state.h"
+#include "src/optim/state.h"
 
 #include "sluice/core/error.h"
-#include "sluice/optim/compact_kernel.h"
-#include "sluice/optim/master.h"
+#include "src/optim/compact_kernel.h"
+#include "src/optim/master.h"
 
 namespace sluice {
 namespace {
@@ -46,7 +46,7 @@ bool is_exact_master(StatePart part, Buffer companion) {
 
 StoredTypes stored_types(StatePart part, StateFormat format, DType precision) {
   const bool master = !is_moment(part);
-  if (format == StateFormat::kFp32 || part == StatePart::kReference) {
+  if (format == StateFormat::kFp32 || part == StatePart::kShadow) {
     return master ? StoredTypes{precision, remainder_dtype(precision)} : StoredTypes{DType::kFp32};
   }
   check(precision == DType::kBf16, "compact state for weights of ", name_of(precision));
@@ -56,7 +56,7 @@ StoredTypes stored_types(StatePart part, StateFormat format, DType precision) {
 }
 
 DType exact_type(StatePart part, StateFormat format) {
-  const bool wide = format == StateFormat::kFp32 || part == StatePart::kReference ||
+  const bool wide = format == StateFormat::kFp32 || part == StatePart::kShadow ||
                     (format == StateFormat::kInt8 && part == StatePart::kMaster);
   return wide ? DType::kFp32 : DType::kBf16;
 }

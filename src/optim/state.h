@@ -20,9 +20,9 @@ namespace sluice {
 // Neighbouring elements that share a scale. Parameters and shards start at multiples of it.
 inline constexpr int kGroupElements = 32;
 
-// What is kept and saved of every parameter. Only a run that mixes its reference saves the last,
-// which is stored as an fp32 master is, whatever the format.
-enum class StatePart : uint8_t { kMaster, kFirstMoment, kSecondMoment, kReference };
+// What is kept and saved of every parameter. Only a run that mixes its shadow weights saves the
+// last, which is stored as an fp32 master is, whatever the format.
+enum class StatePart : uint8_t { kMaster, kFirstMoment, kSecondMoment, kShadow };
 constexpr auto enum_names(StatePart /*tag*/) {
   return std::array{"master", "first_moment", "second_moment", "reference"};
 }

@@ -1,11 +1,11 @@
-#include "sluice/plan/batch_split.h"
+#include "src/plan/batch_split.h"
 
 #include <algorithm>
 #include <optional>
 
-#include "sluice/plan/memory.h"
-#include "sluice/plan/search.h"
-#include "sluice/plan/stash_policy.h"
+#include "src/plan/activation_policy.h"
+#include "src/plan/memory.h"
+#include "src/plan/search.h"
 
 namespace sluice {
 namespace {
@@ -53,7 +53,7 @@ class Splitter {
       : model_(model),
         machine_(machine),
         request_(request),
-        rows_(ceil_div(request.global_batch, machine.ranks / model.team)),
+        rows_(ceil_div(request.global_batch, machine.ranks / model.sequence_parallel)),
         units_(std::ssize(model.units)),
         trained_(model.count_trained_parameters() / machine.ranks) {}
 
@@ -78,8 +78,8 @@ class Splitter {
     Plan plan{machine_.device, machine_.ranks, split};
     plan.units.assign(units_, {tier, tier, tier});
     const bool resident = tier == Tier::kDevice;
-    set_stash_policies(model_, resident ? StashPolicy::kKeep : StashPolicy::kRecompute,
-                       resident ? StashPolicy::kKeep : StashPolicy::kHost, plan);
+    set_activation_policies(model_, resident ? StashPolicy::kKeep : StashPolicy::kRecompute,
+                            resident ? StashPolicy::kKeep : StashPolicy::kHost, plan);
     TierBytes bytes;
     for (const auto& [place, where] : list_allocations(model_, plan)) {
       const bool counts = where == Tier::kDevice || place.space == Space::kHostSwap;

@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/plan/machine.h"
-#include "sluice/plan/plan.h"
-#include "sluice/plan/request.h"
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
+#include "src/plan/request.h"
 
 namespace sluice {
 

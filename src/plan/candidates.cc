@@ -1,4 +1,4 @@
-#include "sluice/plan/candidates.h"
+#include "src/plan/candidates.h"
 
 #include <algorithm>
 #include <array>
@@ -7,11 +7,11 @@
 #include <optional>
 #include <utility>
 
-#include "sluice/plan/batch_split.h"
-#include "sluice/plan/lanes.h"
-#include "sluice/plan/memory.h"
-#include "sluice/plan/search.h"
-#include "sluice/plan/stash_policy.h"
+#include "src/plan/activation_policy.h"
+#include "src/plan/batch_split.h"
+#include "src/plan/lanes.h"
+#include "src/plan/memory.h"
+#include "src/plan/search.h"
 
 namespace sluice {
 namespace {
@@ -101,7 +101,7 @@ class Placer {
     for (const auto& [role, asked] : roles) {
       const bool leaves = !asked && (evict == Evict::kWholeUnits || role == &Placement::optimizer);
       for (int64_t unit = units_ - 1; unit >= 0; --unit) {
-        if (model_.units[unit].frozen && role != &Placement::weights) continue;
+        if (model_.units[unit].frozen() && role != &Placement::weights) continue;
         Tier& tier = plan.units[unit].*role;
         tier = asked.value_or(Tier::kDevice);
         if (leaves && unit >= units_ - evicted) tier = spilled-- > 0 ? Tier::kNvme : Tier::kHost;
@@ -115,11 +115,12 @@ class Placer {
     Plan plan{machine_.device, machine_.ranks, split, request_.overlap};
     plan.generation = choose_generation();
     const bool keep = request_.memory.activations == StashPolicy::kKeep;
-    set_stash_policies(model_, keep ? StashPolicy::kKeep : StashPolicy::kRecompute, inputs, plan);
+    set_activation_policies(model_, keep ? StashPolicy::kKeep : StashPolicy::kRecompute, inputs,
+                            plan);
     // The optimizer alone makes way for activations too.
     Plan wanted = plan;
     if (evict == Evict::kOptimizerAlone && !request_.memory.activations)
-      set_stash_policies(model_, StashPolicy::kKeep, inputs, wanted);
+      set_activation_policies(model_, StashPolicy::kKeep, inputs, wanted);
     const int64_t evicted = least(0, units_, [&](int64_t count) {
       return predict_bytes(model_, arrange(wanted, evict, count, 0))[Tier::kDevice] <=
              machine_.budgets[Tier::kDevice];

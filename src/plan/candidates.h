@@ -2,9 +2,9 @@
 
 #include <vector>
 
-#include "sluice/plan/machine.h"
-#include "sluice/plan/plan.h"
-#include "sluice/plan/request.h"
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
+#include "src/plan/request.h"
 
 namespace sluice {
 

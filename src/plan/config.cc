@@ -1,7 +1,7 @@
 #include "sluice/plan/config.h"
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 #include "sluice/offload/extent.h"
 
 namespace sluice {

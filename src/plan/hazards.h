@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "sluice/plan/schedule.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 

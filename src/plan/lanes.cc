@@ -1,8 +1,8 @@
-#include "sluice/plan/lanes.h"
+#include "src/plan/lanes.h"
 
 #include <algorithm>
 
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 namespace {
@@ -51,7 +51,9 @@ void fit(PipelineShape& shape, const ModelLayout& model, const Machine& machine)
     largest = std::max(largest, unit.shard_elements(machine.ranks) * kBytesPerElement);
   }
   // A chunk must have whole pages of scales.
-  const int64_t least = model.state == StateFormat::kInt8 ? kMiB : PipelineShape::kMinLaneBytes;
+  const bool has_scales = std::ranges::any_of(
+      model.units, [](const UnitLayout& unit) { return unit.format.state == StateFormat::kInt8; });
+  const int64_t least = has_scales ? kMiB : PipelineShape::kMinLaneBytes;
   shape.lane_bytes = kLaneBytes;
   const auto too_large = [&](Tier tier) {
     return shape.staging_bytes(tier) > machine.budgets[tier] / 16;

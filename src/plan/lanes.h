@@ -1,7 +1,7 @@
 #pragma once
 
-#include "sluice/plan/machine.h"
-#include "sluice/plan/plan.h"
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
 
 namespace sluice {
 

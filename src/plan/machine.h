@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "sluice/plan/memory.h"
-#include "sluice/plan/rates.h"
+#include "src/plan/memory.h"
+#include "src/plan/rates.h"
 
 namespace sluice {
 

@@ -1,12 +1,12 @@
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 #include <algorithm>
 #include <span>
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/optim/state.h"
-#include "sluice/plan/workspace.h"
+#include "src/optim/state.h"
+#include "src/plan/workspace.h"
 
 namespace sluice {
 namespace {
@@ -26,21 +26,21 @@ template <class Predicate>
 int64_t stash_bytes_per_token(const ModelLayout& model, const Plan& plan, size_t block,
                               Predicate counts) {
   int64_t bytes = 0;
-  for (size_t entry = 0; entry < plan.stash[block].size(); ++entry) {
-    if (counts(plan.stash[block][entry])) bytes += model.blocks[block].stash[entry].bytes_per_token;
+  for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
+    if (counts(plan.saved[block][entry])) bytes += model.blocks[block].saved[entry].bytes_per_token;
   }
   return bytes;
 }
 
 bool is_companion(Space space) {
   return space == Space::kRemainders || space == Space::kFirstScales ||
-         space == Space::kSecondScales || space == Space::kReferenceRemainders;
+         space == Space::kSecondScales || space == Space::kShadowRemainders;
 }
 
 bool has_shard(const ModelLayout& model, Space space, int unit) {
-  if (model.units[unit].frozen) return space == Space::kWeights;
-  if (space == Space::kReference) return model.reference != ReferenceCopy::kNone;
-  return space != Space::kReferenceRemainders || model.reference == ReferenceCopy::kMixed;
+  if (model.units[unit].frozen()) return space == Space::kWeights;
+  if (space == Space::kShadow) return model.shadow != ShadowWeights::kNone;
+  return space != Space::kShadowRemainders || model.shadow == ShadowWeights::kMixed;
 }
 
 int64_t slice_bytes(const BlockLayout& block, int64_t tokens) {
@@ -84,7 +84,7 @@ int64_t generation_bytes(const ModelLayout& model, const Plan& plan) {
   int64_t peak = sequences > 0 ? model.sampling_bytes : 0;
   for (const BlockLayout& block : std::span(model.blocks).first(model.blocks.size() - 1)) {
     int64_t per_token = block.output_bytes_per_token + block.scratch_bytes_per_token;
-    for (const StashEntry& entry : block.stash) per_token += entry.bytes_per_token;
+    for (const SavedEntry& entry : block.saved) per_token += entry.bytes_per_token;
     peak = std::max(peak, (per_token * tokens) + slice_bytes(block, tokens));
   }
   return bytes + peak;
@@ -100,9 +100,11 @@ Json TierBytes::to_json() const {
 
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit) {
   Place place{space, unit, 0, model.units.at(unit).shard_elements(plan.ranks), DType::kFp32, unit};
-  const StatePart weights = holds_reference(space) ? StatePart::kReference : StatePart::kMaster;
+  const StatePart weights = holds_shadow(space) ? StatePart::kShadow : StatePart::kMaster;
   const StatePart part = holds_moments(space) ? StatePart::kFirstMoment : weights;
-  const StoredTypes types = stored_types(part, model.state, model.precision);
+  const UnitFormat& format = model.units[unit].format;
+  const StoredTypes types =
+      stored_types(part, format.state.value_or(StateFormat::kFp32), format.weights);
   place.dtype = space == Space::kGradients ? plan.gradient_type(model) : types.values;
   if (is_companion(space)) {
     place.dtype = types.companion.value_or(DType::kByte);
@@ -120,17 +122,18 @@ int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit) {
   return bytes;
 }
 
-Place squares_place(Tier tier, int unit) {
-  return {Space::kSquares, static_cast<int>(tier), unit * size_of(DType::kFp64), 1, DType::kFp64};
+Place squared_norm_place(Tier tier, int unit) {
+  return {Space::kSquaredNorms, static_cast<int>(tier), unit * size_of(DType::kFp64), 1,
+          DType::kFp64};
 }
 
 Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
                  int micro_batch) {
   const int64_t tokens = stashed_tokens(model, plan);
   int64_t bytes = 0;
-  for (size_t entry = 0; entry < plan.stash[block].size(); ++entry) {
-    if (plan.stash[block][entry] != policy) continue;
-    const StashEntry& swapped = model.blocks[block].stash[entry];
+  for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
+    if (plan.saved[block][entry] != policy) continue;
+    const SavedEntry& swapped = model.blocks[block].saved[entry];
     bytes += footprint(swapped.bytes_per_token * tokens) + ((swapped.tensors - 1) * kPageBytes);
   }
   return {policy == StashPolicy::kHost ? Space::kHostSwap : Space::kNvmeSwap, block,
@@ -145,17 +148,17 @@ std::vector<Allocation> list_allocations(const ModelLayout& model, const Plan& p
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     const auto [weights, gradients, optimizer] = plan.units[unit];
     add(shard_place(model, plan, Space::kWeights, unit), weights);
-    add(shard_place(model, plan, Space::kReference, unit), weights);
+    add(shard_place(model, plan, Space::kShadow, unit), weights);
     if (plan.stores_gradients()) add(shard_place(model, plan, Space::kGradients, unit), gradients);
     for (const Space space : std::span(kUpdatedSpaces).subspan(1)) {
       add(shard_place(model, plan, space, unit), optimizer);
     }
-    add(shard_place(model, plan, Space::kReferenceRemainders, unit), optimizer);
+    add(shard_place(model, plan, Space::kShadowRemainders, unit), optimizer);
   }
   add({.space = Space::kWorkspace, .elements = Workspace(model, plan).bytes}, Tier::kDevice);
   for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
     const int id = static_cast<int>(tier);
-    add(squares_place(tier, 0).slice(0, std::ssize(model.units)), tier);
+    add(squared_norm_place(tier, 0).slice(0, std::ssize(model.units)), tier);
     add({Space::kUpdateStaging, id, 0, plan.update_lanes.staging_bytes(tier)}, tier);
     add({Space::kTransferStaging, id, 0, plan.transfer_lanes.staging_bytes(tier)}, tier);
   }

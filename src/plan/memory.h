@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/plan/place.h"
-#include "sluice/plan/plan.h"
+#include "src/plan/place.h"
+#include "src/plan/plan.h"
 
 namespace sluice {
 
@@ -40,7 +40,7 @@ Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int u
 // Of a unit's shards of optimizer state: what an update writes besides the weights.
 int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit);
 // The cell that collects the squares of a unit's gradient, on the device or on the host.
-Place squares_place(Tier tier, int unit);
+Place squared_norm_place(Tier tier, int unit);
 // Where a micro-batch's entries with the policy kHost or kNvme go. Each tensor starts on a page.
 Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
                  int micro_batch);

@@ -1,4 +1,4 @@
-#include "sluice/plan/memory_table.h"
+#include "src/plan/memory_table.h"
 
 #include <iomanip>
 #include <map>
@@ -11,7 +11,7 @@ const char* row_of(Space space) {
   if (space == Space::kWeights) return "weights";
   if (space == Space::kGradients) return "gradients";
   if (holds_optimizer_state(space)) return "optimizer";
-  if (holds_reference(space)) return "reference";
+  if (holds_shadow(space)) return "reference";
   return space == Space::kHostSwap || space == Space::kNvmeSwap ? "activations" : "buffers";
 }
 

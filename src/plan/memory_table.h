@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 

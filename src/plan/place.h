@@ -16,15 +16,15 @@ enum class Space : uint8_t {
   kSecondMoments,
   kFirstScales,
   kSecondScales,
-  kReference,
-  kReferenceRemainders,
-  kWorkspace,  // gathered weights and whole gradients, while they are in use
-  kSquares,    // an fp64 a unit, for the norm; this and the next two: the id is the tier
+  kShadow,
+  kShadowRemainders,
+  kWorkspace,     // gathered weights and whole gradients, while they are in use
+  kSquaredNorms,  // an fp64 a unit, for the norm; this and the next two: the id is the tier
   kUpdateStaging,
   kTransferStaging,
   kHostSwap,  // this and the next two: the id is the block
   kNvmeSwap,
-  kStash,  // stands for LibTorch's tensors, with a byte for each micro-batch
+  kSaved,  // stands for LibTorch's tensors, with a byte for each micro-batch
 };
 
 constexpr bool holds_moments(Space space) {
@@ -34,8 +34,8 @@ constexpr bool holds_moments(Space space) {
 constexpr bool holds_optimizer_state(Space space) {
   return space == Space::kRemainders || holds_moments(space);
 }
-constexpr bool holds_reference(Space space) {
-  return space == Space::kReference || space == Space::kReferenceRemainders;
+constexpr bool holds_shadow(Space space) {
+  return space == Space::kShadow || space == Space::kShadowRemainders;
 }
 
 // A range of one allocation: an address that is known before any memory is taken.

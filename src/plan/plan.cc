@@ -1,4 +1,4 @@
-#include "sluice/plan/plan.h"
+#include "src/plan/plan.h"
 
 #include <map>
 #include <string>
@@ -24,7 +24,7 @@ Json shares(const std::map<Choice, int64_t>& bytes) {
 Json describe_role(const Plan& plan, const ModelLayout& model, Tier Placement::* role) {
   std::map<Tier, int64_t> elements;
   for (size_t unit = 0; unit < plan.units.size(); ++unit) {
-    if (model.units[unit].frozen && role != &Placement::weights) continue;
+    if (model.units[unit].frozen() && role != &Placement::weights) continue;
     elements[plan.units[unit].*role] += model.units[unit].elements;
   }
   return shares(elements);
@@ -32,9 +32,9 @@ Json describe_role(const Plan& plan, const ModelLayout& model, Tier Placement::*
 
 Json describe_stash(const Plan& plan, const ModelLayout& model) {
   std::map<StashPolicy, int64_t> bytes;
-  for (size_t block = 0; block < plan.stash.size(); ++block) {
-    for (size_t entry = 0; entry < plan.stash[block].size(); ++entry) {
-      bytes[plan.stash[block][entry]] += model.blocks[block].stash[entry].bytes_per_token;
+  for (size_t block = 0; block < plan.saved.size(); ++block) {
+    for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
+      bytes[plan.saved[block][entry]] += model.blocks[block].saved[entry].bytes_per_token;
     }
   }
   return shares(bytes);

@@ -4,15 +4,15 @@
 #include <vector>
 
 #include "sluice/core/json.h"
-#include "sluice/model/layout.h"
 #include "sluice/offload/pipeline.h"
 #include "sluice/optim/config.h"
 #include "sluice/plan/config.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 
 struct Placement {
-  Tier weights = Tier::kDevice;  // a reference model's too
+  Tier weights = Tier::kDevice;  // the shadow weights too
   Tier gradients = Tier::kDevice;
   Tier optimizer = Tier::kDevice;
 };
@@ -41,7 +41,7 @@ struct Plan {
   BatchSplit split;
   Overlap overlap = Overlap::kForward;
   std::vector<Placement> units;
-  std::vector<std::vector<StashPolicy>> stash;  // by block and entry
+  std::vector<std::vector<StashPolicy>> saved;  // by block and entry
   PipelineShape update_lanes;
   PipelineShape transfer_lanes;  // for all other work that needs a thread: disk, sums, loading
   GenerationPlan generation;

@@ -1,14 +1,14 @@
-#include "sluice/plan/planner.h"
+#include "src/plan/planner.h"
 
 #include <optional>
 #include <utility>
 
 #include "sluice/core/error.h"
-#include "sluice/plan/candidates.h"
-#include "sluice/plan/memory.h"
-#include "sluice/plan/refusal.h"
-#include "sluice/plan/stash_policy.h"
-#include "sluice/plan/step_time.h"
+#include "src/plan/activation_policy.h"
+#include "src/plan/candidates.h"
+#include "src/plan/memory.h"
+#include "src/plan/refusal.h"
+#include "src/plan/step_time.h"
 
 namespace sluice {
 namespace {

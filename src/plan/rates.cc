@@ -1,9 +1,9 @@
-#include "sluice/plan/rates.h"
+#include "src/plan/rates.h"
 
+#include "core/fields.h"
+#include "core/host.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 #include "sluice/core/file.h"
-#include "sluice/core/host.h"
 #include "sluice/core/log.h"
 
 namespace sluice {

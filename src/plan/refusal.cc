@@ -1,13 +1,13 @@
-#include "sluice/plan/refusal.h"
+#include "src/plan/refusal.h"
 
 #include <algorithm>
 #include <limits>
 #include <string>
 #include <vector>
 
-#include "sluice/plan/candidates.h"
-#include "sluice/plan/memory.h"
-#include "sluice/plan/search.h"
+#include "src/plan/candidates.h"
+#include "src/plan/memory.h"
+#include "src/plan/search.h"
 
 namespace sluice {
 namespace {

@@ -1,12 +1,12 @@
-#include "sluice/plan/schedule.h"
+#include "src/plan/schedule.h"
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "sluice/plan/lanes.h"
-#include "sluice/plan/memory.h"
-#include "sluice/plan/workspace.h"
+#include "src/plan/lanes.h"
+#include "src/plan/memory.h"
+#include "src/plan/workspace.h"
 
 namespace sluice {
 namespace {
@@ -14,8 +14,11 @@ namespace {
 using Holds = Lease::Holds;
 
 Operation update_of(const ModelLayout& model, const Plan& plan, int unit, const Place& gradient) {
-  Operation update{
-      Action::kUpdate, Queue::kUpdateLanes, {gradient, squares_place(Tier::kHost, unit)}, {}, unit};
+  Operation update{Action::kUpdate,
+                   Queue::kUpdateLanes,
+                   {gradient, squared_norm_place(Tier::kHost, unit)},
+                   {},
+                   unit};
   for (const Space space : kUpdatedSpaces) {
     update.writes.push_back(shard_place(model, plan, space, unit));
   }
@@ -27,7 +30,7 @@ struct SweepKind {
   bool training = true;
   bool first = true;
   bool last = true;
-  bool reference = false;
+  bool shadow = false;
 };
 
 class SweepBuilder {
@@ -44,8 +47,8 @@ class SweepBuilder {
 
   Schedule build() && {
     if (kind_.training && kind_.last) {
-      const Place cells = squares_place(Tier::kDevice, 0).slice(0, std::ssize(model_.units));
-      add({Action::kClear, Queue::kFold, {}, {cells}});
+      const Place cells = squared_norm_place(Tier::kDevice, 0).slice(0, std::ssize(model_.units));
+      add({Action::kClear, Queue::kAccumulate, {}, {cells}});
     }
     prefetch(0);
     gather_from_disk(0);
@@ -69,8 +72,8 @@ class SweepBuilder {
   const BlockLayout& block_at(int stage) const { return model_.blocks[stages_.block(stage)]; }
   Place shard(Space space, int unit) const { return shard_place(model_, plan_, space, unit); }
   Place weights_of(int unit) const {
-    const Place copy = shard(Space::kReference, unit);
-    return kind_.reference && copy.elements > 0 ? copy : shard(Space::kWeights, unit);
+    const Place copy = shard(Space::kShadow, unit);
+    return kind_.shadow && copy.elements > 0 ? copy : shard(Space::kWeights, unit);
   }
   Place own_slice(const Place& whole) const {
     return whole.slice(rank_ * (whole.elements / plan_.ranks), whole.elements / plan_.ranks);
@@ -132,7 +135,7 @@ class SweepBuilder {
         const Lease* lease = workspace_.find(Holds::kWeights, unit, stage);
         weights.push_back(lease != nullptr ? lease->place : weights_of(unit));
       }
-      if (!differentiates || model_.units[unit].frozen) continue;
+      if (!differentiates || model_.units[unit].frozen()) continue;
       const Lease* lease = workspace_.find(Holds::kGradient, unit, stage);
       gradients.push_back(lease->place);
       if (lease->first_use == stage && !continues_sum())
@@ -143,12 +146,12 @@ class SweepBuilder {
       const Visit visit{stage, micro_batch};
       swap_in_ahead_of(visit);
       if (stage > stages_.head() && has(visit, StashPolicy::kRecompute)) {
-        add_at(visit, {Action::kRecompute, Queue::kCompute, weights, {stash(visit)}});
+        add_at(visit, {Action::kRecompute, Queue::kCompute, weights, {saved(visit)}});
       }
       const Action elsewhere = stage < stages_.head() ? Action::kForward : Action::kBackward;
       Operation run{stage == stages_.head() ? Action::kLoss : elsewhere, Queue::kCompute, weights,
                     gradients};
-      run.writes.push_back(stash(visit));
+      run.writes.push_back(saved(visit));
       add_at(visit, std::move(run));
       swap_out_after(visit);
     }
@@ -156,13 +159,13 @@ class SweepBuilder {
 
   // Activations. A swap runs beside the neighbouring visit, so at most one extra is on the device.
 
-  Place stash(Visit visit) const {
-    return {Space::kStash, stages_.block(visit.stage), visit.micro_batch, 1};
+  Place saved(Visit visit) const {
+    return {Space::kSaved, stages_.block(visit.stage), visit.micro_batch, 1};
   }
 
   bool has(Visit visit, StashPolicy policy) const {
     return kind_.training &&
-           std::ranges::count(plan_.stash[stages_.block(visit.stage)], policy) > 0;
+           std::ranges::count(plan_.saved[stages_.block(visit.stage)], policy) > 0;
   }
 
   bool swaps(Visit visit) const {
@@ -184,13 +187,13 @@ class SweepBuilder {
       const Queue stream = out ? Queue::kToHost : Queue::kToDevice;
       add_at(visit, {action,
                      policy == StashPolicy::kHost ? stream : Queue::kTransferLanes,
-                     {out ? stash(visit) : slot},
-                     {out ? slot : stash(visit)}});
+                     {out ? saved(visit) : slot},
+                     {out ? slot : saved(visit)}});
     }
   }
 
   void swap_out_after(Visit visit) {
-    if (leaving_) add_at(*leaving_, {Action::kDrop, Queue::kCompute, {}, {stash(*leaving_)}});
+    if (leaving_) add_at(*leaving_, {Action::kDrop, Queue::kCompute, {}, {saved(*leaving_)}});
     leaving_.reset();
     if (visit.stage < stages_.head() && swaps(visit)) {
       add_swaps(visit, Action::kSwapOut);
@@ -200,7 +203,7 @@ class SweepBuilder {
 
   void swap_in_ahead_of(Visit visit) {
     const auto swap_in = [&](Visit due) {
-      add_at(due, {Action::kReserve, Queue::kCompute, {}, {stash(due)}});
+      add_at(due, {Action::kReserve, Queue::kCompute, {}, {saved(due)}});
       add_swaps(due, Action::kSwapIn);
     };
     const auto needs_swap = [&](Visit due) {
@@ -260,21 +263,25 @@ class SweepBuilder {
 
   // The last sweep also takes the squares, on whichever side the sum is finished.
   void fold(const Place& part, const Place& sum, Tier side) {
-    const Queue queue = side == Tier::kDevice ? Queue::kFold : Queue::kTransferLanes;
-    Operation operation{Action::kFold, queue, {part}, {sum}, part.unit};
+    const Queue queue = side == Tier::kDevice ? Queue::kAccumulate : Queue::kTransferLanes;
+    Operation operation{Action::kAccumulate, queue, {part}, {sum}, part.unit};
     operation.add = adds_to_earlier();
-    if (kind_.last) operation.writes.push_back(squares_place(side, part.unit));
+    if (kind_.last) operation.writes.push_back(squared_norm_place(side, part.unit));
     add(std::move(operation));
   }
 
   void store_squares(int unit) {
     if (!kind_.last) return;
-    const Place cell = squares_place(Tier::kDevice, unit);
-    add({Action::kStore, Queue::kFold, {cell}, {squares_place(Tier::kHost, unit)}, unit});
+    const Place cell = squared_norm_place(Tier::kDevice, unit);
+    add({Action::kStore,
+         Queue::kAccumulate,
+         {cell},
+         {squared_norm_place(Tier::kHost, unit)},
+         unit});
   }
 
   void release(const Place& place) {
-    add({Action::kRelease, Queue::kFold, {}, {place}, place.unit});
+    add({Action::kRelease, Queue::kAccumulate, {}, {place}, place.unit});
   }
 
   const ModelLayout& model_;
@@ -304,7 +311,7 @@ Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
     return SweepBuilder(model, plan, workspace, rank, kind).build();
   };
   evaluation = build({.training = false});
-  reference = build({.training = false, .reference = true});
+  shadow = build({.training = false, .shadow = true});
   last_ = build({.first = sweeps_ == 1});
   if (sweeps_ > 1) first_ = build({.last = false});
   if (sweeps_ > 2) middle_ = build({.first = false, .last = false});
@@ -316,7 +323,7 @@ Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
       finish.push_back(
           update_of(model, plan, unit, shard_place(model, plan, Space::kGradients, unit)));
     }
-    all_squares.reads.push_back(squares_place(Tier::kHost, unit));
+    all_squares.reads.push_back(squared_norm_place(Tier::kHost, unit));
     all_weights.reads.push_back(shard_place(model, plan, Space::kWeights, unit));
   }
   finish.push_back(all_squares);

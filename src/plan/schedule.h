@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/plan/place.h"
-#include "sluice/plan/plan.h"
+#include "src/plan/place.h"
+#include "src/plan/plan.h"
 
 namespace sluice {
 
@@ -21,7 +21,7 @@ enum class Queue : uint8_t {
   kToDevice,
   kToHost,
   kCollective,
-  kFold,
+  kAccumulate,
   kUpdateLanes,  // these two are pipelines, which do not finish their work in order
   kTransferLanes,
 };
@@ -44,7 +44,7 @@ enum class Action : uint8_t {
   kReserve,        // makes them again, empty
   kSwapIn,         // fills them from reads[0]
   kReduceScatter,  // writes[0] from every rank's reads[0]
-  kFold,           // reads[0] into writes[0], and the result's squares into writes[1], if given
+  kAccumulate,     // reads[0] into writes[0], and the result's squares into writes[1], if given
   kStore,          // reads[0], a gradient or its squares, to writes[0]
   kUpdate,         // from a gradient and its squares: writes the weights and all optimizer state
   kRelease,        // ends the lease of writes[0]; in test mode, fills it with NaN
@@ -64,7 +64,7 @@ struct Operation {
   int unit = -1;
   int block = -1;
   int micro_batch = -1;                  // within the sweep
-  bool add = false;                      // kFold: to what earlier sweeps left
+  bool add = false;                      // kAccumulate: to what earlier sweeps left
   Job::Sites sites = Job::Sites::kHost;  // kUpdate
 
   std::string label(const ModelLayout& model) const;  // "gather layer 3"
@@ -83,7 +83,7 @@ class Schedules {
   Schedule finish;      // queues the updates that wait for the norm, and awaits its parts
   Schedule drain;       // awaits every update
   Schedule evaluation;  // one sweep, forward only
-  Schedule reference;   // likewise, with the reference's weights where it has its own
+  Schedule shadow;      // likewise, with the shadow weights of the units that have them
 
  private:
   int sweeps_;

@@ -1,9 +1,9 @@
-#include "sluice/plan/step_time.h"
+#include "src/plan/step_time.h"
 
 #include <algorithm>
 #include <array>
 
-#include "sluice/plan/lanes.h"
+#include "src/plan/lanes.h"
 
 namespace sluice {
 namespace {
@@ -68,8 +68,8 @@ class Estimate {
 
   // Compute waits for these, so they count as its own time.
   void add_team_exchanges(double bytes) {
-    const bool within_node = model_.team <= machine_.ranks_per_node;
-    const double seconds = bytes * (model_.team - 1) / model_.team /
+    const bool within_node = model_.sequence_parallel <= machine_.ranks_per_node;
+    const double seconds = bytes * (model_.sequence_parallel - 1) / model_.sequence_parallel /
                            (within_node ? rates_.node_collective_bytes : rates_.network_bytes);
     forward.compute += seconds;
     backward.compute += 2 * seconds;
@@ -90,13 +90,13 @@ class Estimate {
                                             rates_);
     backward.compute += tokens * seconds_of(block.repeated, rates_);
     add_team_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
-    for (size_t entry = 0; entry < block.stash.size(); ++entry) {
-      const StashPolicy policy = plan_.stash[index][entry];
+    for (size_t entry = 0; entry < block.saved.size(); ++entry) {
+      const StashPolicy policy = plan_.saved[index][entry];
       if (policy == StashPolicy::kRecompute) {
-        backward.compute += tokens * seconds_of(block.stash[entry].cost, rates_);
+        backward.compute += tokens * seconds_of(block.saved[entry].cost, rates_);
       } else if (policy != StashPolicy::kKeep) {
         const Tier tier = policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme;
-        const double bytes = tokens * static_cast<double>(block.stash[entry].bytes_per_token);
+        const double bytes = tokens * static_cast<double>(block.saved[entry].bytes_per_token);
         send(forward, tier, bytes);
         bring(backward, tier, bytes);
       }
@@ -105,14 +105,15 @@ class Estimate {
     for (const int unit : block.units) {
       for (Load* load : {&forward, &backward}) {
         if (load == &backward && !again) continue;
-        bring(*load, plan_.units[unit].weights, shard_bytes(unit, model_.precision));
-        exchange(*load, shard_bytes(unit, model_.precision));
+        bring(*load, plan_.units[unit].weights,
+              shard_bytes(unit, model_.units[unit].format.weights));
+        exchange(*load, shard_bytes(unit, model_.units[unit].format.weights));
       }
     }
   }
 
   void add_unit(int unit) {
-    const double weights = shard_bytes(unit, model_.precision);
+    const double weights = shard_bytes(unit, model_.units[unit].format.weights);
     const double gradient = shard_bytes(unit, plan_.gradient_type(model_));
     const double whole = shard_bytes(unit, DType::kFp32);
     const auto state = static_cast<double>(state_bytes(model_, plan_, unit));

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "sluice/plan/machine.h"
-#include "sluice/plan/plan.h"
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
 
 namespace sluice {
 

@@ -1,10 +1,10 @@
-#include "sluice/plan/workspace.h"
+#include "src/plan/workspace.h"
 
 #include <algorithm>
 #include <functional>
 #include <utility>
 
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 namespace {
@@ -46,10 +46,10 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
       if (leases.size() > others && stage <= leases.back().last_use + 2) {
         leases.back().last_use = stage;
       } else {
-        lease(Holds::kWeights, stage, stage, model.precision, shard * plan.ranks);
+        lease(Holds::kWeights, stage, stage, model.units[unit].format.weights, shard * plan.ranks);
       }
     }
-    if (model.units[unit].frozen) continue;
+    if (model.units[unit].frozen()) continue;
     const int last = uses[unit].differentiated.back();
     lease(Holds::kGradient, uses[unit].differentiated.front(), last, DType::kFp32,
           shard * plan.ranks);

@@ -8,8 +8,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/plan/place.h"
-#include "sluice/plan/plan.h"
+#include "src/plan/place.h"
+#include "src/plan/plan.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/batches.h"
+#include "src/train/batches.h"
 
 #include <algorithm>
 #include <array>
@@ -7,7 +7,8 @@ namespace sluice {
 
 GlobalBatch GlobalBatch::read(const Dataset& dataset, const std::vector<int64_t>& rows,
                               const ModelLayout& model, World& world) {
-  const Share share(std::ssize(rows), world.rank() / model.team, world.size() / model.team);
+  const Share share(std::ssize(rows), world.rank() / model.sequence_parallel,
+                    world.size() / model.sequence_parallel);
   GlobalBatch batch{.mine = {.first_row = share.first}, .rows = std::ssize(rows)};
   std::array<double, 3> counts{};
   auto& [tokens, trained_tokens, flops] = counts;
@@ -18,7 +19,8 @@ GlobalBatch GlobalBatch::read(const Dataset& dataset, const std::vector<int64_t>
         static_cast<double>(std::ssize(row.targets) - std::ranges::count(row.targets, kUntrained));
     for (const int32_t length : row.segment_lengths) flops += model.training_flops(length);
   }
-  if (world.rank() % model.team > 0) counts = {};  // a team's first member speaks for it
+  if (world.rank() % model.sequence_parallel > 0)
+    counts = {};  // a team's first member speaks for it
   world.all_reduce(counts, Reduction::kSum);
   batch.tokens = static_cast<int64_t>(tokens);
   batch.trained_tokens = static_cast<int64_t>(trained_tokens);

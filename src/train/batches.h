@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "sluice/data/dataset.h"
 #include "sluice/dist/world.h"
-#include "sluice/engine/engine.h"
+#include "src/data/dataset.h"
+#include "src/engine/engine.h"
 
 namespace sluice {
 

@@ -1,16 +1,16 @@
-#include "sluice/train/checkpointer.h"
+#include "src/train/checkpointer.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "sluice/checkpoint/shelf.h"
 #include "sluice/core/log.h"
-#include "sluice/train/plan_report.h"
-#include "sluice/train/saving.h"
+#include "src/checkpoint/directory.h"
+#include "src/train/plan_report.h"
+#include "src/train/saving.h"
 
 namespace sluice {
 
-Checkpointer::Checkpointer(Worker& worker, OutputFolder* output, const Method& method,
+Checkpointer::Checkpointer(Worker& worker, OutputFolder* output, const Algorithm& method,
                            DivergenceGuard& guard, std::function<RunRecord()> record)
     : worker_(worker),
       config_(worker.ready.config),
@@ -23,7 +23,7 @@ void Checkpointer::resume(const Checkpoint& checkpoint, const RunRecord& record)
   resumed_from_ = checkpoint.folder();
   const int64_t step = checkpoint.manifest().step;
   const auto is_own = [&] {
-    return is_same_place(*resumed_from_, Shelf(config_.output).path(step));
+    return is_same_place(*resumed_from_, CheckpointDirectory(config_.output).path(step));
   };
   if (!worker_.first_rank_finds(is_own)) return;
   saved_step_ = step;
@@ -44,15 +44,15 @@ std::optional<double> Checkpointer::save(int64_t step, Pacing& pacing) {
   });
   saved_step_ = step;
   resumed_from_.reset();
-  const Shelf shelf(config_.output);
+  const CheckpointDirectory directory(config_.output);
   worker_.on_first_rank([&] {
     // While gradients overflow, the older checkpoints may be the only ones that can be trained.
-    if (!guard_.is_overflowing()) shelf.prune(config_.checkpoint);
+    if (!guard_.is_overflowing()) directory.prune(config_.checkpoint);
     output_->note_saved(step);
   });
 
   const double seconds = seconds_now() - began;
-  log::info("Saved ", shelf.path(step).string(), " in ", format_fixed(seconds, 1), " s");
+  log::info("Saved ", directory.path(step).string(), " in ", format_fixed(seconds, 1), " s");
   pacing.saved(seconds);
   return seconds;
 }
@@ -101,7 +101,7 @@ std::string Checkpointer::way_on() const {
   }
   if (!saved_step_ && !resumed_from_) return "";
   return str(". The last sound checkpoint is ",
-             saved_step_ ? Shelf(config_.output).path(*saved_step_) : *resumed_from_);
+             saved_step_ ? CheckpointDirectory(config_.output).path(*saved_step_) : *resumed_from_);
 }
 
 }  // namespace sluice

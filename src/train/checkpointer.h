@@ -6,9 +6,9 @@
 #include <optional>
 #include <string>
 
-#include "sluice/train/divergence.h"
-#include "sluice/train/output_folder.h"
-#include "sluice/train/pacing.h"
+#include "src/train/divergence.h"
+#include "src/train/output_folder.h"
+#include "src/train/pacing.h"
 
 namespace sluice {
 
@@ -17,8 +17,8 @@ namespace sluice {
 class Checkpointer {
  public:
   // Only the first rank has an `output`. On that rank, `record` is asked for each checkpoint's.
-  Checkpointer(Worker& worker, OutputFolder* output, const Method& method, DivergenceGuard& guard,
-               std::function<RunRecord()> record);
+  Checkpointer(Worker& worker, OutputFolder* output, const Algorithm& method,
+               DivergenceGuard& guard, std::function<RunRecord()> record);
 
   void resume(const Checkpoint& checkpoint, const RunRecord& record);
   void note_update() { has_unsaved_updates_ = true; }
@@ -41,7 +41,7 @@ class Checkpointer {
   Worker& worker_;
   const Config& config_;
   OutputFolder* output_;
-  const Method& method_;
+  const Algorithm& method_;
   DivergenceGuard& guard_;
   std::function<RunRecord()> record_;
 

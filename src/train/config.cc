@@ -1,13 +1,13 @@
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
-#include "sluice/core/duration.h"
+#include "core/duration.h"
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "sluice/deepspeed/read.h"
+#include "src/config/deepspeed/read.h"
 
 namespace sluice {
 namespace {

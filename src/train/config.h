@@ -8,17 +8,17 @@
 #include <string>
 #include <vector>
 
-#include "sluice/checkpoint/config.h"
 #include "sluice/core/json.h"
 #include "sluice/core/stream.h"
-#include "sluice/data/config.h"
-#include "sluice/deepspeed/account.h"
-#include "sluice/model/lora_config.h"
 #include "sluice/optim/config.h"
-#include "sluice/optim/learning_rate.h"
-#include "sluice/plan/request.h"
 #include "sluice/scaler/config.h"
-#include "sluice/train/objective_config.h"
+#include "src/checkpoint/config.h"
+#include "src/checkpoint/lora_config.h"
+#include "src/config/deepspeed/account.h"
+#include "src/data/config.h"
+#include "src/optim/learning_rate.h"
+#include "src/plan/request.h"
+#include "src/train/objective_config.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/data_use.h"
+#include "src/train/data_use.h"
 
 #include <sys/resource.h>
 
@@ -7,10 +7,10 @@
 #include <cmath>
 #include <functional>
 
-#include "sluice/core/host.h"
+#include "core/host.h"
 #include "sluice/core/log.h"
 #include "sluice/core/numeric.h"
-#include "sluice/train/reward.h"
+#include "src/train/reward.h"
 
 namespace sluice {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "sluice/data/corpus.h"
-#include "sluice/train/config.h"
-#include "sluice/train/model_source.h"
+#include "src/data/corpus.h"
+#include "src/train/config.h"
+#include "src/train/model_source.h"
 
 namespace sluice {
 

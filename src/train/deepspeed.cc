@@ -1,11 +1,11 @@
-#include "sluice/train/deepspeed.h"
+#include "src/train/deepspeed.h"
 
 #include <string>
 #include <vector>
 
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 #include "sluice/core/log.h"
-#include "sluice/plan/planner.h"
+#include "src/plan/planner.h"
 
 namespace sluice {
 namespace {

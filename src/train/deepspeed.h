@@ -1,9 +1,9 @@
 // What a DeepSpeed file still has to do with a run once its settings are in the config.
 #pragma once
 
-#include "sluice/model/layout.h"
-#include "sluice/plan/machine.h"
-#include "sluice/train/config.h"
+#include "src/plan/layout.h"
+#include "src/plan/machine.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

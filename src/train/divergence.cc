@@ -1,10 +1,10 @@
-#include "sluice/train/divergence.h"
+#include "src/train/divergence.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "sluice/core/log.h"
-#include "sluice/train/next_token.h"
+#include "src/train/next_token.h"
 
 namespace sluice {
 namespace {
@@ -33,7 +33,8 @@ void DivergenceGuard::record_in(RunRecord& record) const {
 }
 
 // All ranks decide alike, since they have reduced the same record.
-void DivergenceGuard::after_step(int64_t step, const Method::Outcome& outcome, float loss_scale) {
+void DivergenceGuard::after_step(int64_t step, const Algorithm::Outcome& outcome,
+                                 float loss_scale) {
   if (outcome.batch.trained_tokens == 0) return;
   const StepResult& result = outcome.result;
   has_stepped_ = true;
@@ -85,7 +86,7 @@ void DivergenceGuard::require_sound_ending(int64_t step) {
   }
 }
 
-void DivergenceGuard::require_finite(const Figures& evaluation) {
+void DivergenceGuard::require_finite(const Metrics& evaluation) {
   const bool has_loss = worker_.ready.config.objective.type != ObjectiveType::kGrpo;
   if (has_loss && !std::isfinite(evaluation[0].second)) {
     fail("the loss on data.eval is not finite");

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "sluice/train/method.h"
-#include "sluice/train/resume.h"
+#include "src/train/method.h"
+#include "src/train/resume.h"
 
 namespace sluice {
 
@@ -25,11 +25,11 @@ class DivergenceGuard {
   void record_in(RunRecord& record) const;
 
   // Warns of a skipped step. `loss_scale` is the one that it was taken with.
-  void after_step(int64_t step, const Method::Outcome& outcome, float loss_scale);
+  void after_step(int64_t step, const Algorithm::Outcome& outcome, float loss_scale);
   void require_sound_weights(int64_t step);
   // The same, and that the run has trained at all and ends on a finite loss.
   void require_sound_ending(int64_t step);
-  void require_finite(const Figures& evaluation);
+  void require_finite(const Metrics& evaluation);
 
   bool has_failed() const { return has_failed_; }
   bool has_seen_finite_loss() const { return trial_.has_value(); }

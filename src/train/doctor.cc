@@ -1,4 +1,4 @@
-#include "sluice/train/doctor.h"
+#include "src/train/doctor.h"
 
 #include <sys/resource.h>
 
@@ -10,16 +10,16 @@
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/core/host.h"
+#include "core/host.h"
+#include "dist/cores.h"
+#include "dist/versions.h"
 #include "sluice/core/log.h"
-#include "sluice/dist/cores.h"
-#include "sluice/dist/versions.h"
-#include "sluice/plan/rates.h"
-#include "sluice/probe/disk.h"
-#include "sluice/probe/memory.h"
-#include "sluice/probe/update.h"
-#include "sluice/train/flops.h"
-#include "sluice/train/runtime.h"
+#include "src/plan/probe/disk.h"
+#include "src/plan/probe/memory.h"
+#include "src/plan/probe/update.h"
+#include "src/plan/rates.h"
+#include "src/train/flops.h"
+#include "src/train/runtime.h"
 
 namespace sluice {
 namespace {

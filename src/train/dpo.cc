@@ -1,4 +1,4 @@
-#include "sluice/train/dpo.h"
+#include "src/train/dpo.h"
 
 #include <algorithm>
 #include <array>
@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "sluice/core/log.h"
-#include "sluice/train/reference_table.h"
-#include "sluice/train/row_objective.h"
+#include "src/train/reference_table.h"
+#include "src/train/row_objective.h"
 
 namespace sluice {
 namespace {
@@ -77,13 +77,13 @@ void score_pair(const ObjectiveConfig& config, std::span<const double> reference
   std::ranges::transform(figures, pair.totals, pair.totals.begin(), std::plus<>());
 }
 
-class Dpo final : public Method {
+class Dpo final : public Algorithm {
  public:
   explicit Dpo(Worker& worker)
       : worker_(worker), ready_(worker.ready), config_(ready_.config.objective) {}
 
   // A reference that never moves is asked about every pair now, and needs no memory of its own.
-  void prepare(const Outlook& outlook) override {
+  void prepare(const ResumeContext& outlook) override {
     if (config_.mixup_alpha > 0) return;
     worker_.identify_base();
     const std::vector<Gap> gaps = open_tables(outlook.batches);
@@ -96,16 +96,16 @@ class Dpo final : public Method {
     if (has_moved) worker_.load(outlook.checkpoint, Worker::Parts::kWeights);
   }
 
-  Outcome step(const Turn& turn) override {
+  Outcome step(const StepInput& turn) override {
     const std::vector<int64_t> rows = ready_.sampler->batch(turn.batch);
     GlobalBatch batch = read(*ready_.corpus.train, rows);
     const StepResult result = objective(train_ ? train_->at(rows) : ask_reference(batch))
                                   .train(worker_, batch, {turn.lr, turn.dropout});
-    Figures figures = means(result.totals, batch.rows);
+    Metrics figures = means(result.totals, batch.rows);
     return {std::move(batch), result, std::move(figures)};
   }
 
-  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
+  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
     std::vector<double> totals(kPairFigures.size());
     const auto add = [&](const std::vector<int64_t>& rows) {
       const GlobalBatch batch = read(*ready_.corpus.eval, rows);
@@ -125,8 +125,8 @@ class Dpo final : public Method {
     std::vector<int64_t> rows;
   };
 
-  static Figures means(const std::vector<double>& totals, int64_t pairs) {
-    Figures figures;
+  static Metrics means(const std::vector<double>& totals, int64_t pairs) {
+    Metrics figures;
     for (size_t i = 0; i < totals.size(); ++i) {
       figures.emplace_back(kPairFigures.at(i), totals[i] / static_cast<double>(pairs));
     }
@@ -169,7 +169,7 @@ class Dpo final : public Method {
     return gaps;
   }
 
-  void fill(const std::vector<Gap>& gaps, const Outlook& outlook) {
+  void fill(const std::vector<Gap>& gaps, const ResumeContext& outlook) {
     constexpr double kSecondsBetweenSaves = 60;
     double saved = seconds_now();
     for (size_t done = 0; done < gaps.size();) {
@@ -197,6 +197,6 @@ class Dpo final : public Method {
 
 }  // namespace
 
-std::unique_ptr<Method> make_dpo(Worker& worker) { return std::make_unique<Dpo>(worker); }
+std::unique_ptr<Algorithm> make_dpo(Worker& worker) { return std::make_unique<Dpo>(worker); }
 
 }  // namespace sluice

@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "sluice/train/method.h"
+#include "src/train/method.h"
 
 namespace sluice {
 
 // Direct preference optimization. A row is a pair, with the chosen segment first, and the loss is
 // the mean over a batch's pairs. docs/objectives.md has the formulas.
-std::unique_ptr<Method> make_dpo(Worker& worker);
+std::unique_ptr<Algorithm> make_dpo(Worker& worker);
 
 }  // namespace sluice

@@ -1,17 +1,17 @@
-#include "sluice/train/export_command.h"
+#include "src/train/export_command.h"
 
 #include <memory>
 #include <vector>
 
-#include "sluice/checkpoint/model_writer.h"
-#include "sluice/checkpoint/shelf.h"
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 #include "sluice/core/log.h"
-#include "sluice/data/chat_template.h"
-#include "sluice/data/tokenizer_files.h"
-#include "sluice/model/model.h"
-#include "sluice/train/fingerprint.h"
-#include "sluice/train/model_source.h"
+#include "src/checkpoint/directory.h"
+#include "src/checkpoint/model_writer.h"
+#include "src/data/chat_template.h"
+#include "src/data/tokenizer_files.h"
+#include "src/model/model.h"
+#include "src/train/fingerprint.h"
+#include "src/train/model_source.h"
 
 namespace sluice {
 namespace {
@@ -80,8 +80,8 @@ void export_checkpoint(const fs::path& path, const fs::path& folder, const Expor
   const DType dtype =
       options.dtype.value_or(codec::choice<DType>().read(precision).value_or(DType::kFp32));
   const std::optional<AdapterConfig> adapter = AdapterConfig::find(checkpoint.folder());
-  const bool merge =
-      adapter && (options.merge_lora || (adapter->pedigree && !adapter->pedigree->peft_loads));
+  const bool merge = adapter && (options.merge_lora ||
+                                 (adapter->base_identity && !adapter->base_identity->peft_loads));
   if (options.base && !merge) {
     throw InputError("--base is only for merging a LoRA checkpoint, with --merge-lora");
   }

@@ -1,13 +1,13 @@
 // These checksums are part of the checkpoint format: the same content must always give the same
 // one.
-#include "sluice/train/fingerprint.h"
+#include "src/train/fingerprint.h"
 
 #include <algorithm>
 #include <array>
 #include <string_view>
 
-#include "sluice/core/fields.h"
-#include "sluice/train/batches.h"
+#include "core/fields.h"
+#include "src/train/batches.h"
 
 namespace sluice {
 namespace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "sluice/core/json.h"
-#include "sluice/train/preparation.h"
+#include "src/train/preparation.h"
 
 namespace sluice {
 

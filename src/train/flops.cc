@@ -1,4 +1,4 @@
-#include "sluice/train/flops.h"
+#include "src/train/flops.h"
 
 #include <algorithm>
 #include <array>
@@ -10,7 +10,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/generate_command.h"
+#include "src/train/generate_command.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,11 +7,11 @@
 #include <utility>
 
 #include "sluice/core/log.h"
-#include "sluice/data/chat_template.h"
-#include "sluice/data/prompt_file.h"
-#include "sluice/data/tokenizer_files.h"
-#include "sluice/train/generation_config.h"
-#include "sluice/train/generator.h"
+#include "src/data/chat_template.h"
+#include "src/data/prompt_file.h"
+#include "src/data/tokenizer_files.h"
+#include "src/train/generation_config.h"
+#include "src/train/generator.h"
 
 namespace sluice {
 namespace {
@@ -62,13 +62,13 @@ void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   load_model(prompting);
 
   const Generator generator(*worker_, config_.samples.sampling, prompting);
-  const bool has_text = !prompting.spellings.empty();
+  const bool has_text = !prompting.detokenizer.empty();
   const bool streams = !options_.as_json && !options_.prompt_file && prompting.prompts.size() == 1;
   TextStream stream(out);
   const double began = seconds_now();
   const std::vector<Completion> completions =
       generator.complete(prompting.prompts, RandomKey(options_.seed), [&](int32_t token) {
-        if (streams) stream.add(generator.spellings().text({&token, 1}));
+        if (streams) stream.add(generator.detokenizer().text({&token, 1}));
       });
   const double seconds = seconds_now() - began;
   if (world_.rank() > 0) return;
@@ -76,7 +76,7 @@ void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   int64_t tokens = 0;
   for (const auto& [ids, truncated] : completions) {
     tokens += std::ssize(ids);
-    const Json text = has_text ? Json(generator.spellings().text(ids)) : Json();
+    const Json text = has_text ? Json(generator.detokenizer().text(ids)) : Json();
     stream.add(streams ? "\n"
                        : to_text({{"completion", text}, {"ids", ids}, {"truncated", truncated}}) +
                              "\n");

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "sluice/dist/world.h"
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

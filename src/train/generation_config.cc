@@ -1,10 +1,10 @@
-#include "sluice/train/generation_config.h"
+#include "src/train/generation_config.h"
 
 #include <algorithm>
 #include <utility>
 #include <vector>
 
-#include "sluice/model/model_config.h"
+#include "src/formats/model_config.h"
 
 namespace sluice {
 namespace {

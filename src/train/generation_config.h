@@ -2,7 +2,7 @@
 #pragma once
 
 #include "sluice/core/json.h"
-#include "sluice/train/objective_config.h"
+#include "src/train/objective_config.h"
 
 namespace sluice {
 

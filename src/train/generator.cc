@@ -1,15 +1,15 @@
-#include "sluice/train/generator.h"
+#include "src/train/generator.h"
 
 #include <algorithm>
 #include <iterator>
 #include <optional>
 #include <utility>
 
-#include "sluice/engine/objective.h"
-#include "sluice/kernels/tensor.h"
-#include "sluice/model/key_value_cache.h"
-#include "sluice/model/model.h"
-#include "sluice/train/batches.h"
+#include "src/engine/objective.h"
+#include "src/kernels/tensor.h"
+#include "src/model/key_value_cache.h"
+#include "src/model/model.h"
+#include "src/train/batches.h"
 
 namespace sluice {
 namespace {
@@ -103,11 +103,11 @@ class TokenChoice final : public Objective {
 // sequence that ends gives its slot to the next prompt at once.
 class Decoder {
  public:
-  Decoder(Worker& worker, const SamplingConfig& sampling, const Spellings& spellings,
+  Decoder(Worker& worker, const SamplingConfig& sampling, const Detokenizer& detokenizer,
           std::span<const Tokens> prompts, Share share, RandomKey key)
       : worker_(worker),
         sampling_(sampling),
-        spellings_(spellings),
+        detokenizer_(detokenizer),
         prompts_(prompts),
         share_(share),
         key_(key),
@@ -173,10 +173,10 @@ class Decoder {
   // As in transformers, one may begin in the prompt, but it must reach into the last token.
   bool completes_stop_string(std::span<const int32_t> tokens) const {
     return std::ranges::any_of(sampling_.stop_strings, [&](const std::string& stop) {
-      const std::string tail = spellings_.text(tokens.last(std::min(stop.size(), tokens.size())));
+      const std::string tail = detokenizer_.text(tokens.last(std::min(stop.size(), tokens.size())));
       const size_t at = tail.rfind(stop);
       return at != std::string::npos &&
-             at + stop.size() + spellings_.text(tokens.last(1)).size() > tail.size();
+             at + stop.size() + detokenizer_.text(tokens.last(1)).size() > tail.size();
     });
   }
 
@@ -193,7 +193,7 @@ class Decoder {
 
   Worker& worker_;
   const SamplingConfig& sampling_;
-  const Spellings& spellings_;
+  const Detokenizer& detokenizer_;
   std::span<const Tokens> prompts_;
   Share share_;
   RandomKey key_;
@@ -225,7 +225,7 @@ void require_room_to_complete(std::span<const Tokens> prompts, int64_t length,
 }
 
 Generator::Generator(Worker& worker, SamplingConfig sampling, const Prompting& prompting)
-    : worker_(worker), sampling_(std::move(sampling)), spellings_(prompting.spellings) {
+    : worker_(worker), sampling_(std::move(sampling)), detokenizer_(prompting.detokenizer) {
   std::ranges::copy(prompting.end_tokens, std::back_inserter(sampling_.stop_tokens));
 }
 
@@ -233,7 +233,7 @@ std::vector<Completion> Generator::complete(std::span<const Tokens> prompts, Ran
                                             const Listener& listener) const {
   World& world = worker_.ready.world;
   Engine& engine = worker_.engine();
-  Decoder decoder(worker_, sampling_, spellings_, prompts,
+  Decoder decoder(worker_, sampling_, detokenizer_, prompts,
                   {std::ssize(prompts), world.rank(), world.size()}, key);
   const auto run = [&] {
     for (;;) {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/spellings.h"
-#include "sluice/train/worker.h"
+#include "src/data/detokenizer.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 
@@ -35,12 +35,12 @@ class Generator {
   std::vector<Completion> complete(std::span<const Tokens> prompts, RandomKey key,
                                    const Listener& listener = {}) const;
 
-  const Spellings& spellings() const { return spellings_; }
+  const Detokenizer& detokenizer() const { return detokenizer_; }
 
  private:
   Worker& worker_;
   SamplingConfig sampling_;
-  Spellings spellings_;
+  Detokenizer detokenizer_;
 };
 
 }  // namespace sluice

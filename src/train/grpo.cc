@@ -1,4 +1,4 @@
-#include "sluice/train/grpo.h"
+#include "src/train/grpo.h"
 
 #include <algorithm>
 #include <array>
@@ -10,10 +10,10 @@
 #include <vector>
 
 #include "sluice/core/log.h"
-#include "sluice/data/couples.h"
-#include "sluice/train/reward.h"
-#include "sluice/train/rollout.h"
-#include "sluice/train/row_objective.h"
+#include "src/data/pair_dataset.h"
+#include "src/train/reward.h"
+#include "src/train/rollout.h"
+#include "src/train/row_objective.h"
 
 namespace sluice {
 namespace {
@@ -56,7 +56,7 @@ void require_rewards(const std::vector<double>& rewards, size_t attempts) {
   }
 }
 
-class Grpo final : public Method {
+class Grpo final : public Algorithm {
  public:
   Grpo(Worker& worker, RewardFunction reward)
       : worker_(worker),
@@ -71,7 +71,7 @@ class Grpo final : public Method {
     });
   }
 
-  void prepare(const Outlook& outlook) override {
+  void prepare(const ResumeContext& outlook) override {
     ready_.world.together([&] {
       if (outlook.checkpoint) rollout_ = Rollout::find(outlook.checkpoint->folder());
       // Under checkpoint.allow_changes it may not suit this run any more.
@@ -79,7 +79,7 @@ class Grpo final : public Method {
     });
   }
 
-  Outcome step(const Turn& turn) override {
+  Outcome step(const StepInput& turn) override {
     const int64_t received = worker_.engine().collective_bytes();
     const bool is_new = turn.repeat == 0 || !rollout_;
     if (is_new) {
@@ -102,7 +102,7 @@ class Grpo final : public Method {
             worker_, batch, {turn.lr, turn.dropout});
     result.collective_bytes = worker_.engine().collective_bytes() - received;
 
-    Figures figures = rollout_->figures();
+    Metrics figures = rollout_->figures();
     for (size_t i = 0; i < kTokenFigures.size(); ++i) {
       figures.emplace(i == 0 ? figures.begin() : figures.end(), kTokenFigures.at(i),
                       result.totals[i] / static_cast<double>(batch.trained_tokens));
@@ -112,14 +112,14 @@ class Grpo final : public Method {
   }
 
   // One completion of each prompt, with the same random numbers each time. That has no loss.
-  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
+  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
     std::vector<Rollout::Episode> episodes;
     const auto add = [&](const std::vector<int64_t>& rows) {
       std::ranges::move(play(*ready_.corpus.eval, rows, 1, key_.with("evaluation").with(rows[0])),
                         std::back_inserter(episodes));
     };
     if (!for_each_evaluation_batch(worker_, should_stop, add)) return std::nullopt;
-    Figures figures = describe_episodes(episodes);
+    Metrics figures = describe_episodes(episodes);
     figures.emplace(figures.begin(), "loss", std::numeric_limits<double>::quiet_NaN());
     return figures;
   }
@@ -131,7 +131,7 @@ class Grpo final : public Method {
  private:
   Share share_of(int64_t count) const { return {count, ready_.world.rank(), ready_.world.size()}; }
   std::string text_of(const Tokens& tokens) const {
-    return valid_utf8(generator_.spellings().text(tokens));
+    return valid_utf8(generator_.detokenizer().text(tokens));
   }
 
   void warn_if_stuck() {
@@ -211,7 +211,7 @@ class Grpo final : public Method {
 
 }  // namespace
 
-std::unique_ptr<Method> make_grpo(Worker& worker, const RewardFunction& reward) {
+std::unique_ptr<Algorithm> make_grpo(Worker& worker, const RewardFunction& reward) {
   return std::make_unique<Grpo>(worker, reward);
 }
 

@@ -2,12 +2,12 @@
 
 #include <memory>
 
-#include "sluice/train/method.h"
+#include "src/train/method.h"
 
 namespace sluice {
 
 // Group relative policy optimization. The loss is the mean over all tokens of a rollout's
 // completions. docs/objectives.md has the formulas. `reward` may be null.
-std::unique_ptr<Method> make_grpo(Worker& worker, const RewardFunction& reward);
+std::unique_ptr<Algorithm> make_grpo(Worker& worker, const RewardFunction& reward);
 
 }  // namespace sluice

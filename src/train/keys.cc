@@ -1,10 +1,10 @@
-#include "sluice/train/keys.h"
+#include "src/train/keys.h"
 
 #include <vector>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 namespace sluice {
 namespace {

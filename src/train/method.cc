@@ -1,12 +1,12 @@
-#include "sluice/train/method.h"
+#include "src/train/method.h"
 
-#include "sluice/train/dpo.h"
-#include "sluice/train/grpo.h"
-#include "sluice/train/next_token.h"
+#include "src/train/dpo.h"
+#include "src/train/grpo.h"
+#include "src/train/next_token.h"
 
 namespace sluice {
 
-std::unique_ptr<Method> Method::make(Worker& worker, const RewardFunction& reward) {
+std::unique_ptr<Algorithm> Algorithm::make(Worker& worker, const RewardFunction& reward) {
   const ObjectiveType type = worker.ready.config.objective.type;
   if (type == ObjectiveType::kGrpo) return make_grpo(worker, reward);
   return type == ObjectiveType::kDpo ? make_dpo(worker) : make_next_token(worker);

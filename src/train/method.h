@@ -6,10 +6,10 @@
 #include <memory>
 #include <optional>
 
-#include "sluice/train/batches.h"
-#include "sluice/train/metrics.h"
 #include "sluice/train/reward_function.h"
-#include "sluice/train/worker.h"
+#include "src/train/batches.h"
+#include "src/train/metrics.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 
@@ -18,16 +18,16 @@ using StopCheck = std::function<bool()>;
 
 // What an objective.type does with the data: how a batch becomes a step, and what is said of it.
 // All but save_to() is collective.
-class Method {
+class Algorithm {
  public:
   // What lies ahead, once the state is loaded.
-  struct Outlook {
+  struct ResumeContext {
     std::shared_ptr<const Checkpoint> checkpoint;  // that it came from, if any
     int64_t batches = 0;                           // all that will be trained on lie below this
     bool may_write = false;                        // to the output
     StopCheck should_stop;
   };
-  struct Turn {
+  struct StepInput {
     int64_t batch = 0;   // as the Sampler counts
     int64_t repeat = 0;  // steps taken on it so far
     double lr = 0;
@@ -36,18 +36,18 @@ class Method {
   struct Outcome {
     GlobalBatch batch;
     StepResult result;
-    Figures figures;
+    Metrics figures;
   };
 
   // Bad input is refused here. `reward`, if given, stands in for objective.reward.
-  static std::unique_ptr<Method> make(Worker& worker, const RewardFunction& reward);
-  virtual ~Method() = default;
+  static std::unique_ptr<Algorithm> make(Worker& worker, const RewardFunction& reward);
+  virtual ~Algorithm() = default;
 
   // It may take long. If it is told to stop, no step may follow.
-  virtual void prepare(const Outlook& /*outlook*/) {}
-  virtual Outcome step(const Turn& turn) = 0;
+  virtual void prepare(const ResumeContext& /*outlook*/) {}
+  virtual Outcome step(const StepInput& turn) = 0;
   // On data.eval. Nothing, if it is told to stop.
-  virtual std::optional<Figures> evaluate(const StopCheck& should_stop) = 0;
+  virtual std::optional<Metrics> evaluate(const StopCheck& should_stop) = 0;
   // On the first rank: adds to a checkpoint what the next step needs of this one's batch.
   virtual void save_to(const std::filesystem::path& /*folder*/) const {}
 };

@@ -1,4 +1,4 @@
-#include "sluice/train/metrics.h"
+#include "src/train/metrics.h"
 
 #include <algorithm>
 #include <cmath>
@@ -14,14 +14,14 @@ namespace {
 
 std::string right(int width, const std::string& text) { return str(std::setw(width), text); }
 
-Json event_of(const char* kind, int64_t step, const Figures& figures) {
+Json event_of(const char* kind, int64_t step, const Metrics& figures) {
   Json event{{"event", kind}, {"step", step}};
   for (const auto& [name, value] : figures) event[name] = value;
   return event;
 }
 
 // The terminal has room for a few.
-std::string headline(const Figures& figures) {
+std::string headline(const Metrics& figures) {
   std::string text;
   for (const auto& [name, value] : figures) {
     if (name == "margin" || name == "accuracy" || name == "reward" || name == "length" ||
@@ -34,7 +34,7 @@ std::string headline(const Figures& figures) {
 
 }  // namespace
 
-std::string describe_figures(const Figures& figures, int decimals) {
+std::string describe_figures(const Metrics& figures, int decimals) {
   std::vector<std::string> parts;
   for (const auto& [name, value] : figures) {
     if (figures.size() == 1 || !std::isnan(value))
@@ -109,7 +109,7 @@ void MetricsLog::step(const StepMetrics& metrics) {
       " left", metrics.skipped ? "  skipped" : "");
 }
 
-void MetricsLog::evaluation(int64_t step, const Figures& figures) {
+void MetricsLog::evaluation(int64_t step, const Metrics& figures) {
   append(event_of("eval", step, figures));
   log::info("eval at step ", step, ": ", describe_figures(figures, 4));
 }

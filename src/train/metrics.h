@@ -9,20 +9,20 @@
 #include <vector>
 
 #include "sluice/core/file.h"
-#include "sluice/engine/timeline.h"
-#include "sluice/report/tensorboard.h"
+#include "src/engine/timeline.h"
+#include "src/train/report/tensorboard.h"
 
 namespace sluice {
 
 // What an objective says of a step or an evaluation. The first is the loss.
-using Figures = std::vector<std::pair<std::string, double>>;
+using Metrics = std::vector<std::pair<std::string, double>>;
 
 // "loss 0.6931, margin 0.0000", with the perplexity if the loss is all there is.
-std::string describe_figures(const Figures& figures, int decimals);
+std::string describe_figures(const Metrics& figures, int decimals);
 
 struct StepMetrics {
   int64_t step = 0;
-  Figures figures;
+  Metrics figures;
   double grad_norm = 0;
   double lr = 0;
   double loss_scale = 1;
@@ -48,7 +48,7 @@ class MetricsLog {
   std::optional<double> last_lr() const { return last_lr_; }
 
   void step(const StepMetrics& metrics);
-  void evaluation(int64_t step, const Figures& figures);
+  void evaluation(int64_t step, const Metrics& figures);
   void sample(int64_t step, const std::string& prompt, const std::string& completion);
   void sync() const {
     file_.sync();

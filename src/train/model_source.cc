@@ -1,16 +1,16 @@
-#include "sluice/train/model_source.h"
+#include "src/train/model_source.h"
 
 #include <strings.h>
 
 #include <algorithm>
 #include <utility>
 
-#include "sluice/checkpoint/shelf.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
-#include "sluice/data/corpus.h"
-#include "sluice/data/tokenizer_files.h"
-#include "sluice/formats/weight_files.h"
+#include "src/checkpoint/directory.h"
+#include "src/data/corpus.h"
+#include "src/data/tokenizer_files.h"
+#include "src/formats/weight_files.h"
 
 namespace sluice {
 namespace {
@@ -124,10 +124,10 @@ InitialState ModelSource::open(const ModelLayout& model, int64_t seed, int share
       return InitialState::from_checkpoint(tensors, verified(*weights));
     }
     if (weights) return InitialState::from_folder(tensors, *weights);
-    const auto pedigree =
-        adapters.empty() ? std::nullopt : AdapterConfig::find(adapters[0])->pedigree;
-    return InitialState::random(tensors,
-                                RandomKey(pedigree ? pedigree->seed : seed).with("weights"));
+    const auto base_identity =
+        adapters.empty() ? std::nullopt : AdapterConfig::find(adapters[0])->base_identity;
+    return InitialState::random(
+        tensors, RandomKey(base_identity ? base_identity->seed : seed).with("weights"));
   };
 
   InitialState state = innermost();
@@ -148,8 +148,8 @@ bool ModelSource::is_plain_folder() const {
 void require_base_of(const fs::path& folder, const InitialState& base,
                      const std::function<std::string()>& digest) {
   const std::optional<AdapterConfig> adapter = AdapterConfig::find(folder);
-  if (!adapter || !adapter->pedigree) return;
-  const AdapterConfig::Pedigree& known = *adapter->pedigree;
+  if (!adapter || !adapter->base_identity) return;
+  const AdapterConfig::BaseIdentity& known = *adapter->base_identity;
   if (known.checksum == base.checksum() &&
       (!digest || known.digest.empty() || known.digest == digest())) {
     return;
@@ -201,7 +201,7 @@ ModelOptions options_of(const Architecture& architecture, const Config& config, 
           .deterministic = config.train.deterministic,
           .lora = config.lora,
           .sequences_per_row = config.objective.type == ObjectiveType::kDpo ? 2 : 1,
-          .team = team_size(config.train.sequence_parallel, architecture.heads, ranks),
+          .sequence_parallel = team_size(config.train.sequence_parallel, architecture.heads, ranks),
           .reference = config.objective.reference_copy(config.lora.enabled),
           .state = config.optimizer.state,
           .fp8 = precision == Precision::kFp8};

@@ -8,11 +8,11 @@
 #include <string>
 #include <vector>
 
-#include "sluice/checkpoint/initial_state.h"
-#include "sluice/data/hub.h"
-#include "sluice/model/architecture.h"
-#include "sluice/model/options.h"
-#include "sluice/train/config.h"
+#include "src/checkpoint/initial_state.h"
+#include "src/data/hub.h"
+#include "src/model/architecture.h"
+#include "src/model/options.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

@@ -1,11 +1,11 @@
-#include "sluice/train/next_token.h"
+#include "src/train/next_token.h"
 
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "sluice/engine/objective.h"
-#include "sluice/model/model.h"
+#include "src/engine/objective.h"
+#include "src/model/model.h"
 
 namespace sluice {
 namespace {
@@ -46,11 +46,11 @@ class LmObjective final : public Objective {
   at::Tensor sum_;
 };
 
-class NextToken final : public Method {
+class NextToken final : public Algorithm {
  public:
   explicit NextToken(Worker& worker) : worker_(worker), ready_(worker.ready) {}
 
-  Outcome step(const Turn& turn) override {
+  Outcome step(const StepInput& turn) override {
     GlobalBatch batch = GlobalBatch::read(*ready_.corpus.train, ready_.sampler->batch(turn.batch),
                                           ready_.layout(), ready_.world);
     Engine& engine = worker_.engine();
@@ -61,7 +61,7 @@ class NextToken final : public Method {
     return {std::move(batch), result, {{"loss", loss}}};
   }
 
-  std::optional<Figures> evaluate(const StopCheck& should_stop) override {
+  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
     LmObjective objective(*ready_.model->head);
     int64_t trained_tokens = 0;
     const auto add = [&](const std::vector<int64_t>& rows) {
@@ -72,7 +72,7 @@ class NextToken final : public Method {
     };
     if (!for_each_evaluation_batch(worker_, should_stop, add)) return std::nullopt;
     const double sum = worker_.engine().totals_of(objective)[0];
-    return Figures{{"loss", sum / static_cast<double>(trained_tokens)}};
+    return Metrics{{"loss", sum / static_cast<double>(trained_tokens)}};
   }
 
  private:
@@ -82,7 +82,7 @@ class NextToken final : public Method {
 
 }  // namespace
 
-std::unique_ptr<Method> make_next_token(Worker& worker) {
+std::unique_ptr<Algorithm> make_next_token(Worker& worker) {
   return std::make_unique<NextToken>(worker);
 }
 

@@ -2,13 +2,13 @@
 
 #include <memory>
 
-#include "sluice/train/method.h"
+#include "src/train/method.h"
 
 namespace sluice {
 
 // Cross-entropy of the next token, averaged over the trained tokens of the whole global batch, so
 // that a token weighs the same whichever micro-batch and rank it falls in.
-std::unique_ptr<Method> make_next_token(Worker& worker);
+std::unique_ptr<Algorithm> make_next_token(Worker& worker);
 
 // That loss on any rows, summed over the ranks and not divided. Collective.
 double summed_next_token_loss(Worker& worker, const RankBatch& batch);

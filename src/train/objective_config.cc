@@ -1,12 +1,12 @@
-#include "sluice/train/objective_config.h"
+#include "src/train/objective_config.h"
 
 #include <algorithm>
 #include <set>
 #include <string_view>
 
-#include "sluice/core/duration.h"
+#include "core/duration.h"
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 
 namespace sluice {
 namespace {
@@ -141,10 +141,10 @@ double ObjectiveConfig::beta() const {
   return given_beta.value_or(type == ObjectiveType::kDpo ? 0.1 : 0.04);
 }
 
-ReferenceCopy ObjectiveConfig::reference_copy(bool lora) const {
-  if (mixup_alpha > 0) return ReferenceCopy::kMixed;
+ShadowWeights ObjectiveConfig::reference_copy(bool lora) const {
+  if (mixup_alpha > 0) return ShadowWeights::kMixed;
   const bool needed = type == ObjectiveType::kGrpo && has_reference() && !lora;
-  return needed ? ReferenceCopy::kFixed : ReferenceCopy::kNone;
+  return needed ? ShadowWeights::kFixed : ShadowWeights::kNone;
 }
 
 RecordUse ObjectiveConfig::record_use() const {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "sluice/data/config.h"
-#include "sluice/model/layout.h"
+#include "src/data/config.h"
+#include "src/plan/layout.h"
 
 namespace sluice {
 
@@ -74,7 +74,7 @@ struct ObjectiveConfig {
   double beta() const;
   bool has_reference() const { return beta() > 0; }
   // What the engine must hold of it.
-  ReferenceCopy reference_copy(bool lora) const;
+  ShadowWeights reference_copy(bool lora) const;
   RecordUse record_use() const;
 };
 

@@ -1,4 +1,4 @@
-#include "sluice/train/output_folder.h"
+#include "src/train/output_folder.h"
 
 #include <unistd.h>
 
@@ -6,14 +6,14 @@
 #include <set>
 #include <vector>
 
-#include "sluice/checkpoint/shelf.h"
-#include "sluice/checkpoint/staged_folder.h"
+#include "core/file_lock.h"
+#include "core/host.h"
 #include "sluice/core/error.h"
-#include "sluice/core/file_lock.h"
-#include "sluice/core/host.h"
 #include "sluice/core/log.h"
 #include "sluice/core/numeric.h"
-#include "sluice/train/saving.h"
+#include "src/checkpoint/directory.h"
+#include "src/checkpoint/staged_folder.h"
+#include "src/train/saving.h"
 
 namespace sluice {
 namespace {
@@ -133,7 +133,7 @@ std::optional<std::string> OutputFolder::last_setting(const Config& config,
 
 void OutputFolder::clear_leftovers() const {
   if (!lock_) return;
-  Shelf(path_).clear_partials();
+  CheckpointDirectory(path_).clear_partials();
   clear_export_leftovers(model());
 }
 

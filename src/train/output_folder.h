@@ -9,7 +9,7 @@
 
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/pacing.h"
+#include "src/train/pacing.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 #include <ctime>
 #include <utility>
 
-#include "sluice/core/host.h"
+#include "core/host.h"
 
 namespace sluice {
 namespace {

@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-#include "sluice/dist/stop_signals.h"
+#include "dist/stop_signals.h"
 #include "sluice/dist/world.h"
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/plan_report.h"
+#include "src/train/plan_report.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,16 +7,16 @@
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/checkpoint/shelf.h"
-#include "sluice/checkpoint/writer.h"
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
-#include "sluice/model/model.h"
-#include "sluice/plan/memory_table.h"
-#include "sluice/plan/planner.h"
-#include "sluice/plan/step_time.h"
-#include "sluice/probe/survey.h"
-#include "sluice/train/deepspeed.h"
+#include "src/checkpoint/directory.h"
+#include "src/checkpoint/writer.h"
+#include "src/model/model.h"
+#include "src/plan/memory_table.h"
+#include "src/plan/planner.h"
+#include "src/plan/probe/machine.h"
+#include "src/plan/step_time.h"
+#include "src/train/deepspeed.h"
 
 namespace sluice {
 namespace {
@@ -90,7 +90,8 @@ int64_t count_new_checkpoints(const Config& config, int64_t steps_done, int64_t 
   if (saving.keep_every && saving.every && saving.every->steps > 0) {
     lasting = multiples(std::lcm(*saving.keep_every, saving.every->steps));
   }
-  const int64_t there = std::min(std::ssize(Shelf(config.output).steps()), saving.keep);
+  const int64_t there =
+      std::min(std::ssize(CheckpointDirectory(config.output).steps()), saving.keep);
   return std::min(saves, saving.keep + 1 - there + lasting);
 }
 
@@ -99,12 +100,12 @@ int64_t count_new_checkpoints(const Config& config, int64_t steps_done, int64_t 
 std::string describe_model(const Architecture& architecture, const ModelLayout& model) {
   const int64_t all = model.count_parameters();
   const int64_t trained = model.count_trained_parameters();
-  return str(
-      "Model: ", architecture.model_type, ", ", architecture.layers.size(), " layers, ",
-      format_count(all), " parameters",
-      trained < all ? str(" (", format_count(trained), " of them trained)") : "", ", ",
-      model.precision_name(),
-      model.state != StateFormat::kFp32 ? str(" with ", name_of(model.state), " state") : "");
+  const StateFormat state = *model.units[model.trained_units().at(0)].format.state;
+  return str("Model: ", architecture.model_type, ", ", architecture.layers.size(), " layers, ",
+             format_count(all), " parameters",
+             trained < all ? str(" (", format_count(trained), " of them trained)") : "", ", ",
+             model.precision_name(),
+             state != StateFormat::kFp32 ? str(" with ", name_of(state), " state") : "");
 }
 
 std::string describe_plan(const ModelLayout& model, const Plan& plan, const Machine& machine) {
@@ -157,7 +158,8 @@ void require_disk_space(const Config& config, const ModelSource& source, const M
 bool has_room_for_another_checkpoint(const Config& config, const ModelSource& source,
                                      const ModelLayout& model, int ranks) {
   // Unless it displaces an old one, it is still there when the next is written.
-  const bool displaces = std::ssize(Shelf(config.output).steps()) >= config.checkpoint.keep;
+  const bool displaces =
+      std::ssize(CheckpointDirectory(config.output).steps()) >= config.checkpoint.keep;
   return free_disk_bytes(config.output) >= ((displaces ? 1 : 2) * checkpoint_bytes(model, ranks)) +
                                                export_bytes_on_outputs_disk(config, source, model);
 }
@@ -172,8 +174,9 @@ std::string report_plan(Config config, const PlanQuery& query) {
   const Architecture architecture = architecture_of(source, config);
   const ModelLayout model =
       Model(architecture, options_of(architecture, config, device, query.ranks)).layout;
-  const Machine machine = imagine(
-      {device, query.ranks, query.nodes, query.threads_per_node, model.team}, config.memory);
+  const Machine machine = assume_machine(
+      {device, query.ranks, query.nodes, query.threads_per_node, model.sequence_parallel},
+      config.memory);
   relax_deepspeed(config, model, machine);
   const std::vector<std::string> assumptions = list_assumptions(config, model, machine);
   if (!query.as_json) std::ranges::for_each(assumptions, log::warning<std::string>);

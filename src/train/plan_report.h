@@ -3,10 +3,10 @@
 
 #include <string>
 
-#include "sluice/model/architecture.h"
-#include "sluice/plan/machine.h"
-#include "sluice/train/config.h"
-#include "sluice/train/model_source.h"
+#include "src/model/architecture.h"
+#include "src/plan/machine.h"
+#include "src/train/config.h"
+#include "src/train/model_source.h"
 
 namespace sluice {
 

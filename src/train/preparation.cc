@@ -1,4 +1,4 @@
-#include "sluice/train/preparation.h"
+#include "src/train/preparation.h"
 
 #include <algorithm>
 #include <ctime>
@@ -7,18 +7,18 @@
 #include <numeric>
 #include <set>
 
-#include "sluice/checkpoint/shelf.h"
 #include "sluice/core/log.h"
-#include "sluice/data/chat_template.h"
-#include "sluice/data/tokenizer_files.h"
-#include "sluice/kernels/fp8.h"
-#include "sluice/kernels/tensor.h"
-#include "sluice/model/model.h"
-#include "sluice/plan/planner.h"
-#include "sluice/probe/survey.h"
-#include "sluice/train/data_use.h"
-#include "sluice/train/deepspeed.h"
-#include "sluice/train/plan_report.h"
+#include "src/checkpoint/directory.h"
+#include "src/data/chat_template.h"
+#include "src/data/tokenizer_files.h"
+#include "src/kernels/fp8.h"
+#include "src/kernels/tensor.h"
+#include "src/model/model.h"
+#include "src/plan/planner.h"
+#include "src/plan/probe/machine.h"
+#include "src/train/data_use.h"
+#include "src/train/deepspeed.h"
+#include "src/train/plan_report.h"
 
 namespace sluice {
 namespace {
@@ -78,7 +78,7 @@ void Preparation::make_model() {
   adapter = {.base = source.name,
              .lora = config.lora,
              .transposed = architecture.family == Family::kGpt2,
-             .pedigree = {{weights->checksum(), config.train.seed, source.is_plain_folder()}}};
+             .base_identity = {{weights->checksum(), config.train.seed, source.is_plain_folder()}}};
   adapter->lora.targets = model->lora_targets;
   TensorMap::of_trained(layout()).for_each([&](const NamedTensor& tensor) {
     if (!tensor.name.ends_with(kAdapterTokenRows)) return;
@@ -96,7 +96,7 @@ void Preparation::identify_base(std::optional<uint64_t> part, const Progress& pr
   });
   const std::vector<uint64_t> parts = world.all_gather(*part);
   base_digest = Checksum::to_hex(std::accumulate(parts.begin(), parts.end(), uint64_t{0}));
-  if (adapter) adapter->pedigree->digest = *base_digest;
+  if (adapter) adapter->base_identity->digest = *base_digest;
 }
 
 Preparation::~Preparation() = default;
@@ -120,7 +120,7 @@ bool Preparation::has_random_data() const {
 }
 
 void Preparation::choose_plan(const std::optional<BatchSplit>& earlier) {
-  machine = survey(world, *device, config.memory, layout().team);
+  machine = probe_machine(world, *device, config.memory, layout().sequence_parallel);
   earlier_split_ = earlier;
   has_plan_ = true;
   make_plan_again();
@@ -147,7 +147,7 @@ void Preparation::make_plan_again() {
 }
 
 void Preparation::plan_for(const PlanRequest& request) {
-  machine = survey(world, *device, config.memory, layout().team);
+  machine = probe_machine(world, *device, config.memory, layout().sequence_parallel);
   world.together([&] { plan = make_plan(layout(), machine, request); });
 }
 
@@ -166,7 +166,7 @@ Prompting Preparation::tokenize(const Json& prompts, bool as_chat) const {
     for (const int64_t id : end_tokens()) found.end_tokens.push_back(narrow<int32_t>(id));
     return to_text(Json::array({found.prompts, found.end_tokens}));
   }));
-  return {ids[0], ids[1], world.broadcast(found.spellings)};
+  return {ids[0], ids[1], world.broadcast(found.detokenizer)};
 }
 
 std::vector<int64_t> Preparation::end_tokens() const {
@@ -253,7 +253,8 @@ void Preparation::open_data() {
   });
   world.together([&] {
     corpus = open_corpus(config.data, context, ticket);
-    require_room_for_batch(config, *corpus.train, world.size() / layout().team, world.local_size());
+    require_room_for_batch(config, *corpus.train, world.size() / layout().sequence_parallel,
+                           world.local_size());
   });
   if (config.lora.enabled && !config.lora.tokens) choose_trained_tokens();
 
@@ -287,7 +288,9 @@ void Preparation::announce(int64_t steps_done) const {
   }
   log::info("Ranks: ", machine.ranks, " on ", device->name(), ", with ", machine.threads,
             " thread(s) each",
-            layout().team > 1 ? str("; teams of ", layout().team, " share each row") : "");
+            layout().sequence_parallel > 1
+                ? str("; teams of ", layout().sequence_parallel, " share each row")
+                : "");
   log::info(describe_plan(layout(), plan, machine));
 
   announce_data(corpus, config, layout().sequence_length);

@@ -6,15 +6,15 @@
 #include <string>
 #include <vector>
 
-#include "sluice/checkpoint/initial_state.h"
-#include "sluice/checkpoint/model_writer.h"
-#include "sluice/data/corpus.h"
-#include "sluice/data/prompting.h"
-#include "sluice/data/sampler.h"
 #include "sluice/dist/world.h"
-#include "sluice/plan/machine.h"
-#include "sluice/plan/plan.h"
-#include "sluice/train/model_source.h"
+#include "src/checkpoint/initial_state.h"
+#include "src/checkpoint/model_writer.h"
+#include "src/data/corpus.h"
+#include "src/data/prompting.h"
+#include "src/data/sampler.h"
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
+#include "src/train/model_source.h"
 
 namespace sluice {
 

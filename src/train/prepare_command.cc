@@ -1,11 +1,11 @@
-#include "sluice/train/prepare_command.h"
+#include "src/train/prepare_command.h"
 
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/log.h"
-#include "sluice/data/preview.h"
-#include "sluice/data/python.h"
-#include "sluice/train/data_use.h"
+#include "src/data/preview.h"
+#include "src/data/python.h"
+#include "src/train/data_use.h"
 
 namespace sluice {
 namespace {

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <ostream>
 
-#include "sluice/train/config.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

@@ -1,12 +1,12 @@
-#include "sluice/train/reference_table.h"
+#include "src/train/reference_table.h"
 
 #include <algorithm>
 #include <cstring>
 #include <string>
 
-#include "sluice/checkpoint/checksum.h"
 #include "sluice/core/log.h"
-#include "sluice/train/fingerprint.h"
+#include "src/checkpoint/checksum.h"
+#include "src/train/fingerprint.h"
 
 namespace sluice {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "sluice/train/preparation.h"
+#include "src/train/preparation.h"
 
 namespace sluice {
 

@@ -1,8 +1,8 @@
-#include "sluice/train/resume.h"
+#include "src/train/resume.h"
 
-#include "sluice/checkpoint/shelf.h"
-#include "sluice/core/fields.h"
-#include "sluice/train/output_folder.h"
+#include "core/fields.h"
+#include "src/checkpoint/directory.h"
+#include "src/train/output_folder.h"
 
 namespace sluice {
 namespace {
@@ -51,16 +51,17 @@ Json hardware_of(const Preparation& ready) {
                 {"global_batch", ready.config.train.global_batch},
                 {"device_budget", memory["device_budget"]},
                 {"host_budget", memory["host_budget"]}};
-  if (ready.layout().team > 1) hardware["sequence_parallel"] = ready.layout().team;
+  if (ready.layout().sequence_parallel > 1)
+    hardware["sequence_parallel"] = ready.layout().sequence_parallel;
   return hardware;
 }
 
 bool is_in_output(const fs::path& folder, const Config& config) {
-  return is_same_place(folder / "..", Shelf(config.output).path(0).parent_path());
+  return is_same_place(folder / "..", CheckpointDirectory(config.output).path(0).parent_path());
 }
 
 std::vector<fs::path> list_resume_points(const Config& config) {
-  std::vector<fs::path> own = Shelf(config.output).paths();
+  std::vector<fs::path> own = CheckpointDirectory(config.output).paths();
   const std::optional<std::string>& from = config.checkpoint.resume.from;
   if (!from) return own;
   const std::optional<std::string> obeyed = OutputFolder::last_setting(config, "checkpoint.resume");
@@ -73,7 +74,7 @@ std::vector<fs::path> list_resume_points(const Config& config) {
 }
 
 void refuse_to_go_back(const Config& config) {
-  const std::vector<fs::path> own = Shelf(config.output).paths();
+  const std::vector<fs::path> own = CheckpointDirectory(config.output).paths();
   throw InputError("checkpoint.resume is \"", config.checkpoint.resume.from.value_or(""),
                    "\", but the run in ", fs::path(config.output), " has ",
                    own.empty() ? "finished" : "got to " + own[0].filename().string(),

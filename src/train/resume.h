@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "sluice/checkpoint/checkpoint.h"
-#include "sluice/engine/resume_point.h"
-#include "sluice/train/preparation.h"
+#include "src/checkpoint/checkpoint.h"
+#include "src/engine/resume_point.h"
+#include "src/train/preparation.h"
 
 namespace sluice {
 

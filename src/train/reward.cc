@@ -1,4 +1,4 @@
-#include "sluice/train/reward.h"
+#include "src/train/reward.h"
 
 #include <algorithm>
 #include <memory>
@@ -8,8 +8,8 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
-#include "sluice/data/python.h"
-#include "sluice/train/reward_command.h"
+#include "src/data/python.h"
+#include "src/train/reward_command.h"
 
 namespace sluice {
 namespace {

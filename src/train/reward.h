@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
-#include "sluice/train/objective_config.h"
 #include "sluice/train/reward_function.h"
+#include "src/train/objective_config.h"
 
 namespace sluice {
 

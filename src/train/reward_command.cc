@@ -1,4 +1,4 @@
-#include "sluice/train/reward_command.h"
+#include "src/train/reward_command.h"
 
 #include <unistd.h>
 
@@ -15,12 +15,12 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/process.h"
 #include "sluice/core/error.h"
 #include "sluice/core/event.h"
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
-#include "sluice/core/process.h"
 
 namespace sluice {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "sluice/train/objective_config.h"
 #include "sluice/train/reward_function.h"
+#include "src/train/objective_config.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/rollout.h"
+#include "src/train/rollout.h"
 
 #include <algorithm>
 #include <cmath>
@@ -58,8 +58,8 @@ Row Rollout::row(int64_t index) const {
   return row;
 }
 
-Figures Rollout::figures() const {
-  Figures figures = describe_episodes(episodes_);
+Metrics Rollout::figures() const {
+  Metrics figures = describe_episodes(episodes_);
   figures.emplace_back("flat_groups", static_cast<double>(flat_groups_ * group_size_) /
                                           static_cast<double>(episodes_.size()));
   return figures;
@@ -93,7 +93,7 @@ std::optional<Rollout> Rollout::find(const std::filesystem::path& folder) {
   return rollout;
 }
 
-Figures describe_episodes(const std::vector<Rollout::Episode>& episodes) {
+Metrics describe_episodes(const std::vector<Rollout::Episode>& episodes) {
   double rewards = 0;
   double tokens = 0;
   double truncated = 0;

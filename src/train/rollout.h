@@ -6,9 +6,9 @@
 #include <optional>
 #include <vector>
 
-#include "sluice/data/dataset.h"
-#include "sluice/train/generator.h"
-#include "sluice/train/metrics.h"
+#include "src/data/dataset.h"
+#include "src/train/generator.h"
+#include "src/train/metrics.h"
 
 namespace sluice {
 
@@ -36,7 +36,7 @@ class Rollout final : public Dataset {
   double advantage(int64_t index) const { return advantages_.at(index); }
   // Where a completion's tokens start, among those of all. With the number of rows, their end.
   int64_t start(int64_t index) const { return starts_.at(index); }
-  Figures figures() const;
+  Metrics figures() const;
   bool is_flat() const { return flat_groups_ * group_size_ == std::ssize(episodes_); }
 
   // Log-probabilities of all those tokens; empty where the loss has no need of them.
@@ -52,6 +52,6 @@ class Rollout final : public Dataset {
 };
 
 // The mean reward, length and truncated share.
-Figures describe_episodes(const std::vector<Rollout::Episode>& episodes);
+Metrics describe_episodes(const std::vector<Rollout::Episode>& episodes);
 
 }  // namespace sluice

@@ -1,10 +1,10 @@
-#include "sluice/train/row_objective.h"
+#include "src/train/row_objective.h"
 
 #include <utility>
 
-#include "sluice/engine/objective.h"
-#include "sluice/model/model.h"
-#include "sluice/model/team.h"
+#include "src/engine/objective.h"
+#include "src/model/model.h"
+#include "src/model/team.h"
 
 namespace sluice {
 namespace {

@@ -7,8 +7,8 @@
 #include <span>
 #include <vector>
 
-#include "sluice/train/batches.h"
-#include "sluice/train/worker.h"
+#include "src/train/batches.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 

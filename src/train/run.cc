@@ -1,14 +1,14 @@
-#include "sluice/train/run.h"
+#include "src/train/run.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "sluice/checkpoint/writer.h"
 #include "sluice/core/log.h"
-#include "sluice/optim/learning_rate.h"
-#include "sluice/train/data_use.h"
-#include "sluice/train/saving.h"
-#include "sluice/train/trace.h"
+#include "src/checkpoint/writer.h"
+#include "src/optim/learning_rate.h"
+#include "src/train/data_use.h"
+#include "src/train/saving.h"
+#include "src/train/trace.h"
 
 namespace sluice {
 
@@ -17,7 +17,7 @@ Run::Run(Worker& worker, OutputFolder* output, const RewardFunction& reward)
       ready_(worker.ready),
       config_(ready_.config),
       output_(output),
-      method_(Method::make(worker, reward)),
+      method_(Algorithm::make(worker, reward)),
       guard_(worker),
       checkpointer_(worker, output, *method_, guard_, [this] {
         metrics_->sync();  // a resume relies on the lines up to its checkpoint
@@ -190,7 +190,7 @@ void Run::take_step() {
   const double lr = current_lr();
   const float loss_scale = engine.scaler().scale();
   const int64_t repeats = config_.objective.updates_per_rollout;
-  const Method::Outcome outcome =
+  const Algorithm::Outcome outcome =
       method_->step({.batch = turns_ / repeats,
                      .repeat = turns_ % repeats,
                      .lr = lr,
@@ -242,7 +242,7 @@ bool Run::is_evaluation_due() const {
 void Run::evaluate(const StopCheck& should_stop) {
   worker_.engine().drain();  // the pending update belongs to the next step's time
   const double began = seconds_now();
-  std::optional<Figures> figures;
+  std::optional<Metrics> figures;
   if (ready_.corpus.eval) figures = method_->evaluate(should_stop);
   if (interruption_) return;
   if (figures && step_ == ready_.total_steps) guard_.require_finite(*figures);
@@ -254,7 +254,7 @@ void Run::evaluate(const StopCheck& should_stop) {
   if (metrics_ && figures) metrics_->evaluation(step_, *figures);
   for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
     metrics_->sample(step_, config_.samples.prompts[i],
-                     sample_generator_->spellings().text(completions[i].tokens));
+                     sample_generator_->detokenizer().text(completions[i].tokens));
   }
   step_began_ += seconds_now() - began;
 }
@@ -268,7 +268,7 @@ RunRecord Run::record() const {
   record.epoch = batches / per_epoch;
   record.row = batches % per_epoch * config_.rows_per_batch();
   record.repeat = turns_ % config_.objective.updates_per_rollout;
-  record.has_reference = ready_.layout().reference == ReferenceCopy::kMixed;
+  record.has_reference = ready_.layout().shadow == ShadowWeights::kMixed;
   record.precision = ready_.layout().precision;
   record.micro_batch = ready_.plan.split.micro_batch;
   record.sweep = ready_.plan.split.sweep;

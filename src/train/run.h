@@ -4,17 +4,17 @@
 #include <cstdint>
 #include <optional>
 
-#include "sluice/train/checkpointer.h"
-#include "sluice/train/divergence.h"
-#include "sluice/train/generator.h"
-#include "sluice/train/method.h"
-#include "sluice/train/metrics.h"
-#include "sluice/train/output_folder.h"
-#include "sluice/train/pacing.h"
-#include "sluice/train/resume.h"
-#include "sluice/train/summary.h"
-#include "sluice/train/trainer.h"
-#include "sluice/train/worker.h"
+#include "src/train/checkpointer.h"
+#include "src/train/divergence.h"
+#include "src/train/generator.h"
+#include "src/train/method.h"
+#include "src/train/metrics.h"
+#include "src/train/output_folder.h"
+#include "src/train/pacing.h"
+#include "src/train/resume.h"
+#include "src/train/summary.h"
+#include "src/train/trainer.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 
@@ -54,7 +54,7 @@ class Run {
   OutputFolder* output_;
   std::optional<MetricsLog> metrics_;  // on the first rank
   Json fingerprint_;
-  std::unique_ptr<Method> method_;
+  std::unique_ptr<Algorithm> method_;
   DivergenceGuard guard_;
   Checkpointer checkpointer_;
   std::vector<Tokens> sample_prompts_;

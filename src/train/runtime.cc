@@ -1,4 +1,4 @@
-#include "sluice/train/runtime.h"
+#include "src/train/runtime.h"
 
 #include <dlfcn.h>
 #include <malloc.h>
@@ -17,7 +17,7 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/kernels/tensor.h"
+#include "src/kernels/tensor.h"
 
 #ifdef SLUICE_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>

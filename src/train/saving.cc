@@ -1,12 +1,12 @@
-#include "sluice/train/saving.h"
+#include "src/train/saving.h"
 
 #include <optional>
 
 #include <c10/util/ScopeExit.h>
 
-#include "sluice/engine/state_out.h"
-#include "sluice/train/method.h"
-#include "sluice/train/worker.h"
+#include "src/engine/state_out.h"
+#include "src/train/method.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 namespace {
@@ -60,7 +60,7 @@ void export_merged(Worker& worker, DType dtype, const std::filesystem::path& fol
 
 }  // namespace
 
-void save_checkpoint(Worker& worker, const Method& method, int64_t step,
+void save_checkpoint(Worker& worker, const Algorithm& method, int64_t step,
                      const std::function<Json()>& run) {
   const Preparation& ready = worker.ready;
   const auto add_files = [&](const std::filesystem::path& folder) {
@@ -68,8 +68,8 @@ void save_checkpoint(Worker& worker, const Method& method, int64_t step,
     if (ready.adapter) ready.adapter->write_to(folder);
     method.save_to(folder);
   };
-  write_checkpoint(worker.engine(), Shelf(ready.config.output), {step, run, add_files},
-                   [&] { worker.note("saving a checkpoint"); });
+  write_checkpoint(worker.engine(), CheckpointDirectory(ready.config.output),
+                   {step, run, add_files}, [&] { worker.note("saving a checkpoint"); });
 }
 
 void export_model(Worker& worker, DType dtype, const std::filesystem::path& folder) {

@@ -10,12 +10,12 @@
 
 namespace sluice {
 
-class Method;
+class Algorithm;
 class Worker;
 
 // Publishes the output's checkpoint of `step`. A failure leaves the others as they were. `run` is
 // as in CheckpointContent. Collective.
-void save_checkpoint(Worker& worker, const Method& method, int64_t step,
+void save_checkpoint(Worker& worker, const Algorithm& method, int64_t step,
                      const std::function<Json()>& run);
 
 // Writes a folder for transformers or PEFT, through the first rank. Collective.

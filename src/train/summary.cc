@@ -1,7 +1,7 @@
-#include "sluice/train/summary.h"
+#include "src/train/summary.h"
 
-#include "sluice/core/host.h"
-#include "sluice/train/runtime.h"
+#include "core/host.h"
+#include "src/train/runtime.h"
 
 namespace sluice {
 

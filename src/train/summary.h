@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "sluice/train/worker.h"
+#include "src/train/worker.h"
 
 namespace sluice {
 

@@ -1,4 +1,4 @@
-#include "sluice/train/trace.h"
+#include "src/train/trace.h"
 
 #include "sluice/core/file.h"
 

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/engine/timeline.h"
+#include "src/engine/timeline.h"
 
 namespace sluice {
 

@@ -1,13 +1,13 @@
-#include "sluice/train/trainer.h"
+#include "src/train/trainer.h"
 
 #include <utility>
 
-#include "sluice/checkpoint/shelf.h"
 #include "sluice/core/log.h"
-#include "sluice/model/model.h"
-#include "sluice/train/fingerprint.h"
-#include "sluice/train/plan_report.h"
-#include "sluice/train/run.h"
+#include "src/checkpoint/directory.h"
+#include "src/model/model.h"
+#include "src/train/fingerprint.h"
+#include "src/train/plan_report.h"
+#include "src/train/run.h"
 
 namespace sluice {
 
@@ -55,7 +55,7 @@ std::optional<Trainer::Start> Trainer::prepare() {
   const Json summary = Json::parse(world_.on_first_rank([&] { return to_text(open_output()); }));
   const bool was_finished = summary.value("status", Json()) == name_of(Status::kFinished);
   const std::vector<fs::path> checkpoints = list_on_first_rank(world_, [&] {
-    const std::vector<fs::path> own = Shelf(config_.output).paths();
+    const std::vector<fs::path> own = CheckpointDirectory(config_.output).paths();
     std::vector<fs::path> listed = list_resume_points(config_);
     const bool is_other = own.empty()
                               ? was_finished && !listed.empty() &&
@@ -137,7 +137,8 @@ Json Trainer::open_output() {
   const Json status = summary.value("status", Json());
   const std::optional<std::string> saved =
       status == name_of(Status::kStopped) ? to_text(summary["step"]) : output_->last_saved_step();
-  if (saved && status != name_of(Status::kFinished) && Shelf(config_.output).steps().empty()) {
+  if (saved && status != name_of(Status::kFinished) &&
+      CheckpointDirectory(config_.output).steps().empty()) {
     throw InputError(
         "the run in ", output_->path(),
         status == name_of(Status::kStopped) ? " stopped after step " : " had saved step ", *saved,
@@ -163,7 +164,7 @@ bool Trainer::has_finished(const Json& summary) {
     const bool exported =
         !config_.exported.at_end || (current && !StagedFolder::is_vacant(output_->model()));
     if (exported && changed_keys(earlier, now).empty()) return "finished";
-    if (!Shelf(config_.output).steps().empty()) return "";
+    if (!CheckpointDirectory(config_.output).steps().empty()) return "";
     throw InputError("the run in ", output_->path(), " has finished, and kept no checkpoint to ",
                      exported ? "go on" : "export", " from. Name another output");
   };
@@ -189,10 +190,10 @@ void Trainer::evaluate() {
             " on ", format_count(ready_->corpus.eval->counts().rows), " rows");
 
   worker_ = std::make_unique<Worker>(*ready_);
-  const std::unique_ptr<Method> method = Method::make(*worker_, reward_);
+  const std::unique_ptr<Algorithm> method = Algorithm::make(*worker_, reward_);
   worker_->load(point.checkpoint, Worker::Parts::kWeights);
   method->prepare({point.checkpoint});
-  const Figures figures = method->evaluate(nullptr).value();
+  const Metrics figures = method->evaluate(nullptr).value();
   DivergenceGuard(*worker_).require_finite(figures);
   log::info(describe_figures(figures, 6));
 }

@@ -6,10 +6,10 @@
 #include <memory>
 #include <optional>
 
-#include "sluice/dist/stop_signals.h"
+#include "dist/stop_signals.h"
 #include "sluice/dist/world.h"
-#include "sluice/train/config.h"
 #include "sluice/train/reward_function.h"
+#include "src/train/config.h"
 
 namespace sluice {
 

@@ -1,13 +1,13 @@
-#include "sluice/train/worker.h"
+#include "src/train/worker.h"
 
 #include <functional>
 #include <optional>
 
 #include "sluice/core/log.h"
-#include "sluice/model/model.h"
-#include "sluice/train/flops.h"
-#include "sluice/train/resume.h"
-#include "sluice/train/runtime.h"
+#include "src/model/model.h"
+#include "src/train/flops.h"
+#include "src/train/resume.h"
+#include "src/train/runtime.h"
 
 namespace sluice {
 
@@ -39,13 +39,13 @@ Worker::Worker(Preparation& prepared)
 }
 
 void Worker::load(const std::shared_ptr<const Checkpoint>& checkpoint, Parts parts) {
-  const ReferenceCopy reference = ready.layout().reference;
+  const ShadowWeights reference = ready.layout().shadow;
   std::optional<WeightDigest> digest;
   const auto of_base = [&] { return ready.base_digest || digest ? nullptr : &digest.emplace(); };
   ready.world.together([&] {
-    const bool is_saved = reference == ReferenceCopy::kMixed && checkpoint &&
+    const bool is_saved = reference == ShadowWeights::kMixed && checkpoint &&
                           RunRecord::of(*checkpoint).has_reference;
-    const bool is_initial = reference != ReferenceCopy::kNone && !is_saved;
+    const bool is_initial = reference != ShadowWeights::kNone && !is_saved;
     if (!checkpoint || is_initial)
       load_part(ready.state_at(nullptr), StatePart::kMaster, of_base());
     if (is_initial) engine_->shards().reset_reference();
@@ -57,7 +57,7 @@ void Worker::load(const std::shared_ptr<const Checkpoint>& checkpoint, Parts par
       load_part(state, StatePart::kFirstMoment);
       load_part(state, StatePart::kSecondMoment);
     }
-    if (is_saved) load_part(state, StatePart::kReference);
+    if (is_saved) load_part(state, StatePart::kShadow);
   });
   if (digest) ready.identify_base(digest->value());
   if (!checkpoint || !ready.adapter) return;

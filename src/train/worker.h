@@ -4,10 +4,10 @@
 #include <memory>
 #include <string>
 
-#include "sluice/checkpoint/weight_digest.h"
-#include "sluice/dist/watchdog.h"
-#include "sluice/engine/engine.h"
-#include "sluice/train/preparation.h"
+#include "dist/watchdog.h"
+#include "src/checkpoint/weight_digest.h"
+#include "src/engine/engine.h"
+#include "src/train/preparation.h"
 
 namespace sluice {
 

@@ -1,10 +1,10 @@
-#include "sluice/checkpoint/config.h"
+#include "src/checkpoint/config.h"
 
 #include <gtest/gtest.h>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

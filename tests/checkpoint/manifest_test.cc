@@ -1,9 +1,9 @@
-#include "sluice/checkpoint/manifest.h"
+#include "src/checkpoint/manifest.h"
 
 #include <gtest/gtest.h>
 
-#include "sluice/checkpoint/checksum.h"
-#include "support/errors.h"
+#include "src/checkpoint/checksum.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <gmock/gmock.h>
 
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

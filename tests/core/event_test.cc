@@ -7,7 +7,7 @@
 #include <gmock/gmock.h>
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -1,12 +1,12 @@
-#include "sluice/core/fields.h"
+#include "core/fields.h"
 
 #include <gmock/gmock.h>
 
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
 #include "sluice/core/stream.h"
-#include "support/devices.h"  // every file that prints a DeviceKind must do it the same way
-#include "support/errors.h"
+#include "tests/support/devices.h"  // every file that prints a DeviceKind must do it the same way
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

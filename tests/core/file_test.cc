@@ -9,8 +9,8 @@
 #include <gmock/gmock.h>
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -1,11 +1,11 @@
-#include "sluice/core/host_stream.h"
+#include "core/host_stream.h"
 
 #include <vector>
 
 #include <gmock/gmock.h>
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -1,9 +1,9 @@
-#include "sluice/core/host.h"
+#include "core/host.h"
 
 #include <gmock/gmock.h>
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -9,8 +9,8 @@
 #include <gmock/gmock.h>
 
 #include "sluice/core/device.h"
-#include "support/devices.h"
-#include "support/errors.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -1,5 +1,5 @@
 sluice_test(data
-  SOURCES byte_reader_test.cc config_test.cc corpus_test.cc draft_test.cc rows_test.cc
+  SOURCES byte_reader_test.cc config_test.cc corpus_test.cc partial_token_file_test.cc rows_test.cc
           sampler_test.cc sources_test.cc token_records_test.cc)
 
 # For tests/python.

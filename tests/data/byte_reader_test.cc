@@ -1,9 +1,9 @@
-#include "sluice/data/byte_reader.h"
+#include "src/data/byte_reader.h"
 
 #include <gmock/gmock.h>
 
 #include "sluice/core/text.h"
-#include "support/scratch.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -1,8 +1,8 @@
-#include "sluice/data/config.h"
+#include "src/data/config.h"
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

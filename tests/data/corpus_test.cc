@@ -1,4 +1,4 @@
-#include "sluice/data/corpus.h"
+#include "src/data/corpus.h"
 
 #include <future>
 #include <numeric>
@@ -8,10 +8,10 @@
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/numeric.h"
-#include "sluice/data/byte_reader.h"
-#include "sluice/data/cache.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "src/data/byte_reader.h"
+#include "src/data/cache.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -11,12 +11,12 @@
 #include <string>
 #include <vector>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
 #include "sluice/core/log.h"
-#include "sluice/data/corpus.h"
-#include "sluice/data/hub.h"
-#include "sluice/formats/weight_files.h"
+#include "src/data/corpus.h"
+#include "src/data/hub.h"
+#include "src/formats/weight_files.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/data/rows.h"
+#include "src/data/rows.h"
 
 #include <algorithm>
 #include <numeric>
@@ -8,7 +8,7 @@
 #include <gmock/gmock.h>
 
 #include "sluice/core/numeric.h"
-#include "support/scratch.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/data/sampler.h"
+#include "src/data/sampler.h"
 
 #include <algorithm>
 #include <map>

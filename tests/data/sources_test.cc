@@ -1,9 +1,9 @@
-#include "sluice/data/sources.h"
+#include "src/data/sources.h"
 
 #include <sys/stat.h>
 
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

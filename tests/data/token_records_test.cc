@@ -1,7 +1,7 @@
-#include "sluice/data/token_records.h"
+#include "src/data/token_records.h"
 
 #include "sluice/core/error.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

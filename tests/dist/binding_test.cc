@@ -1,10 +1,10 @@
-#include "sluice/dist/binding.h"
+#include "dist/binding.h"
 
 #include <limits>
 
 #include <gmock/gmock.h>
 
-#include "support/scratch.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -9,15 +9,15 @@
 
 #include <gmock/gmock.h>
 
-#include "dist/test_world.h"
-#include "sluice/core/host_stream.h"
-#include "sluice/dist/solo_communicator.h"
-#include "sluice/dist/watchdog.h"
-#include "support/devices.h"
-#include "support/errors.h"
+#include "core/host_stream.h"
+#include "dist/solo_communicator.h"
+#include "dist/watchdog.h"
+#include "tests/dist/test_world.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
 
 #ifdef SLUICE_WITH_CUDA
-#include "sluice/dist/nccl_communicator.h"
+#include "dist/nccl_communicator.h"
 #endif
 
 namespace sluice {

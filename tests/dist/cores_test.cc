@@ -1,11 +1,11 @@
-#include "sluice/dist/cores.h"
+#include "dist/cores.h"
 
 #include <limits>
 #include <vector>
 
 #include <gtest/gtest.h>
 
-#include "support/scratch.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -1,10 +1,10 @@
-#include "sluice/dist/launch.h"
+#include "dist/launch.h"
 
 #include <gmock/gmock.h>
 
-#include "sluice/dist/mpi_session.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "dist/mpi_session.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

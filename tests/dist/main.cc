@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "dist/test_world.h"
+#include "tests/dist/test_world.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/dist/stop_signals.h"
+#include "dist/stop_signals.h"
 
 #include <gtest/gtest.h>
 

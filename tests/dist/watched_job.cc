@@ -4,10 +4,10 @@
 #include <string>
 #include <thread>
 
+#include "core/host_stream.h"
+#include "dist/watchdog.h"
 #include "sluice/core/error.h"
-#include "sluice/core/host_stream.h"
 #include "sluice/core/log.h"
-#include "sluice/dist/watchdog.h"
 
 namespace sluice {
 namespace {

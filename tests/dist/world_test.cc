@@ -5,11 +5,11 @@
 
 #include <gmock/gmock.h>
 
-#include "dist/test_world.h"
-#include "sluice/dist/cores.h"
-#include "support/devices.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "dist/cores.h"
+#include "tests/dist/test_world.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -1,6 +1,6 @@
 // Placement never changes the result. Every run here is in test mode: streams pause at random, and
 // released buffers are filled with NaN. tests/e2e checks the result itself against transformers.
-#include "sluice/engine/engine.h"
+#include "src/engine/engine.h"
 
 #include <cmath>
 #include <limits>
@@ -9,13 +9,13 @@
 #include <ATen/Parallel.h>
 #include <nlohmann/json.hpp>
 
-#include "dist/test_world.h"
-#include "sluice/engine/objective.h"
-#include "sluice/model/model.h"
-#include "sluice/plan/lanes.h"
-#include "sluice/plan/stash_policy.h"
-#include "support/devices.h"
-#include "support/scratch.h"
+#include "src/engine/objective.h"
+#include "src/model/model.h"
+#include "src/plan/activation_policy.h"
+#include "src/plan/lanes.h"
+#include "tests/dist/test_world.h"
+#include "tests/support/devices.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {
@@ -117,7 +117,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
   Plan plain_plan(int sweep) const {
     Plan plan{GetParam(), world().size(), {kRowsPerRank, 1, sweep}, Overlap::kNone};
     plan.units.resize(model_->layout.units.size());
-    set_stash_policies(model_->layout, StashPolicy::kKeep, StashPolicy::kKeep, plan);
+    set_activation_policies(model_->layout, StashPolicy::kKeep, StashPolicy::kKeep, plan);
     return plan;
   }
 
@@ -126,7 +126,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     plan.overlap = overlap;
     const auto tier = [&] { return kTiers.at(random() % kTiers.size()); };
     for (Placement& unit : plan.units) unit = {tier(), tier(), tier()};
-    for (std::vector<StashPolicy>& block : plan.stash) {
+    for (std::vector<StashPolicy>& block : plan.saved) {
       for (StashPolicy& entry : block) entry = kPolicies.at(random() % kPolicies.size());
       if (!block.empty() && block[0] == StashPolicy::kRecompute) block[0] = StashPolicy::kKeep;
     }
@@ -196,8 +196,9 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
                                 kTiers.at(tiers / 9)};
       std::ranges::fill(plan.units, placement);
       for (const StashPolicy policy : kPolicies) {
-        set_stash_policies(model_->layout, policy,
-                           policy == StashPolicy::kRecompute ? StashPolicy::kKeep : policy, plan);
+        set_activation_policies(model_->layout, policy,
+                                policy == StashPolicy::kRecompute ? StashPolicy::kKeep : policy,
+                                plan);
         EXPECT_TRUE(train(plan, clip_for(overlap), 2) == expected)
             << to_text(describe(plan, model_->layout));
       }

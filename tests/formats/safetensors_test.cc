@@ -1,11 +1,11 @@
-#include "sluice/formats/safetensors.h"
+#include "src/formats/safetensors.h"
 
 #include <numeric>
 
 #include "sluice/core/numeric.h"
-#include "support/devices.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

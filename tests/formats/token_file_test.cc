@@ -1,4 +1,4 @@
-#include "sluice/formats/token_file.h"
+#include "src/formats/token_file.h"
 
 #include <numeric>
 #include <vector>
@@ -7,8 +7,8 @@
 #include <xxhash.h>
 
 #include "sluice/core/numeric.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

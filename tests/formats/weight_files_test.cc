@@ -1,8 +1,8 @@
-#include "sluice/formats/weight_files.h"
+#include "src/formats/weight_files.h"
 
-#include "support/devices.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

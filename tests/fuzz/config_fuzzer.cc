@@ -5,8 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "sluice/train/config.h"
-#include "target.h"
+#include "src/train/config.h"
+#include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
   std::istringstream parts{std::string(input)};

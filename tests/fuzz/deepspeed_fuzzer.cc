@@ -1,10 +1,10 @@
 // The input is a DeepSpeed file.
 #include <string_view>
 
-#include "sluice/core/fields.h"
-#include "sluice/deepspeed/read.h"
-#include "sluice/train/config.h"
-#include "target.h"
+#include "core/fields.h"
+#include "src/config/deepspeed/read.h"
+#include "src/train/config.h"
+#include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
   Config config;

@@ -1,9 +1,9 @@
 // The input is a manifest up to its checksum. That is added here: no mutation would hit on it.
 #include <string>
 
-#include "sluice/checkpoint/checksum.h"
-#include "sluice/checkpoint/manifest.h"
-#include "target.h"
+#include "src/checkpoint/checksum.h"
+#include "src/checkpoint/manifest.h"
+#include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
   const std::string checksum = Checksum::to_hex(Checksum::of(std::string(input)));

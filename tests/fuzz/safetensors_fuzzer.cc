@@ -1,7 +1,7 @@
 #include <vector>
 
-#include "sluice/formats/safetensors.h"
-#include "target.h"
+#include "src/formats/safetensors.h"
+#include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
   const SafetensorsReader reader(as_file(input));

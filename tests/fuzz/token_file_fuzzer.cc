@@ -1,7 +1,7 @@
 #include <vector>
 
-#include "sluice/formats/token_file.h"
-#include "target.h"
+#include "src/formats/token_file.h"
+#include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
   const TokenFile file(as_file(input));

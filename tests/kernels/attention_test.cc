@@ -1,4 +1,4 @@
-#include "sluice/kernels/attention.h"
+#include "src/kernels/attention.h"
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
 
-#include "kernels/kernel_test.h"
+#include "tests/kernels/kernel_test.h"
 
 namespace sluice {
 namespace {

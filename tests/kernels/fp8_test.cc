@@ -1,11 +1,11 @@
-#include "sluice/kernels/fp8.h"
+#include "src/kernels/fp8.h"
 
 #include <array>
 #include <cmath>
 
-#include "kernels/kernel_test.h"
-#include "sluice/kernels/fused.h"
-#include "support/errors.h"
+#include "src/kernels/fused.h"
+#include "tests/kernels/kernel_test.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {
@@ -18,7 +18,8 @@ class Fp8Test : public KernelTest {
     return matrix.codes.cpu().to(at::kDouble).mul(matrix.scale.cpu());
   }
 
-  static void expect_same(const kernels::Factor& actual, const kernels::Factor& expected) {
+  static void expect_same(const kernels::GemmOperand& actual,
+                          const kernels::GemmOperand& expected) {
     EXPECT_EQ(actual.scale.item<float>(), expected.scale.item<float>());
     EXPECT_TRUE(widened(actual.straight()).equal(widened(expected.straight())));
     EXPECT_TRUE(widened(actual.transposed()).equal(widened(expected.transposed())));
@@ -29,14 +30,15 @@ class Fp8Test : public KernelTest {
     const auto type = format == Fp8Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
     const at::Tensor expected =
         values.cpu().to(at::kFloat).div(scale).to(type).to(at::kDouble).mul(scale);
-    const kernels::Factor factor = kernels::to_fp8(values, both(format));
+    const kernels::GemmOperand factor = kernels::to_fp8(values, both(format));
     const at::Tensor transposed = widened(factor.transposed());
     EXPECT_EQ(factor.scale.item<double>(), scale);
     EXPECT_TRUE(widened(factor.straight()).equal(expected));
     EXPECT_TRUE(transposed.slice(1, 0, values.size(0)).t().equal(expected));
     EXPECT_TRUE(transposed.slice(1, values.size(0)).eq(0).all().item<bool>());
 
-    const kernels::Factor one = kernels::to_fp8(values, {.format = format, .transposed = true});
+    const kernels::GemmOperand one =
+        kernels::to_fp8(values, {.format = format, .transposed = true});
     EXPECT_TRUE(widened(one.transposed()).equal(transposed));
     expect_same(kernels::to_fp8(values, both(format), one.scale), factor);
   }

@@ -1,4 +1,4 @@
-#include "sluice/kernels/fused.h"
+#include "src/kernels/fused.h"
 
 #include <array>
 
@@ -14,8 +14,8 @@
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 
-#include "kernels/kernel_test.h"
-#include "sluice/kernels/reference.h"
+#include "src/kernels/reference.h"
+#include "tests/kernels/kernel_test.h"
 
 namespace sluice {
 namespace {

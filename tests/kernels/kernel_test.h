@@ -11,8 +11,8 @@
 #include <ATen/ops/randn.h>
 #include <c10/core/GradMode.h>
 
-#include "sluice/kernels/tensor.h"
-#include "support/devices.h"
+#include "src/kernels/tensor.h"
+#include "tests/support/devices.h"
 
 namespace sluice {
 

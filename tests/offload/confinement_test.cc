@@ -15,8 +15,8 @@
 
 #include <gmock/gmock.h>
 
-#include "offload/swapping.h"
-#include "support/scratch.h"
+#include "tests/offload/swapping.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

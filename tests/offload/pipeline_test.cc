@@ -4,11 +4,11 @@
 
 #include <gmock/gmock.h>
 
-#include "offload/swapping.h"
 #include "sluice/offload/arena.h"
-#include "support/devices.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/offload/swapping.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <gmock/gmock.h>
 
-#include "offload/swapping.h"
-#include "support/errors.h"
-#include "support/scratch.h"
+#include "tests/offload/swapping.h"
+#include "tests/support/errors.h"
+#include "tests/support/scratch.h"
 
 namespace sluice {
 namespace {

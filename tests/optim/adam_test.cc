@@ -1,4 +1,4 @@
-#include "sluice/optim/adam.h"
+#include "src/optim/adam.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,9 +7,9 @@
 
 #include <gmock/gmock.h>
 
-#include "optim/sites.h"
-#include "sluice/optim/master.h"
-#include "support/errors.h"
+#include "src/optim/master.h"
+#include "tests/optim/sites.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -8,9 +8,9 @@
 
 #include <gmock/gmock.h>
 
-#include "optim/sites.h"
-#include "sluice/optim/adam.h"
-#include "sluice/optim/state.h"
+#include "src/optim/adam.h"
+#include "src/optim/state.h"
+#include "tests/optim/sites.h"
 
 namespace sluice {
 namespace {

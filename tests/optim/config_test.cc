@@ -2,10 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "sluice/optim/learning_rate.h"
-#include "support/errors.h"
+#include "src/optim/learning_rate.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/optim/gradient.h"
+#include "src/optim/gradient.h"
 
 #include <cmath>
 #include <limits>
@@ -6,8 +6,8 @@
 
 #include <gmock/gmock.h>
 
-#include "optim/sites.h"
-#include "support/errors.h"
+#include "tests/optim/sites.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {
@@ -31,8 +31,8 @@ class GradientTest : public SiteTest {
     Buffer sums = way == Way::kInPlace ? parts : upload(old_sum);
     if (way == Way::kRound) sums = allocate(parts.elements, DType::kBf16);
     const Buffer squares = allocate(1, DType::kFp64);
-    fold_gradient({parts.slice(first, count), sums.slice(first, count), way == Way::kAdd, squares},
-                  stream());
+    accumulate_gradient(
+        {parts.slice(first, count), sums.slice(first, count), way == Way::kAdd, squares}, stream());
     EXPECT_EQ(bits_of(download<float>(parts)), bits_of(part));
 
     Result result{std::vector<float>(part.size()), download<double>(squares).front()};
@@ -118,8 +118,8 @@ TEST_P(GradientTest, StreamsAddToOneSumOfSquares) {
   const Buffer squares = upload<double>({0.5});
   const auto other = device().make_stream("other");
   for (int i = 0; i < kFolds; ++i) {
-    fold_gradient({part, part, false, squares}, stream());
-    fold_gradient({part, part, false, squares}, *other);
+    accumulate_gradient({part, part, false, squares}, stream());
+    accumulate_gradient({part, part, false, squares}, *other);
   }
   other->synchronize();
   EXPECT_THAT(download<double>(squares), testing::ElementsAre(0.5 + (2 * kFolds * 9)));
@@ -127,14 +127,14 @@ TEST_P(GradientTest, StreamsAddToOneSumOfSquares) {
 
 TEST_P(GradientTest, NeedsNoSquares) {
   const Buffer sum = upload<float>({1, 2, 3, 4, 5});
-  fold_gradient({.part = upload<float>({5, 4, 3, 2, 1}), .sum = sum, .add = true}, stream());
+  accumulate_gradient({.part = upload<float>({5, 4, 3, 2, 1}), .sum = sum, .add = true}, stream());
   EXPECT_THAT(download<float>(sum), testing::Each(6));
 }
 
 TEST_P(GradientTest, RefusesBuffersThatDoNotMatch) {
   const Buffer part = allocate(8, DType::kFp32);
   const auto folding = [&](const GradientFold& request) {
-    return [this, request] { fold_gradient(request, stream()); };
+    return [this, request] { accumulate_gradient(request, stream()); };
   };
   EXPECT_THAT(folding({part, allocate(7, DType::kFp32)}), throws<Error>("8 fp32 into 7 fp32"));
   EXPECT_THAT(folding({part, allocate(8, DType::kBf16), true}), throws<Error>("added to"));

@@ -1,4 +1,4 @@
-#include "sluice/optim/learning_rate.h"
+#include "src/optim/learning_rate.h"
 
 #include <numbers>
 #include <vector>

@@ -1,12 +1,12 @@
-#include "sluice/optim/master.h"
+#include "src/optim/master.h"
 
 #include <cmath>
 #include <vector>
 
 #include <gmock/gmock.h>
 
-#include "optim/sites.h"
-#include "support/errors.h"
+#include "tests/optim/sites.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

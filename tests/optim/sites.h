@@ -10,7 +10,7 @@
 #include <gtest/gtest.h>
 #include <hwy/targets.h>
 
-#include "support/devices.h"
+#include "tests/support/devices.h"
 
 namespace sluice {
 

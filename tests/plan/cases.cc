@@ -1,4 +1,4 @@
-#include "plan/cases.h"
+#include "tests/plan/cases.h"
 
 #include <cmath>
 #include <cstdlib>
@@ -6,7 +6,7 @@
 
 #include <gtest/gtest.h>
 
-#include "sluice/plan/lanes.h"
+#include "src/plan/lanes.h"
 
 namespace sluice {
 namespace {
@@ -23,7 +23,7 @@ Overlap random_overlap(Dice& dice) {
 }
 
 int add_unit(ModelLayout& model, const std::string& name, std::vector<int64_t> shape) {
-  const int unit = model.add_unit(name);
+  const int unit = model.add_unit(name, {model.precision});
   model.add_parameter(unit, {{name, std::move(shape)}});
   return unit;
 }
@@ -35,13 +35,13 @@ void add_layer(Dice& dice, ModelLayout& model, int64_t hidden) {
   const auto flops = static_cast<double>(2 * rows * hidden);
   BlockLayout layer{.name = name,
                     .units = {add_unit(model, name, {rows, hidden})},
-                    .stash = {{"input", token}},
+                    .saved = {{"input", token}},
                     .forward = {.flops = flops},
                     .output_bytes_per_token = token,
                     .scratch_bytes_per_token = token * dice.between(0, 4)};
   if (dice.one_in(5)) layer.units.push_back(add_unit(model, name + " extra", {hidden}));
   for (int left = dice.between(0, 3); left > 0; --left) {
-    layer.stash.push_back({.name = str("entry ", left),
+    layer.saved.push_back({.name = str("entry ", left),
                            .bytes_per_token = token * dice.between(1, 4),
                            .recomputable = true,
                            .cost = {.flops = flops / dice.between(3, 30)},
@@ -68,8 +68,6 @@ void for_all_seeds(int count, const std::function<void(Dice&)>& property) {
 ModelLayout random_model(Dice& dice) {
   ModelLayout model{.precision = dice.pick({DType::kFp32, DType::kBf16}),
                     .sequence_length = dice.pick({1, 33, 512, 2047})};
-  if (model.precision == DType::kBf16)
-    model.state = dice.pick({StateFormat::kFp32, StateFormat::kBf16, StateFormat::kInt8});
   const int64_t hidden = dice.pick({3, 130, 769, 2048});
   const int64_t vocabulary = dice.pick({5, 257, 50257});
   const int64_t token = hidden * size_of(model.precision);
@@ -92,10 +90,14 @@ ModelLayout random_model(Dice& dice) {
     head.units = {add_unit(model, "head", {vocabulary, hidden})};
   }
   model.blocks.push_back(head);
-  if (dice.one_in(3)) {
-    const int spared = dice.between(0, narrow<int>(model.units.size()) - 1);
-    for (UnitLayout& unit : model.units) unit.frozen = !dice.one_in(3);
-    model.units[spared].frozen = false;
+  const bool has_frozen_units = dice.one_in(3);
+  const int spared = dice.between(0, narrow<int>(model.units.size()) - 1);
+  for (int unit = 0; unit < std::ssize(model.units); ++unit) {
+    std::optional<StateFormat>& state = model.units[unit].format.state;
+    if (model.precision == DType::kBf16) {
+      state = dice.pick({StateFormat::kFp32, StateFormat::kBf16, StateFormat::kInt8});
+    }
+    if (has_frozen_units && unit != spared && !dice.one_in(3)) state.reset();
   }
   return model;
 }
@@ -116,8 +118,8 @@ Plan random_plan(Dice& dice, const ModelLayout& model) {
     plan.units.push_back(placement);
   }
   for (const BlockLayout& block : model.blocks) {
-    std::vector<StashPolicy>& policies = plan.stash.emplace_back();
-    for (const StashEntry& entry : block.stash) {
+    std::vector<StashPolicy>& policies = plan.saved.emplace_back();
+    for (const SavedEntry& entry : block.saved) {
       const StashPolicy policy = random_policy(dice);
       const bool possible = entry.recomputable || policy != StashPolicy::kRecompute;
       policies.push_back(possible ? policy : StashPolicy::kKeep);

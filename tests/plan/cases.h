@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "sluice/core/random.h"
-#include "sluice/plan/planner.h"
-#include "sluice/plan/schedule.h"
+#include "src/plan/planner.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 

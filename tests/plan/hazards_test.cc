@@ -1,8 +1,8 @@
-#include "sluice/plan/hazards.h"
+#include "src/plan/hazards.h"
 
 #include <gtest/gtest.h>
 
-#include "plan/cases.h"
+#include "tests/plan/cases.h"
 
 namespace sluice {
 namespace {
@@ -82,7 +82,7 @@ TEST(HazardsTest, OrderEveryConflictAcrossStepsAndAnEvaluation) {
 TEST(HazardsTest, LetAForwardStartWhileLaterUnitsAreUpdated) {
   for_all_seeds(50, [](Dice& dice) {
     ModelLayout model = random_model(dice);
-    model.units[model.blocks.back().units[0]].frozen = false;
+    model.units[model.blocks.back().units[0]].format.state = StateFormat::kFp32;
     Plan plan = random_plan(dice, model);
     if (model.blocks.size() < 4) return;  // the head's weights are prefetched from the start
     plan.overlap = Overlap::kForward;

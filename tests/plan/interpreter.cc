@@ -1,8 +1,8 @@
-#include "plan/interpreter.h"
+#include "tests/plan/interpreter.h"
 
 #include <algorithm>
 
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
 
 namespace sluice {
 namespace {
@@ -16,7 +16,7 @@ void require(bool holds, const char* complaint) {
 std::vector<int> units_of(const std::vector<Place>& places) {
   std::vector<int> units;
   for (const Place& place : places) {
-    if (place.space != Space::kStash) units.push_back(place.unit);
+    if (place.space != Space::kSaved) units.push_back(place.unit);
   }
   return units;
 }
@@ -38,7 +38,7 @@ void Interpreter::step(const Schedule& schedule) {
   run(schedule);
   require(losses_ == plan_.split.sweeps() * plan_.split.sweep, "a micro-batch was left out");
   for (const int unit : model_.trained_units()) {
-    require(load(squares_place(Tier::kHost, unit)) == own(Kind::kSquares, unit, 1),
+    require(load(squared_norm_place(Tier::kHost, unit)) == own(Kind::kSquaredNorms, unit, 1),
             "the norm lacks a unit");
     require(load(shard_place(model_, plan_, Space::kWeights, unit)).step == step_ + 1,
             "a unit was not updated");
@@ -91,7 +91,7 @@ void Interpreter::run(const Operation& operation) {
     case Action::kReserve:
     case Action::kSwapIn:
       return move_stash(operation);
-    case Action::kFold:
+    case Action::kAccumulate:
       return fold(operation);
     case Action::kUpdate:
       return update(operation);
@@ -104,11 +104,11 @@ void Interpreter::run(const Operation& operation) {
 
 void Interpreter::clear(const Operation& operation) {
   const Place& place = operation.writes.at(0);
-  if (place.space != Space::kSquares) {
+  if (place.space != Space::kSquaredNorms) {
     return store_whole(place, own(Kind::kLocalGradient, operation.unit));
   }
   for (int unit = 0; unit < place.elements; ++unit) {
-    store(place.slice(unit, 1), own(Kind::kSquares, unit));
+    store(place.slice(unit, 1), own(Kind::kSquaredNorms, unit));
   }
 }
 
@@ -127,10 +127,10 @@ void Interpreter::compute(const Operation& operation) {
   advance(operation);
   if (!training_ || operation.action == Action::kForward) return;
   std::vector<int> trained = block.units;
-  std::erase_if(trained, [&](int unit) { return model_.units[unit].frozen; });
+  std::erase_if(trained, [&](int unit) { return model_.units[unit].frozen(); });
   require(units_of(operation.writes) == trained, "not the block's gradients");
   for (const Place& place : operation.writes) {
-    if (place.space == Space::kStash) continue;
+    if (place.space == Space::kSaved) continue;
     const int terms = load(slice_of(place, 0)).terms;
     expect_whole(place, own(Kind::kLocalGradient, place.unit, terms));
     store_whole(place, own(Kind::kLocalGradient, place.unit, terms + 1));
@@ -155,7 +155,7 @@ void Interpreter::advance(const Operation& operation) {
     stashes_.erase(key);
   } else if (training_) {
     Stash& stash = stashes_[key];
-    if (std::ranges::count(plan_.stash[operation.block], StashPolicy::kRecompute) > 0) {
+    if (std::ranges::count(plan_.saved[operation.block], StashPolicy::kRecompute) > 0) {
       stash.missing = {StashPolicy::kRecompute};
     }
   }
@@ -164,7 +164,7 @@ void Interpreter::advance(const Operation& operation) {
 void Interpreter::move_stash(const Operation& operation) {
   Stash& stash = stashes_.at({operation.block, operation.micro_batch});
   if (operation.action == Action::kDrop) {
-    for (const StashPolicy policy : plan_.stash[operation.block]) {
+    for (const StashPolicy policy : plan_.saved[operation.block]) {
       if (policy < StashPolicy::kHost) continue;
       require(stash.copied.contains(policy), "it drops what has no copy");
       stash.missing.insert(policy);
@@ -204,8 +204,8 @@ void Interpreter::fold(const Operation& operation) {
   if (operation.writes.size() == 1) return;
   require(sweeps == plan_.split.sweeps(), "the squares of an unfinished sum");
   require(sum.dtype == plan_.gradient_type(model_), "the squares of a sum before its rounding");
-  require(load(operation.writes[1]) == own(Kind::kSquares, unit), "its cell is not zero");
-  store(operation.writes[1], own(Kind::kSquares, unit, 1));
+  require(load(operation.writes[1]) == own(Kind::kSquaredNorms, unit), "its cell is not zero");
+  store(operation.writes[1], own(Kind::kSquaredNorms, unit, 1));
 }
 
 void Interpreter::update(const Operation& operation) {
@@ -213,7 +213,7 @@ void Interpreter::update(const Operation& operation) {
   require(load(operation.reads.at(0)) == own(Kind::kSum, unit, plan_.split.sweeps()) &&
               operation.reads[0].dtype == plan_.gradient_type(model_),
           "not the finished gradient");
-  require(load(operation.reads.at(1)) == own(Kind::kSquares, unit, 1), "not its squares");
+  require(load(operation.reads.at(1)) == own(Kind::kSquaredNorms, unit, 1), "not its squares");
   require(operation.writes.size() == 1 + kStateSpaces.size(), "not all of the state");
   for (const Place& place : operation.writes) {
     if (place.elements == 0) continue;

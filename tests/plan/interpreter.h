@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "sluice/plan/schedule.h"
+#include "src/plan/schedule.h"
 
 namespace sluice {
 
@@ -25,7 +25,7 @@ class Interpreter {
     kState,
     kLocalGradient,  // its terms are this rank's backward passes through the unit, in this sweep
     kSum,            // over all ranks; its terms are sweeps
-    kSquares,        // one term, or none when zero
+    kSquaredNorms,   // one term, or none when zero
   };
   // One rank's slice of a unit, or its cell of squares.
   struct Value {
@@ -58,7 +58,7 @@ class Interpreter {
   void update(const Operation& operation);
 
   Value own(Kind kind, int unit, int terms = 0) const {
-    return {kind, unit, rank_, model_.units.at(unit).frozen ? 0 : step_, terms};
+    return {kind, unit, rank_, model_.units.at(unit).frozen() ? 0 : step_, terms};
   }
   int terms_of_a_sweep(int unit) const;
   Value load(const Place& place);

@@ -1,8 +1,8 @@
-#include "sluice/plan/lanes.h"
+#include "src/plan/lanes.h"
 
 #include <gtest/gtest.h>
 
-#include "plan/cases.h"
+#include "tests/plan/cases.h"
 
 namespace sluice {
 namespace {
@@ -13,8 +13,7 @@ using Sites = Job::Sites;
 // With several sweeps, so that the gradient is in fp32.
 Sites sites_of(DeviceKind device, StateFormat state, Placement placement) {
   ModelLayout model{.precision = DType::kBf16};
-  model.state = state;
-  model.units = {{.elements = kMiB}};
+  model.units = {{.format = {DType::kBf16, state}, .elements = kMiB}};
   return update_sites(model, {.device = device, .split = {.rows = 2}, .units = {placement}}, 0);
 }
 

@@ -1,4 +1,4 @@
-#include "sluice/plan/planner.h"
+#include "src/plan/planner.h"
 
 #include <algorithm>
 #include <cmath>
@@ -7,7 +7,7 @@
 
 #include <gtest/gtest.h>
 
-#include "plan/cases.h"
+#include "tests/plan/cases.h"
 
 namespace sluice {
 namespace {
@@ -21,7 +21,7 @@ struct Problem {
   // With a reference model, and completions to generate.
   Problem with_rollouts(Dice& dice) const {
     Problem more = *this;
-    more.model.reference = dice.pick({ReferenceCopy::kFixed, ReferenceCopy::kMixed});
+    more.model.shadow = dice.pick({ShadowWeights::kFixed, ShadowWeights::kMixed});
     for (BlockLayout& block : more.model.blocks)
       block.cached_bytes_per_token = block.output_bytes_per_token;
     more.request.generation = {request.global_batch, dice.maybe<int64_t>(dice.between(1, 40)),
@@ -91,7 +91,7 @@ bool is_resident(const Plan& plan) {
   const auto all_kept = [](const std::vector<StashPolicy>& block) {
     return std::ranges::count(block, StashPolicy::kKeep) == std::ssize(block);
   };
-  return std::ranges::all_of(plan.units, on_device) && std::ranges::all_of(plan.stash, all_kept);
+  return std::ranges::all_of(plan.units, on_device) && std::ranges::all_of(plan.saved, all_kept);
 }
 
 void expect_as_requested(const Plan& plan, const Problem& problem) {
@@ -112,10 +112,10 @@ void expect_as_requested(const Plan& plan, const Problem& problem) {
     EXPECT_EQ(unit.gradients, memory.gradients.value_or(unit.gradients));
     EXPECT_EQ(unit.optimizer, memory.optimizer.value_or(unit.optimizer));
   }
-  for (size_t block = 0; block < plan.stash.size(); ++block) {
-    for (size_t entry = 0; entry < plan.stash[block].size(); ++entry) {
-      EXPECT_TRUE(plan.stash[block][entry] != StashPolicy::kRecompute ||
-                  (problem.model.blocks[block].stash[entry].recomputable &&
+  for (size_t block = 0; block < plan.saved.size(); ++block) {
+    for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
+      EXPECT_TRUE(plan.saved[block][entry] != StashPolicy::kRecompute ||
+                  (problem.model.blocks[block].saved[entry].recomputable &&
                    memory.activations != StashPolicy::kKeep));
     }
   }

@@ -1,13 +1,13 @@
-#include "sluice/plan/schedule.h"
+#include "src/plan/schedule.h"
 
 #include <map>
 #include <tuple>
 
 #include <gtest/gtest.h>
 
-#include "plan/cases.h"
-#include "plan/interpreter.h"
-#include "sluice/plan/memory.h"
+#include "src/plan/memory.h"
+#include "tests/plan/cases.h"
+#include "tests/plan/interpreter.h"
 
 namespace sluice {
 namespace {
@@ -80,7 +80,7 @@ TEST(ScheduleTest, TouchesOnlyAllocatedPlacesThatItsQueueCanReach) {
       ASSERT_TRUE(allocations.emplace(std::pair{it.place.space, it.place.id}, it).second);
     }
     const auto is_valid = [&](const Operation& operation, const Place& place) {
-      if (place.space == Space::kStash || place.elements == 0) return true;
+      if (place.space == Space::kSaved || place.elements == 0) return true;
       const auto& [whole, tier] = allocations.at({place.space, place.id});
       const int64_t alignment = tier == Tier::kNvme ? kPageBytes : size_of(place.dtype);
       return place.offset >= 0 && place.end() <= whole.end() && place.offset % alignment == 0 &&

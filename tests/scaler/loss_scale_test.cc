@@ -5,9 +5,9 @@
 
 #include <gmock/gmock.h>
 
+#include "core/fields.h"
 #include "sluice/core/error.h"
-#include "sluice/core/fields.h"
-#include "support/errors.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

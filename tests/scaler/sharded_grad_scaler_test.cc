@@ -11,9 +11,9 @@
 #include <gmock/gmock.h>
 #include <nlohmann/json.hpp>
 
-#include "dist/test_world.h"
-#include "support/devices.h"
-#include "support/errors.h"
+#include "tests/dist/test_world.h"
+#include "tests/support/devices.h"
+#include "tests/support/errors.h"
 
 namespace sluice {
 namespace {

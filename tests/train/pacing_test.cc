@@ -1,4 +1,4 @@
-#include "sluice/train/pacing.h"
+#include "src/train/pacing.h"
 
 #include <gtest/gtest.h>
 

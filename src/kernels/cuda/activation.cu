@@ -1,5 +1,5 @@
 // Each direction is a Source, in the sense of rounding.cuh. Its result is stored or rounded.
-#include "sluice/kernels/cuda/rounding.cuh"
+#include "src/kernels/cuda/rounding.cuh"
 
 namespace sluice::cuda {
 namespace {

@@ -1,6 +1,6 @@
 #include <cfloat>
 
-#include "sluice/kernels/cuda/pack.cuh"
+#include "src/kernels/cuda/pack.cuh"
 
 namespace sluice::cuda {
 namespace {

@@ -1,4 +1,4 @@
-#include "sluice/kernels/cuda/rounding.cuh"
+#include "src/kernels/cuda/rounding.cuh"
 
 namespace sluice::cuda {
 namespace {

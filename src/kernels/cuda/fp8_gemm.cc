@@ -7,7 +7,7 @@
 #include <cublasLt.h>
 
 #include "sluice/core/error.h"
-#include "sluice/kernels/cuda/launch.h"
+#include "src/kernels/cuda/launch.h"
 
 namespace sluice::cuda {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "sluice/core/buffer.h"
 #include "sluice/core/random.h"
-#include "sluice/kernels/kinds.h"
+#include "src/kernels/kinds.h"
 
 struct CUstream_st;
 

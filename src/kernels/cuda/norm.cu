@@ -1,6 +1,6 @@
 // A block takes a row and passes over it several times. Each thread returns to its own packs, so
 // only the first pass goes to memory. Rounding to fp8 goes by tiles, and reads the rows once more.
-#include "sluice/kernels/cuda/rounding.cuh"
+#include "src/kernels/cuda/rounding.cuh"
 
 namespace sluice::cuda {
 namespace {

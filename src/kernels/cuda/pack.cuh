@@ -8,11 +8,11 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "sluice/core/cuda_device.h"
+#include "core/cuda_device.h"
+#include "core/pack.h"
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
-#include "sluice/core/pack.h"
-#include "sluice/kernels/cuda/launch.h"
+#include "src/kernels/cuda/launch.h"
 
 namespace sluice::cuda {
 

@@ -1,4 +1,4 @@
-#include "sluice/kernels/cuda/pack.cuh"
+#include "src/kernels/cuda/pack.cuh"
 
 namespace sluice::cuda {
 namespace {

@@ -6,8 +6,8 @@
 
 #include <cuda_fp8.h>
 
-#include "sluice/kernels/cuda/pack.cuh"
-#include "sluice/kernels/fp8_scale.h"
+#include "src/kernels/cuda/pack.cuh"
+#include "src/kernels/fp8_scale.h"
 
 namespace sluice::cuda::rounding {
 

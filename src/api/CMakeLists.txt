@@ -1,0 +1,1 @@
+sluice_layer(api USES train LIBRARIES Sluice::torch)

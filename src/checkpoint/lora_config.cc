@@ -1,0 +1,87 @@
+#include "src/checkpoint/lora_config.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <sstream>
+
+#include "core/fields.h"
+#include "sluice/core/error.h"
+
+namespace sluice {
+namespace {
+
+using Names = std::vector<std::string>;
+
+constexpr const char* kAllLinear = "all-linear";
+
+// As PEFT matches them.
+bool names_projection(const std::string& target, const std::string& projection) {
+  return projection == target || projection.ends_with("." + target);
+}
+
+// Sorted, so that the same choice always reads the same.
+std::optional<Names> read_targets(const Json& json) {
+  const std::optional<Names> items = codec::paths().read(json);
+  if (!items) return std::nullopt;
+  std::set<std::string> names;
+  for (std::string item : *items) {
+    std::ranges::replace(item, ',', ' ');
+    std::istringstream words(item);
+    for (std::string name; words >> name;) names.insert(name);
+  }
+  if (names.empty()) return std::nullopt;
+  return names == std::set<std::string>{kAllLinear} ? Names() : Names(names.begin(), names.end());
+}
+
+Codec<std::vector<int64_t>> token_ids() {
+  using Ids = std::vector<int64_t>;
+  const auto read = [](const Json& json) -> std::optional<Ids> {
+    const std::optional<Ids> listed = codec::list_of(codec::integer(0), "").read(json);
+    if (!listed || std::ssize(*listed) > LoraConfig::kMaxTokens) return std::nullopt;
+    const std::set ids(listed->begin(), listed->end());
+    return Ids(ids.begin(), ids.end());
+  };
+  return {str("a list of up to ", format_count(LoraConfig::kMaxTokens), " tokens' ids"), read,
+          [](const Ids& ids) { return Json(ids); }};
+}
+
+}  // namespace
+
+void LoraConfig::declare(Fields& fields) {
+  const Codec<Names> names{
+      "all-linear, or names in a list or with commas between them", read_targets,
+      [](const Names& list) { return list.empty() ? Json(kAllLinear) : Json(list); }};
+  fields.add_optional_section(
+      "lora", enabled, "Freezes the model and trains adapters; {} or any lora key asks for it");
+  fields.add("lora.rank", rank, codec::integer(1, kMaxRank), "Of each adapter");
+  fields.add("lora.alpha", alpha, codec::number({.max = 1e6, .excludes_min = true}),
+             "An adapter's output is scaled by alpha / rank");
+  fields.add("lora.dropout", dropout, codec::number({.max = 1, .excludes_max = true}),
+             "On an adapter's input");
+  fields.add("lora.targets", targets, names,
+             "The projections of each layer that get an adapter, such as q_proj,v_proj");
+  fields.add("lora.train_tokens", tokens, codec::or_auto(token_ids()),
+             "Tokens whose rows of the embedding and the head are trained too; auto takes the "
+             "chats' special tokens if the base does not stop at the end of a turn");
+}
+
+bool LoraConfig::adapts(const std::string& projection) const {
+  const auto matches = [&](const std::string& it) { return names_projection(it, projection); };
+  return enabled && (targets.empty() || std::ranges::any_of(targets, matches));
+}
+
+Names LoraConfig::resolve_targets(const Names& projections) const {
+  std::set<std::string> all;
+  for (const std::string& name : projections) all.insert(name.substr(name.rfind('.') + 1));
+  for (const std::string& target : targets) {
+    const auto matches = [&](const std::string& it) { return names_projection(target, it); };
+    if (std::ranges::none_of(projections, matches)) {
+      throw InputError("lora.targets has ", to_text(target), ", which is not a projection of this ",
+                       "model's layers; expected ", kAllLinear, " alone, or some of ", join(all));
+    }
+  }
+  return targets.empty() ? Names(all.begin(), all.end()) : targets;
+}
+
+}  // namespace sluice

@@ -1,0 +1,1 @@
+sluice_layer(config USES core)

@@ -1,0 +1,174 @@
+#include "src/plan/activation_policy.h"
+
+#include <algorithm>
+#include <functional>
+#include <iterator>
+#include <vector>
+
+#include "src/plan/step_time.h"
+
+namespace sluice {
+namespace {
+
+// A stash entry that is recomputed, and what it would save not to.
+struct Saving {
+  size_t block;
+  size_t entry;
+  int64_t bytes_per_token;
+  double seconds_per_byte;
+};
+
+// Best first. Among equals, later blocks come first: they hold the memory for the shortest time.
+std::vector<Saving> rank_savings(const ModelLayout& model, const Plan& plan, const Rates& rates) {
+  std::vector<Saving> savings;
+  for (size_t block = model.blocks.size(); block-- > 0;) {
+    for (size_t index = 0; index < plan.saved[block].size(); ++index) {
+      if (plan.saved[block][index] != StashPolicy::kRecompute) continue;
+      const SavedEntry& entry = model.blocks[block].saved[index];
+      savings.push_back(
+          {block, index, entry.bytes_per_token,
+           seconds_of(entry.cost, rates) / static_cast<double>(entry.bytes_per_token)});
+    }
+  }
+  std::ranges::stable_sort(savings, std::greater<>(), &Saving::seconds_per_byte);
+  return savings;
+}
+
+class Spender {
+ public:
+  Spender(const ModelLayout& model, const Machine& machine, Plan& plan)
+      : model_(model),
+        machine_(machine),
+        plan_(plan),
+        savings_(rank_savings(model, plan, machine.rates)),
+        allocated_(total_bytes(list_allocations(model, plan))) {}
+
+  // Leaves `headroom` of the device free. Returns whether nothing is recomputed any more.
+  bool keep(int64_t headroom) {
+    bool all = true;
+    for (const Saving& saving : savings_) {
+      if (policy_of(saving) != StashPolicy::kRecompute) continue;
+      all = try_policy(saving, StashPolicy::kKeep, headroom) && all;
+    }
+    return all;
+  }
+
+  void swap_out(StashPolicy policy) {
+    const Rates& rates = machine_.rates;
+    const double rate =
+        policy == StashPolicy::kHost
+            ? rates.link_bytes
+            : std::min(rates.link_bytes, rates.disk_write_bytes / machine_.ranks_per_node);
+    std::vector<int64_t> room(model_.blocks.size());
+    for (size_t block = 0; block < room.size(); ++block) room[block] = hidden_bytes(block, rate);
+    for (const Saving& saving : savings_) {
+      if (policy_of(saving) == StashPolicy::kRecompute &&
+          saving.bytes_per_token <= room[saving.block] && try_policy(saving, policy, 0)) {
+        room[saving.block] -= saving.bytes_per_token;
+      }
+    }
+  }
+
+  // What the swaps in flight may take of the device.
+  int64_t swap_headroom() const {
+    int64_t most = 0;
+    for (size_t block = 0; block < model_.blocks.size(); ++block) {
+      if (!plan_.saved[block].empty()) {
+        most = std::max(most, hidden_bytes(block, machine_.rates.link_bytes));
+      }
+    }
+    return most * model_.tokens_held(plan_.split.micro_batch);
+  }
+
+ private:
+  StashPolicy& policy_of(const Saving& it) { return plan_.saved[it.block][it.entry]; }
+
+  // How many more bytes a token can leave the device under the block's forward. Swaps get half of
+  // the link: weights, gradients and the update use it too.
+  int64_t hidden_bytes(size_t block, double rate) const {
+    const BlockLayout& layout = model_.blocks[block];
+    auto bytes = static_cast<int64_t>(seconds_of(layout.forward, machine_.rates) * rate / 2);
+    int64_t whole_stash = 0;
+    for (size_t entry = 0; entry < layout.saved.size(); ++entry) {
+      whole_stash += layout.saved[entry].bytes_per_token;
+      if (plan_.saved[block][entry] >= StashPolicy::kHost) {
+        bytes -= layout.saved[entry].bytes_per_token;
+      }
+    }
+    return std::min(bytes, whole_stash);
+  }
+
+  bool try_policy(const Saving& saving, StashPolicy policy, int64_t headroom) {
+    const auto slot_bytes = [&] {
+      return swap_place(model_, plan_, policy, narrow<int>(saving.block), 0).elements;
+    };
+    const int64_t before = slot_bytes();
+    policy_of(saving) = policy;
+    TierBytes allocated = allocated_;
+    if (policy != StashPolicy::kKeep) {
+      allocated[policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme] +=
+          (slot_bytes() - before) * plan_.split.sweep;
+    }
+    TierBytes total = allocated;
+    total[Tier::kDevice] += predict_tensor_bytes(model_, plan_) + headroom;
+    if (!machine_.holds(total)) {
+      policy_of(saving) = StashPolicy::kRecompute;
+      return false;
+    }
+    allocated_ = allocated;
+    return true;
+  }
+
+  const ModelLayout& model_;
+  const Machine& machine_;
+  Plan& plan_;
+  std::vector<Saving> savings_;
+  TierBytes allocated_;
+};
+
+void set_each(const ModelLayout& model, Plan& plan,
+              const std::function<StashPolicy(const SavedEntry&)>& policy_of) {
+  plan.saved.clear();
+  for (const BlockLayout& block : model.blocks) {
+    std::ranges::transform(block.saved, std::back_inserter(plan.saved.emplace_back()), policy_of);
+  }
+}
+
+}  // namespace
+
+void set_activation_policies(const ModelLayout& model, StashPolicy recomputable, StashPolicy other,
+                             Plan& plan) {
+  set_each(model, plan,
+           [&](const SavedEntry& entry) { return entry.recomputable ? recomputable : other; });
+}
+
+void keep_all_but_the_cheap(const ModelLayout& model, Plan& plan) {
+  set_each(model, plan, [](const SavedEntry& entry) {
+    const bool cheap = entry.cost.flops == 0 && entry.cost.attention_flops == 0;
+    return entry.recomputable && cheap ? StashPolicy::kRecompute : StashPolicy::kKeep;
+  });
+}
+
+void reduce_recomputation(const ModelLayout& model, const Machine& machine,
+                          std::optional<StashPolicy> only, Plan& plan) {
+  if (only) {
+    if (*only >= StashPolicy::kHost) Spender(model, machine, plan).swap_out(*only);
+    return;
+  }
+  Plan all_kept = plan;
+  if (Spender(model, machine, all_kept).keep(0)) {
+    plan = all_kept;
+    return;
+  }
+  Spender spender(model, machine, plan);
+  spender.keep(spender.swap_headroom());
+  spender.swap_out(StashPolicy::kHost);
+  bool disk_is_idle = true;
+  for (int unit = 0; unit < std::ssize(plan.units); ++unit) {
+    disk_is_idle = disk_is_idle && !plan.updates_from_disk(unit);
+  }
+  if (disk_is_idle) spender.swap_out(StashPolicy::kNvme);
+  spender.keep(0);
+}
+
+}  // namespace sluice

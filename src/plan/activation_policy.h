@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include "src/plan/machine.h"
+#include "src/plan/plan.h"
+
+namespace sluice {
+
+// Gives `recomputable` to the entries that can be recomputed, and `other` to the rest.
+void set_activation_policies(const ModelLayout& model, StashPolicy recomputable, StashPolicy other,
+                             Plan& plan);
+
+// Recomputes just the entries that take no GEMM and no attention.
+void keep_all_but_the_cheap(const ModelLayout& model, Plan& plan);
+
+// Spends the memory that a plan leaves free on recomputing less. Entries are ranked by the time
+// saved for each byte; they are kept while the device has room, and then swapped while the link
+// can hide the copy. `only` restricts that to one policy.
+void reduce_recomputation(const ModelLayout& model, const Machine& machine,
+                          std::optional<StashPolicy> only, Plan& plan);
+
+}  // namespace sluice

@@ -1,0 +1,162 @@
+// A model's sizes and names: all that the planner and the files need to know of it. No LibTorch.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sluice/core/buffer.h"
+#include "sluice/core/numeric.h"
+#include "sluice/optim/config.h"
+
+namespace sluice {
+
+// Parameters and shards start at multiples of this many elements, which suits GEMM and SIMD.
+inline constexpr int64_t kAlignment = 128;
+
+struct Initializer {
+  float mean = 0;
+  float deviation = 0;
+};
+
+// A tensor as transformers names and stores it. It is one contiguous range of its unit.
+struct NamedTensor {
+  std::string name;
+  std::vector<int64_t> shape;
+  Initializer initializer;
+  bool transposed = false;  // a matrix that is stored as [inputs, outputs]
+  int64_t offset = 0;
+
+  int64_t elements() const;
+
+  // `range` holds the unit's elements from `first` on. If some are this tensor's, calls
+  // `visit(the first of those within the tensor, their part of the range)`.
+  template <class Visit>
+  void visit_part_in(int64_t first, Buffer range, Visit visit) const {
+    const int64_t begin = std::max(first, offset);
+    const int64_t end = std::min(first + range.elements, offset + elements());
+    if (begin < end) visit(begin - offset, range.slice(begin - first, end - begin));
+  }
+};
+
+// A tensor as a block computes with it: named tensors end to end (queries, keys and values make
+// one matrix), and perhaps padding after them. Padding is zero, has no gradient, and stays zero.
+struct Parameter {
+  std::vector<int64_t> shape;
+  std::vector<NamedTensor> tensors;
+  int64_t offset = 0;
+
+  int64_t elements() const;
+  bool decays() const { return shape.size() > 1; }  // biases and norms do not
+};
+
+struct ParameterId {
+  int unit = 0;
+  int index = 0;
+
+  auto operator<=>(const ParameterId&) const = default;
+};
+
+// How a unit is kept between its uses.
+struct UnitFormat {
+  DType weights = DType::kFp32;  // in every tier, and as they are gathered
+  // A frozen unit has none, and so no gradient and no part in a checkpoint.
+  std::optional<StateFormat> state = StateFormat::kFp32;
+};
+
+// Parameters that are gathered together, as one flat buffer. Those that decay come first.
+struct UnitLayout {
+  std::string name;
+  UnitFormat format;
+  std::vector<Parameter> parameters;
+  int64_t elements = 0;
+  int64_t decayed = 0;
+
+  bool frozen() const { return !format.state; }
+  // The gathered buffer is `ranks` of these, so it may end in padding.
+  int64_t shard_elements(int ranks) const;
+  std::vector<NamedTensor> tensors() const;  // by offset
+  // The name of the tensor that holds `element`, or else the unit's own.
+  std::string name_at(std::optional<int64_t> element) const;
+};
+
+// Work for each token.
+struct Cost {
+  double flops = 0;
+  double attention_flops = 0;  // in a full row
+  double bytes = 0;            // moved by operators that are bound by memory
+  double frozen_flops = 0;     // the part of `flops` whose weights need no gradient
+  double fp8_flops = 0;        // the part that is in fp8
+
+  Cost& operator+=(const Cost& other);
+  double backward_flops() const { return (2 * flops) - frozen_flops; }
+};
+
+// An activation that a block's forward leaves for its backward.
+struct SavedEntry {
+  std::string name;
+  int64_t bytes_per_token = 0;
+  bool recomputable = false;
+  Cost cost;        // of recomputing it from the entries before it
+  int tensors = 1;  // that its bytes may be divided among
+};
+
+struct BlockLayout {
+  std::string name;
+  std::vector<int> units;
+  bool backward_reads_weights = true;
+  std::vector<SavedEntry> saved;
+  Cost forward;
+  int64_t output_bytes_per_token = 0;
+  // The most that it holds for one micro-batch beside what it saves, its input and its output.
+  int64_t scratch_bytes_per_token = 0;
+  int64_t slice_tokens = 0;           // the head works through this many tokens at a time...
+  int64_t slice_bytes_per_token = 0;  // ...and holds this much for each of them
+  Cost repeated;                      // the part of forward that backward does again in any plan
+  int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
+  int64_t cached_bytes_per_token = 0;     // in generation
+};
+
+// A second copy of the trained units' weights, which a pass can use in their place.
+enum class ShadowWeights : uint8_t {
+  kNone,
+  kFixed,
+  kMixed,  // it follows the model, so it has a master's precision and is part of a checkpoint
+};
+
+struct ModelLayout {
+  DType precision = DType::kFp32;  // of activations, and of weights as they are used
+  int64_t sequence_length = 0;     // of the longest segment
+  int sequences_per_row = 1;       // 2 for a preference pair
+  int sequence_parallel = 1;       // the ranks that share each row
+  ShadowWeights shadow = ShadowWeights::kNone;
+  bool fp8 = false;  // the layers' GEMMs round their bf16 factors to it
+  std::vector<UnitLayout> units;
+  std::vector<BlockLayout> blocks;  // the last is the head
+  int64_t constant_bytes = 0;       // of tables that the blocks keep
+  int64_t sampling_bytes = 0;       // that the head takes to choose tokens
+
+  const char* precision_name() const;
+  int64_t row_length() const { return sequences_per_row * sequence_length; }
+  // The most tokens that one rank holds of a micro-batch.
+  int64_t tokens_held(int64_t rows) const {
+    return ceil_div(rows * row_length(), sequence_parallel);
+  }
+
+  int add_unit(std::string name, UnitFormat format);
+  // `tensors` are stacked by rows. With `padded_rows`, zero rows follow up to that many.
+  ParameterId add_parameter(int unit, std::vector<NamedTensor> tensors, int64_t padded_rows = 0);
+
+  const Parameter& at(ParameterId id) const { return units.at(id.unit).parameters.at(id.index); }
+  bool trains(ParameterId id) const { return !units.at(id.unit).frozen(); }
+  std::vector<int> trained_units() const;
+  int64_t count_parameters() const;
+  int64_t count_trained_parameters() const;
+  // Forward and backward of one segment, with no recomputation and only the causal half of
+  // attention: the numerator of MFU.
+  double training_flops(int64_t segment_length) const;
+};
+
+}  // namespace sluice

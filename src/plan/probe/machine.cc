@@ -1,0 +1,123 @@
+#include "src/plan/probe/machine.h"
+
+#include <algorithm>
+#include <array>
+
+#include <nlohmann/json.hpp>
+
+#include "core/host.h"
+#include "sluice/core/log.h"
+#include "sluice/offload/swap_store.h"
+
+namespace sluice {
+namespace {
+
+// What a rank's libraries and data still take once training starts.
+constexpr int64_t kHostReservePerRank = 256 * kMiB;
+
+// Kernels load, and NCCL connects, at their first use. Between a node's GPUs it takes many
+// channels, and for an all-to-all more for each peer.
+int64_t gpu_reserve(int ranks_per_node, int sequence_parallel) {
+  return (ranks_per_node > 1 ? 2 * kGiB : kGiB) +
+         ((std::min(sequence_parallel, ranks_per_node) - 1) * kGiB / 2);
+}
+
+// To four significant bits, so that the plan does not change with every page that is freed.
+int64_t rounded_down(int64_t bytes) {
+  int64_t step = 1;
+  while (step * 32 <= bytes) step *= 2;
+  return std::max<int64_t>(0, bytes / step * step);
+}
+
+// A rank's share of what this node has free.
+TierBytes free_bytes(const Device* gpu, int ranks_per_node, int sequence_parallel,
+                     const MemoryConfig& memory) {
+  TierBytes bytes;
+  bytes[Tier::kHost] =
+      rounded_down((available_host_bytes() / 20 * 19 / ranks_per_node) - kHostReservePerRank);
+  bytes[Tier::kDevice] =
+      gpu != nullptr ? (gpu->free_bytes() - gpu_reserve(ranks_per_node, sequence_parallel)) /
+                           (256 * kMiB) * (256 * kMiB)
+                     : bytes[Tier::kHost] / 4 * 3;
+  bytes[Tier::kDevice] = std::max<int64_t>(0, bytes[Tier::kDevice]);
+  bytes[Tier::kNvme] =
+      (swap_capacity(memory.nvme_paths) / ranks_per_node) -
+      (std::ssize(memory.nvme_paths) * SwapStore::kStripeBytes);  // files end on whole stripes
+  bytes[Tier::kNvme] = std::max<int64_t>(0, bytes[Tier::kNvme]);
+  return bytes;
+}
+
+TierBytes with_budgets(TierBytes bytes, int ranks_per_node, const MemoryConfig& memory) {
+  if (memory.device_budget) bytes[Tier::kDevice] = *memory.device_budget;
+  if (memory.host_budget) bytes[Tier::kHost] = *memory.host_budget / ranks_per_node;
+  return bytes;
+}
+
+}  // namespace
+
+Machine probe_machine(World& world, const Device& device, const MemoryConfig& memory,
+                      int sequence_parallel) {
+  const bool gpu = device.kind() == DeviceKind::kCuda;
+  TierBytes free;
+  world.together([&] {
+    free = free_bytes(gpu ? &device : nullptr, world.local_size(), sequence_parallel, memory);
+  });
+
+  // The least of each is the greatest of their negatives.
+  const auto negative = [](int64_t value) { return -static_cast<double>(value); };
+  std::array values{negative(free[Tier::kDevice]),
+                    negative(free[Tier::kHost]),
+                    negative(free[Tier::kNvme]),
+                    negative(world.threads()),
+                    static_cast<double>(world.local_size()),
+                    swap_share_in_memory(memory.nvme_paths)};
+  world.all_reduce(values, Reduction::kMax);
+  for (const Tier tier : kTiers)
+    free[tier] = static_cast<int64_t>(-values.at(static_cast<size_t>(tier)));
+
+  Machine machine{.device = device.kind(),
+                  .ranks = world.size(),
+                  .ranks_per_node = static_cast<int>(values[4]),
+                  .threads = static_cast<int>(-values[3])};
+  machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
+  for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
+    if (machine.budgets[tier] <= free[tier]) continue;
+    log::warning("memory.", name_of(tier), "_budget gives each rank ",
+                 format_bytes(machine.budgets[tier]), ", but the plan keeps to the ",
+                 format_bytes(free[tier]), " that are free");
+    machine.budgets[tier] = free[tier];
+  }
+  machine.swap_in_memory = values[5];
+  if (!gpu || machine.swap_in_memory > 0) machine.shared_memory = free[Tier::kHost];
+
+  const std::string rates = world.on_first_rank(
+      [&] { return to_text(Rates::of_this_host(machine.device, machine.threads).to_json()); });
+  machine.rates.read(Json::parse(rates), "rank 0's rates");
+  return machine;
+}
+
+Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
+  Machine machine{.device = cluster.device,
+                  .ranks = cluster.ranks,
+                  .ranks_per_node = narrow<int>(ceil_div(cluster.ranks, cluster.nodes))};
+  machine.threads = std::max(1, cluster.threads_per_node / machine.ranks_per_node);
+  machine.rates = Rates::of_this_host(machine.device, machine.threads);
+
+  std::unique_ptr<Device> gpu;
+  if (cluster.device == DeviceKind::kCuda && !memory.device_budget) {
+    if (Device::count_gpus() == 0) {
+      throw InputError("there is no GPU here to measure. Give its memory, as in ",
+                       "memory.device_budget=78GiB");
+    }
+    gpu = Device::open(DeviceKind::kCuda);
+  }
+  const TierBytes free =
+      free_bytes(gpu.get(), machine.ranks_per_node, cluster.sequence_parallel, memory);
+  machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
+  if (cluster.device == DeviceKind::kCpu && !memory.device_budget && !memory.host_budget) {
+    machine.shared_memory = free[Tier::kHost];
+  }
+  return machine;
+}
+
+}  // namespace sluice

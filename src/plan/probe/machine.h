@@ -1,0 +1,27 @@
+// From the hardware and the budgets to the machine that the planner takes.
+#pragma once
+
+#include <optional>
+
+#include "sluice/dist/world.h"
+#include "sluice/plan/config.h"
+#include "src/plan/machine.h"
+
+namespace sluice {
+
+// The machine that the job is running on, as its poorest rank finds it. Collective.
+Machine probe_machine(World& world, const Device& device, const MemoryConfig& memory,
+                      int sequence_parallel = 1);
+
+struct Cluster {
+  DeviceKind device = DeviceKind::kCpu;
+  int ranks = 1;
+  int nodes = 1;
+  int threads_per_node = 1;
+  int sequence_parallel = 1;  // ranks that share a row
+};
+
+// A machine of nodes like this one, but for the budgets that `memory` gives.
+Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory);
+
+}  // namespace sluice

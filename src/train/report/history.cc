@@ -1,0 +1,68 @@
+#include "src/train/report/history.h"
+
+#include <fstream>
+#include <numeric>
+
+#include "sluice/core/error.h"
+#include "sluice/core/file.h"
+#include "src/train/report/scalars.h"
+
+namespace sluice {
+namespace {
+
+bool is_event(const Json& line) {
+  return line.is_object() && line.value("event", Json()).is_string() &&
+         line.value("step", Json()).is_number();
+}
+
+std::map<std::string, Series> read_series(const std::filesystem::path& path) {
+  std::ifstream lines(path);
+  if (!lines) throw InputError("cannot read ", path, ": ", errno_text());
+  std::map<std::string, Series> series;
+  double step = 0;
+  int64_t number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
+    const Json event = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!is_event(event) && lines.eof() && number > 1) break;  // torn by a crash
+    if (!is_event(event) || event["step"] < step) {
+      throw InputError(path.string(), ", line ", number, ", is not ",
+                       is_event(event) ? "in the order of steps" : "an event with a step, in JSON",
+                       ". Restore the file, or remove that line");
+    }
+    step = event["step"];
+    for (const auto& [name, value] : scalars_of(event)) series[name].push_back({step, value});
+  }
+  return series;
+}
+
+}  // namespace
+
+History History::read(const std::filesystem::path& output) {
+  for (const char* name : {"config.json", "metrics.jsonl"}) {
+    if (std::filesystem::is_regular_file(output / name)) continue;
+    throw InputError(output, " has no ", name, "; expected the output folder of `sluice train`");
+  }
+  History history;
+  history.config = read_json_object(output / "config.json");
+  history.series = read_series(output / "metrics.jsonl");
+  if (std::filesystem::exists(output / "summary.json")) {
+    history.summary = read_json_object(output / "summary.json");
+  }
+  return history;
+}
+
+const Series& History::operator[](const std::string& name) const {
+  static const Series none;
+  const auto found = series.find(name);
+  return found == series.end() ? none : found->second;
+}
+
+double History::sum(const std::string& name) const {
+  const Series& points = (*this)[name];
+  return std::accumulate(points.begin(), points.end(), 0.0,
+                         [](double total, const Point& point) { return total + point.value; });
+}
+
+}  // namespace sluice
