@@ -10,8 +10,6 @@
 namespace sluice {
 namespace {
 
-constexpr int64_t kLargestExactInteger = int64_t{1} << 53U;
-
 template <class T>
 Json write_plain(const T& value) {
   return value;

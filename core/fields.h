@@ -24,6 +24,9 @@ struct Codec {
   std::function<Json(const T&)> write;
 };
 
+// Beyond this, a double cannot hold every whole number.
+inline constexpr int64_t kLargestExactInteger = int64_t{1} << 53U;
+
 namespace codec {
 
 struct Interval {
@@ -34,7 +37,7 @@ struct Interval {
 };
 
 Codec<bool> boolean();
-Codec<int64_t> integer(int64_t min, int64_t max = int64_t{1} << 53U);  // 1e3 is an integer too
+Codec<int64_t> integer(int64_t min, int64_t max = kLargestExactInteger);  // 1e3 is an integer too
 Codec<int64_t> seed();
 Codec<double> number(Interval interval = {});
 Codec<int64_t> bytes();                   // "24GiB", "500 MB", or a plain number

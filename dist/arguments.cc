@@ -40,11 +40,12 @@ void check_root(const Communicator& group, int root) {
   check(root >= 0 && root < group.size(), "broadcasting from rank ", root, " of ", group.size());
 }
 
-void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int team) {
+void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int subgroup_size) {
   check_same_dtype(to, from);
-  check(team > 0 && group.size() % team == 0, group.size(), " ranks make no teams of ", team);
-  check(to.elements == from.elements && to.elements % team == 0, team, " ranks cannot exchange ",
-        from.elements, " elements for ", to.elements);
+  check(subgroup_size > 0 && group.size() % subgroup_size == 0, group.size(),
+        " ranks make no subgroups of ", subgroup_size);
+  check(to.elements == from.elements && to.elements % subgroup_size == 0, subgroup_size,
+        " ranks cannot exchange ", from.elements, " elements for ", to.elements);
   check(!overlap(to, from), "the buffers of an all-to-all overlap");
 }
 

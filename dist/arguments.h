@@ -11,6 +11,6 @@ namespace sluice {
 void check_shard(const Communicator& group, Buffer whole, Buffer shard);
 void check_reducible(Buffer values);
 void check_root(const Communicator& group, int root);
-void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int team);
+void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int subgroup_size);
 
 }  // namespace sluice

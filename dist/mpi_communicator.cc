@@ -114,10 +114,13 @@ class MpiCommunicator final : public Communicator {
     });
   }
 
-  Event all_to_all(Buffer to, Buffer from, int team) override {
-    check_all_to_all(*this, to, from, team);
-    return submit([=, this] { exchange(split_in_team(to, team), split_in_team(from, team)); },
-                  /*by_all=*/team == size());
+  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
+    check_all_to_all(*this, to, from, subgroup_size);
+    return submit(
+        [=, this] {
+          exchange(split_in_subgroup(to, subgroup_size), split_in_subgroup(from, subgroup_size));
+        },
+        /*by_all=*/subgroup_size == size());
   }
 
   int64_t joined() const override { return joined_; }
@@ -139,12 +142,12 @@ class MpiCommunicator final : public Communicator {
     return slices;
   }
 
-  // Equal slices for this rank's team, and empty ones for the other ranks.
-  Slices split_in_team(Buffer whole, int team) const {
-    const int64_t each = whole.elements / team;
+  // Equal slices for this rank's subgroup, and empty ones for the other ranks.
+  Slices split_in_subgroup(Buffer whole, int subgroup_size) const {
+    const int64_t each = whole.elements / subgroup_size;
     Slices slices = repeat(whole.slice(0, 0));
-    for (int member = 0; member < team; ++member) {
-      slices[(rank() / team * team) + member] = whole.slice(member * each, each);
+    for (int member = 0; member < subgroup_size; ++member) {
+      slices[(rank() / subgroup_size * subgroup_size) + member] = whole.slice(member * each, each);
     }
     return slices;
   }

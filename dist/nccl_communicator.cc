@@ -92,20 +92,20 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  Event all_to_all(Buffer to, Buffer from, int team) override {
-    check_all_to_all(*this, to, from, team);
-    const int64_t bytes = to.bytes() / team;
+  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
+    check_all_to_all(*this, to, from, subgroup_size);
+    const int64_t bytes = to.bytes() / subgroup_size;
     const auto launch = [&](cudaStream_t stream) {
       check_nccl(ncclGroupStart(), "start a group");
-      for (int member = 0; member < team; ++member) {
-        const int peer = (rank_ / team * team) + member;
+      for (int member = 0; member < subgroup_size; ++member) {
+        const int peer = (rank_ / subgroup_size * subgroup_size) + member;
         const int64_t at = member * bytes;
         check_nccl(ncclSend(from.as<char>() + at, bytes, ncclUint8, peer, comm_, stream), "send");
         check_nccl(ncclRecv(to.as<char>() + at, bytes, ncclUint8, peer, comm_, stream), "receive");
       }
       return ncclGroupEnd();
     };
-    return submit("exchange all-to-all", to, launch, /*by_all=*/team == size_);
+    return submit("exchange all-to-all", to, launch, /*by_all=*/subgroup_size == size_);
   }
 
   // NCCL does not tell when a collective starts, so this counts those submitted.

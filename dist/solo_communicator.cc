@@ -36,8 +36,8 @@ class SoloCommunicator final : public Communicator {
     return stream_->record();
   }
 
-  Event all_to_all(Buffer to, Buffer from, int team) override {
-    check_all_to_all(*this, to, from, team);
+  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
+    check_all_to_all(*this, to, from, subgroup_size);
     return copy(to, from);
   }
 

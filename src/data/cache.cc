@@ -55,7 +55,7 @@ bool has_sound_file(const fs::path& path) {
   try {
     const TokenFile file(path);
     file.verify();
-    EncodeStats::parse(file.notes());
+    EncodeStats::parse(file.encode_stats());
     return true;
   } catch (const InputError& problem) {
     log::warning(problem.what(), ". Making it again");
@@ -93,18 +93,18 @@ fs::path cached_token_file(const fs::path& folder, const Encoder& encoder) {
   if (has_sound_file(path)) return path;
 
   make_ready(folder);
-  PartialTokenFile draft(folder, name, encoder.id_limit());
+  PartialTokenFile partial(folder, name, encoder.id_limit());
   try {
-    encoder.write(draft);
+    encoder.write(partial);
     // Otherwise the new content's tokens would be served for the old content from now on.
     if (hash() != name) throw InputError("the data changed while it was being read. Run again");
   } catch (const InputError&) {
-    draft.discard();  // the remedy is to change the data, and that changes the name
+    partial.discard();  // the remedy is to change the data, and that changes the name
     throw;
   }
   // A faster job may be training from its copy, and on NFS replacing that would break its map.
-  if (!has_sound_file(path)) draft.publish(path);
-  draft.discard();
+  if (!has_sound_file(path)) partial.publish(path);
+  partial.discard();
   return path;
 }
 

@@ -13,8 +13,8 @@ namespace sluice {
 std::filesystem::path cache_folder(const std::optional<std::string>& setting);
 
 // The token file that `encoder` writes, which it is asked to do only if `folder` lacks a sound one.
-// Jobs may share a folder without waiting for each other: each writes a draft of its own and then
-// renames it, and all would write the same bytes.
+// Jobs may share a folder without waiting for each other: each writes a partial token file of its
+// own and then renames it, and all would write the same bytes.
 std::filesystem::path cached_token_file(const std::filesystem::path& folder,
                                         const Encoder& encoder);
 

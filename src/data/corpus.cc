@@ -140,7 +140,7 @@ std::vector<Drop> fill_with(const Selections& selections, double share, Corpus& 
   }
   corpus.train = std::move(train);
   corpus.holds_nothing_out = selections.are_one;
-  corpus.notes = EncodeStats::parse(selections.train->file().notes());
+  corpus.encode_stats = EncodeStats::parse(selections.train->file().encode_stats());
   return copies;
 }
 
@@ -230,9 +230,9 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
   if (!selection) throw InputError("data.train is `random`, which has no records to show");
   std::vector<TokenRecord> found;
   if (context.use != RecordUse::kSequences) {
-    const PairDataset couples(selection);
-    for (int64_t row = 0; row < std::min(count, couples.counts().rows); ++row) {
-      std::ranges::move(couples.sequences(row), std::back_inserter(found));
+    const PairDataset pairs(selection);
+    for (int64_t row = 0; row < std::min(count, pairs.counts().rows); ++row) {
+      std::ranges::move(pairs.sequences(row), std::back_inserter(found));
     }
     return found;
   }
@@ -252,10 +252,10 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
 std::vector<std::string> first_answers(const DataConfig& config, const CorpusContext& context,
                                        const std::string& ticket, int64_t count) {
   if (context.use != RecordUse::kPrompts) return {};
-  const PairDataset couples(select_records(Ticket::parse(ticket).train, config, context));
-  std::vector<std::string> answers(std::min(count, couples.counts().rows));
+  const PairDataset pairs(select_records(Ticket::parse(ticket).train, config, context));
+  std::vector<std::string> answers(std::min(count, pairs.counts().rows));
   for (int64_t row = 0; row < std::ssize(answers); ++row)
-    answers[row] = Prompt(couples.row(row)).answer;
+    answers[row] = Prompt(pairs.row(row)).answer;
   return answers;
 }
 

@@ -34,7 +34,7 @@ struct CorpusContext {
 struct Corpus {
   std::unique_ptr<Dataset> train;
   std::unique_ptr<Dataset> eval;   // null without data.eval
-  EncodeStats notes;               // on data.train
+  EncodeStats encode_stats;        // on data.train
   bool holds_nothing_out = false;  // the user has named the same files for both
 
   int64_t dropped_records() const { return train->counts().dropped_records; }

@@ -16,7 +16,7 @@ std::string Detokenizer::table_of_bytes() {
 Detokenizer::Detokenizer(std::string_view table) {
   while (!table.empty()) {
     uint32_t bytes = 0;
-    check(table.size() >= sizeof bytes, "a table of spellings ends within a length");
+    check(table.size() >= sizeof bytes, "a detokenizer's table ends within a length");
     std::memcpy(&bytes, table.data(), sizeof bytes);
     table.remove_prefix(sizeof bytes +
                         by_id_.emplace_back(table.substr(sizeof bytes, bytes)).size());

@@ -10,18 +10,18 @@
 namespace sluice {
 
 EncodeStats EncodeStats::parse(const std::string& json) {
-  EncodeStats notes;
-  if (json.empty()) return notes;
+  EncodeStats stats;
+  if (json.empty()) return stats;
   try {
     const Json object = Json::parse(json);
-    notes.chats = object.at("chats");
-    notes.pairs = object.at("pairs");
-    if (const Json& id = object.at("turn_end"); !id.is_null()) notes.turn_end = id.get<int32_t>();
-    notes.markers = object.value("markers", notes.markers);
+    stats.chats = object.at("chats");
+    stats.pairs = object.at("pairs");
+    if (const Json& id = object.at("turn_end"); !id.is_null()) stats.turn_end = id.get<int32_t>();
+    stats.markers = object.value("markers", stats.markers);
   } catch (const Json::exception& problem) {
-    throw InputError("a token file's notes are damaged (", problem.what(), ")");
+    throw InputError("a token file's encode stats are damaged (", problem.what(), ")");
   }
-  return notes;
+  return stats;
 }
 
 std::vector<DroppedRecord> DroppedRecord::listed_in(const TokenFile& file) {

@@ -13,7 +13,7 @@ namespace sluice {
 
 // python/sluice/_data/batch.py writes them.
 struct EncodeStats {
-  // Empty text has no notes.
+  // Empty text gives the defaults.
   static EncodeStats parse(const std::string& json);
 
   int64_t chats = 0;                // records that went through a chat template

@@ -131,7 +131,7 @@ std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) cons
   Json request = Json::parse(request_);
   request["skip_bad_records"] = skips_bad_records_;
   request["skipped"] = from.pieces;
-  request["notes"] = from.notes.empty() ? Json::object() : Json::parse(from.notes);
+  request["notes"] = from.stats.empty() ? Json::object() : Json::parse(from.stats);
   std::vector<std::string> arguments{
       to_text(request), is_bytes_ ? kByteTokenizer : tokenizer_json_.value_or("").string()};
   for (int32_t file = from.file; file < std::ssize(sources_); ++file) {
@@ -143,12 +143,12 @@ std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) cons
   return arguments;
 }
 
-void Encoder::write(PartialTokenFile& draft) const {
+void Encoder::write(PartialTokenFile& partial) const {
   std::vector<int64_t> starts{0};  // of each file among all their bytes, and then their end
   for (const SourceFile& source : sources_) {
     starts.push_back(starts.back() + narrow<int64_t>(fs::file_size(source.path)));
   }
-  if (draft.place().file > 0 || draft.place().pieces > 0) {
+  if (partial.place().file > 0 || partial.place().pieces > 0) {
     log::info("Going on with the data that an earlier job began to prepare");
   } else if (starts.back() >= kAnnouncedBytes) {
     log::info("Preparing ", format_bytes(starts.back()), " of data, once");
@@ -156,12 +156,12 @@ void Encoder::write(PartialTokenFile& draft) const {
 
   ProgressLine progress(starts.back());
   std::optional<PythonCommand> python;
-  for (int32_t file = draft.place().file; file < std::ssize(sources_); ++file) {
+  for (int32_t file = partial.place().file; file < std::ssize(sources_); ++file) {
     const SourceFile& source = sources_[file];
-    const SourceCopy copy{source, vocabulary_, skips_bad_records_, draft,
+    const SourceCopy copy{source, vocabulary_, skips_bad_records_, partial,
                           [&](int64_t bytes_read) { progress.report(starts[file] + bytes_read); }};
     if (needs_python(source)) {
-      if (!python) python.emplace("encode", python_arguments(draft.place()));
+      if (!python) python.emplace("encode", python_arguments(partial.place()));
       copy.from_python(*python);
     } else if (source.format.layout == FileLayout::kNumpy) {
       copy.from_numpy();

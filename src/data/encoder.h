@@ -35,8 +35,8 @@ class Encoder {
 
   int64_t id_limit() const;  // all that it writes is below this
 
-  // Writes all that the draft still lacks.
-  void write(PartialTokenFile& draft) const;
+  // Writes all that the partial token file still lacks.
+  void write(PartialTokenFile& partial) const;
 
  private:
   bool needs_python(const SourceFile& source) const;

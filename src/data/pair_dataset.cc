@@ -10,9 +10,9 @@ namespace sluice {
 
 PairDataset::PairDataset(std::shared_ptr<const Selection> selection)
     : selection_(std::move(selection)), counts_{.dropped_records = selection_->dropped_records()} {
-  for_each_group(selection_->file(), [&](Group couple) {
-    check(couple.end - couple.first == 2, "a couple has ", couple.end - couple.first, " records");
-    if (selection_->includes(couple.first)) keep(couple.first);
+  for_each_group(selection_->file(), [&](Group pair) {
+    check(pair.end - pair.first == 2, "a pair has ", pair.end - pair.first, " records");
+    if (selection_->includes(pair.first)) keep(pair.first);
   });
 }
 

@@ -17,45 +17,46 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kDraftExtension = ".sluice-partial";
-constexpr const char* kDraftTokens = "tokens";
-constexpr const char* kDraftState = "state.json";
-constexpr const char* kDraftLock = "lock";
+constexpr const char* kPartialExtension = ".sluice-partial";
+constexpr const char* kPartialTokens = "tokens";
+constexpr const char* kPartialState = "state.json";
+constexpr const char* kPartialLock = "lock";
 constexpr std::chrono::seconds kSaveEvery{1};
 constexpr std::chrono::days kAbandonedAfter{7};
 
-// The lock ends with its process. Where the file system has none, no draft is ever taken over.
+// The lock ends with its process. Where the file system has none, no partial token file is ever
+// taken over.
 std::optional<File> lock_file(const fs::path& path) {
   File file(path, File::Mode::kUpdate);
   if (flock(file.descriptor(), LOCK_EX | LOCK_NB) != 0) return std::nullopt;
   return file;
 }
 
-// Its job has ended, and left nothing that another could use. A draft has no lock file until its
-// job holds the lock.
-bool is_useless(const fs::path& draft) {
+// Its job has ended, and left nothing that another could use. A partial token file has no lock file
+// until its job holds the lock.
+bool is_useless(const fs::path& partial) {
   std::error_code failure;
-  const fs::file_time_type written = fs::last_write_time(draft, failure);
+  const fs::file_time_type written = fs::last_write_time(partial, failure);
   if (!failure && written < fs::file_time_type::clock::now() - kAbandonedAfter) return true;
-  if (!fs::exists(draft / kDraftLock, failure)) return false;
-  const std::string name = draft.stem();
+  if (!fs::exists(partial / kPartialLock, failure)) return false;
+  const std::string name = partial.stem();
   const fs::path finished =
-      PartialTokenFile::finished_path(draft.parent_path(), name.substr(0, name.rfind('-')));
-  if (fs::exists(draft / kDraftState, failure) && !fs::exists(finished, failure)) return false;
+      PartialTokenFile::finished_path(partial.parent_path(), name.substr(0, name.rfind('-')));
+  if (fs::exists(partial / kPartialState, failure) && !fs::exists(finished, failure)) return false;
   try {
-    return lock_file(draft / kDraftLock).has_value();
+    return lock_file(partial / kPartialLock).has_value();
   } catch (const Error&) {  // another job has removed it meanwhile
     return false;
   }
 }
 
-std::vector<fs::path> drafts_in(const fs::path& cache) {
-  std::vector<fs::path> drafts;
+std::vector<fs::path> partial_files_in(const fs::path& cache) {
+  std::vector<fs::path> found;
   std::error_code failure;
   for (const auto& entry : fs::directory_iterator(cache, failure)) {
-    if (entry.path().extension() == kDraftExtension) drafts.push_back(entry.path());
+    if (entry.path().extension() == kPartialExtension) found.push_back(entry.path());
   }
-  return drafts;
+  return found;
 }
 
 }  // namespace
@@ -66,39 +67,39 @@ fs::path PartialTokenFile::finished_path(const fs::path& cache, const std::strin
 
 void PartialTokenFile::sweep(const fs::path& cache) {
   std::error_code ignored;
-  for (const fs::path& draft : drafts_in(cache)) {
-    if (is_useless(draft)) fs::remove_all(draft, ignored);
+  for (const fs::path& partial : partial_files_in(cache)) {
+    if (is_useless(partial)) fs::remove_all(partial, ignored);
   }
 }
 
 PartialTokenFile::PartialTokenFile(const fs::path& cache, const std::string& name,
                                    int64_t vocabulary) {
   std::random_device random;  // process ids repeat across nodes and containers
-  folder_ = cache / str(name, "-", std::hex, random(), random(), kDraftExtension);
-  for (const fs::path& other : drafts_in(cache)) {
+  folder_ = cache / str(name, "-", std::hex, random(), random(), kPartialExtension);
+  for (const fs::path& other : partial_files_in(cache)) {
     if (other.filename().string().starts_with(name) && take_over(other, vocabulary)) return;
   }
   if (mkdir(folder_.c_str(), S_IRWXU) != 0) {
     throw Error("cannot write ", folder_, ": ", errno_text());
   }
-  const fs::path unseen = folder_ / str(kDraftLock, ".new");
+  const fs::path unseen = folder_ / str(kPartialLock, ".new");
   lock_ = lock_file(unseen);
-  fs::rename(unseen, folder_ / kDraftLock);
-  writer_.emplace(folder_ / kDraftTokens, vocabulary);
+  fs::rename(unseen, folder_ / kPartialLock);
+  writer_.emplace(folder_ / kPartialTokens, vocabulary);
 }
 
 bool PartialTokenFile::take_over(const fs::path& other, int64_t vocabulary) {
   std::error_code ignored;
-  if (!fs::exists(other / kDraftState, ignored)) return false;
+  if (!fs::exists(other / kPartialState, ignored)) return false;
   try {
-    lock_ = lock_file(other / kDraftLock);
+    lock_ = lock_file(other / kPartialLock);
     if (!lock_) return false;
     fs::rename(other, folder_);
-    const Json state = read_json_object(folder_ / kDraftState);
+    const Json state = read_json_object(folder_ / kPartialState);
     const auto extent = [&](const char* key) {
       return TokenFileWriter::Extent{state.at(key).at(0), state.at(key).at(1)};
     };
-    writer_.emplace(folder_ / kDraftTokens, vocabulary,
+    writer_.emplace(folder_ / kPartialTokens, vocabulary,
                     TokenFileWriter::Mark{extent("data"), extent("index"), extent("dropped"),
                                           state.at("record_tokens")});
     place_ = {state.at("file"), state.at("pieces"), state.at("notes")};
@@ -124,10 +125,10 @@ void PartialTokenFile::reach(SourcePlace place) {
 
 void PartialTokenFile::save() {
   const TokenFileWriter::Mark mark = writer().save();
-  replace_file(folder_ / kDraftState,
+  replace_file(folder_ / kPartialState,
                to_text({{"file", place_.file},
                         {"pieces", place_.pieces},
-                        {"notes", place_.notes},
+                        {"notes", place_.stats},
                         {"data", {mark.data.bytes, mark.data.checksum}},
                         {"index", {mark.index.bytes, mark.index.checksum}},
                         {"dropped", {mark.dropped.bytes, mark.dropped.checksum}},
@@ -137,8 +138,8 @@ void PartialTokenFile::save() {
 }
 
 void PartialTokenFile::publish(const fs::path& path) {
-  writer().finish(place_.notes);
-  fs::rename(folder_ / kDraftTokens, path);
+  writer().finish(place_.stats);
+  fs::rename(folder_ / kPartialTokens, path);
   discard();
 }
 

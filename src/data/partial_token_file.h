@@ -15,7 +15,7 @@ namespace sluice {
 struct SourcePlace {
   int32_t file = 0;
   int64_t pieces = 0;  // of that file: lines, records or blocks, as its reader counts
-  std::string notes;   // so far, as EncodeStats::parse() takes them
+  std::string stats;   // so far, as EncodeStats::parse() takes them
 };
 
 // A token file in the making, in a private folder in the cache. It is saved as it grows, and if

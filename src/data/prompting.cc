@@ -15,7 +15,7 @@ namespace sluice {
 namespace {
 
 Prompting as_bytes(const Json& texts) {
-  Prompting result{.detokenizer = Detokenizer::table_of_bytes()};
+  Prompting result{.token_bytes = Detokenizer::table_of_bytes()};
   for (const Json& text : texts) {
     std::vector<int32_t>& ids = result.prompts.emplace_back();
     for (const unsigned char byte : text.get_ref<const std::string&>()) ids.push_back(byte);

@@ -21,7 +21,7 @@ struct PromptRequest {
 struct Prompting {
   std::vector<std::vector<int32_t>> prompts;  // none is empty
   std::vector<int32_t> end_tokens;            // the tokenizer's, and the chat template's
-  std::string detokenizer;                    // a table for Detokenizer
+  std::string token_bytes;                    // a table for Detokenizer
 };
 
 // `config` gives the chat template, and the records' columns. Plain text in bytes needs no Python.

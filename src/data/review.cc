@@ -82,7 +82,7 @@ void require_records(const Selection& selection, const std::vector<SourceFile>& 
 
 void review_records(const Selection& selection, const std::vector<SourceFile>& sources,
                     const std::string& key) {
-  const int64_t pairs = EncodeStats::parse(selection.file().notes()).pairs;
+  const int64_t pairs = EncodeStats::parse(selection.file().encode_stats()).pairs;
   if (pairs > 0 && selection.use() == RecordUse::kSequences) {
     log::warning(key, " has ", format_count(pairs), " preference pairs. The lm objective ",
                  "uses the chosen answers, and not the rejected ones: for those, set ",

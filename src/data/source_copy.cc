@@ -50,7 +50,7 @@ void SourceCopy::from_python(PythonCommand& command) const {
       finish(to_text(end.at("notes")));
       return;
     }
-    draft.reach({file, end.at("pieces"), to_text(end.at("notes"))});
+    partial.reach({file, end.at("pieces"), to_text(end.at("notes"))});
   }
 }
 
@@ -62,11 +62,11 @@ void SourceCopy::from_bytes() const {
     if (++blocks <= skipped) continue;
     ids.resize(block.size());
     std::ranges::transform(block, ids.begin(), [](unsigned char byte) { return byte; });
-    draft.writer().append(ids);
+    partial.writer().append(ids);
     reach(blocks, reader.bytes_read());
   }
-  draft.writer().end_record(RecordKind::kText, {.file = file});
-  finish(draft.place().notes);
+  partial.writer().end_record(RecordKind::kText, {.file = file});
+  finish(partial.place().stats);
 }
 
 void SourceCopy::from_token_lines() const {
@@ -76,7 +76,7 @@ void SourceCopy::from_token_lines() const {
     write_token_record(reader.line_number(), line);
     reach(reader.line_number(), reader.bytes_read());
   }
-  finish(draft.place().notes);
+  finish(partial.place().stats);
 }
 
 // One dimension is a stream, like text. Two are a record a row.
@@ -87,15 +87,15 @@ void SourceCopy::from_numpy() const {
   for (int64_t done = skipped; done < reader.elements();) {
     const int64_t left = row > 0 ? row - (done % row) : reader.elements() - done;
     const int64_t count = std::min(left, kIdsAtOnce);
-    draft.writer().append(reader.read(done, count));
+    partial.writer().append(reader.read(done, count));
     done += count;
     if (count == left) {
-      draft.writer().end_record(row > 0 ? RecordKind::kTokens : RecordKind::kText,
-                                {file, row > 0 ? done / row : 0});
+      partial.writer().end_record(row > 0 ? RecordKind::kTokens : RecordKind::kText,
+                                  {file, row > 0 ? done / row : 0});
     }
     reach(done, reader.offset_of(done));
   }
-  finish(draft.place().notes);
+  finish(partial.place().stats);
 }
 
 void SourceCopy::write_batch(std::string_view content) const {
@@ -109,15 +109,15 @@ void SourceCopy::write_batch(std::string_view content) const {
     if (header.kind == PartHeader::kTokenRecord) {
       write_token_record(header.line, payload);
     } else if (header.kind == PartHeader::kDropped) {
-      DroppedRecord{{file, header.line}, std::string(payload)}.list_in(draft.writer());
+      DroppedRecord{{file, header.line}, std::string(payload)}.list_in(partial.writer());
     } else {
-      write_numbers(header, payload, {file, header.line}, draft.writer());
+      write_numbers(header, payload, {file, header.line}, partial.writer());
     }
   }
 }
 
 void SourceCopy::write_token_record(int64_t line, std::string_view json) const {
-  TokenFileWriter& writer = draft.writer();
+  TokenFileWriter& writer = partial.writer();
   std::vector<TokenRecord> samples;
   std::string reason = "has no tokens";
   try {
@@ -143,10 +143,10 @@ void SourceCopy::write_token_record(int64_t line, std::string_view json) const {
 }
 
 void SourceCopy::reach(int64_t pieces, int64_t bytes_read) const {
-  draft.reach({file, pieces, draft.place().notes});
+  partial.reach({file, pieces, partial.place().stats});
   report(bytes_read);
 }
 
-void SourceCopy::finish(std::string notes) const { draft.reach({file + 1, 0, std::move(notes)}); }
+void SourceCopy::finish(std::string stats) const { partial.reach({file + 1, 0, std::move(stats)}); }
 
 }  // namespace sluice

@@ -11,7 +11,7 @@
 
 namespace sluice {
 
-// Copies one source's tokens into a draft, from where the draft has got to.
+// Copies one source's tokens into a partial token file, from where that has got to.
 struct SourceCopy {
   // The batches of Python's `encode` command. python/sluice/_data/batch.py is the other end.
   void from_python(PythonCommand& command) const;
@@ -22,16 +22,16 @@ struct SourceCopy {
   const SourceFile& source;
   int64_t vocabulary;
   bool skips_bad_records;
-  PartialTokenFile& draft;
+  PartialTokenFile& partial;
   std::function<void(int64_t bytes_read)> report;
-  const int32_t file = draft.place().file;
-  const int64_t skipped = draft.place().pieces;
+  const int32_t file = partial.place().file;
+  const int64_t skipped = partial.place().pieces;
 
  private:
   void write_batch(std::string_view content) const;
   void write_token_record(int64_t line, std::string_view json) const;
   void reach(int64_t pieces, int64_t bytes_read) const;
-  void finish(std::string notes) const;
+  void finish(std::string stats) const;
 };
 
 }  // namespace sluice

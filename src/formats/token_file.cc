@@ -57,7 +57,7 @@ TokenFile::TokenFile(std::filesystem::path path) : path_(std::move(path)), map_(
     const void* start = std::exchange(rest, rest.subspan(bytes)).data();
     return std::string_view(static_cast<const char*>(start), bytes);
   };
-  notes_ = take(header.notes_bytes);
+  encode_stats_ = take(header.stats_bytes);
   if (!is_version_1_) dropped_ = take(header.dropped_bytes);
   check_index();
 }

@@ -57,7 +57,7 @@ class TokenFile {
   Record record(int64_t index) const;
   uint64_t digest(int64_t index) const;                  // a hash of that record's ids
   std::string_view dropped() const { return dropped_; }  // what append_dropped() was given
-  const std::string& notes() const { return notes_; }    // what finish() was given
+  const std::string& encode_stats() const { return encode_stats_; }  // what finish() was given
 
   // Both fill `to` from token `first` of record `index` on. Without labels, the ids stand in.
   void read_ids(int64_t index, int64_t first, std::span<int32_t> to) const;
@@ -76,7 +76,7 @@ class TokenFile {
   int64_t vocabulary_ = 0;
   int64_t records_ = 0;
   int64_t index_offset_ = 0;
-  std::string notes_;
+  std::string encode_stats_;
   std::string_view dropped_;
 };
 
@@ -114,7 +114,7 @@ class TokenFileWriter {
   // Returns when all so far is on the disk.
   Mark save();
   // Returns when the file is whole and on the disk.
-  void finish(std::string_view notes = {});
+  void finish(std::string_view encode_stats = {});
 
  private:
   struct State;

@@ -23,7 +23,7 @@ struct Header {
   int64_t vocabulary;
   int64_t records;
   int64_t index_offset;
-  int64_t notes_bytes;
+  int64_t stats_bytes;
   int64_t dropped_bytes;  // this and the next are not read in version 1
   uint64_t checksum;
 };

@@ -140,7 +140,7 @@ TokenFileWriter::Mark TokenFileWriter::save() {
   return {state_->data.save(), state_->index.save(), state_->dropped.save(), record_tokens_};
 }
 
-void TokenFileWriter::finish(std::string_view notes) {
+void TokenFileWriter::finish(std::string_view encode_stats) {
   check(record_tokens_ == 0, "a record is still in progress");
   Tail& data = state_->data;
   token_file::Header header{.magic = token_file::kMagic,
@@ -149,11 +149,11 @@ void TokenFileWriter::finish(std::string_view notes) {
                             .vocabulary = vocabulary_,
                             .records = state_->index.size() / token_file::kEntryBytes,
                             .index_offset = data.size(),
-                            .notes_bytes = std::ssize(notes),
+                            .stats_bytes = std::ssize(encode_stats),
                             .dropped_bytes = state_->dropped.size()};
   const auto append_to_data = [&](std::string_view block) { data.append(block); };
   state_->index.read_from(0, append_to_data);
-  data.append(notes);
+  data.append(encode_stats);
   state_->dropped.read_from(0, append_to_data);
   header.checksum = token_file::checksum_of(header, data.save().checksum);
   data.file().write(0, Buffer{&header, token_file::kHeaderBytes});

@@ -10,29 +10,30 @@
 namespace sluice {
 namespace {
 
-void check_fold(const GradientFold& fold) {
-  const auto& [part, sum, add, squares] = fold;
+void check_accumulation(const GradientAccumulation& work) {
+  const auto& [part, sum, add, squared_norm] = work;
   check(part.dtype == DType::kFp32 && is_fp32_or_bf16(sum.dtype) && part.elements == sum.elements,
-        "folding ", part.elements, " ", name_of(part.dtype), " into ", sum.elements, " ",
+        "accumulating ", part.elements, " ", name_of(part.dtype), " into ", sum.elements, " ",
         name_of(sum.dtype));
-  check(sum.dtype == DType::kFp32 || mode_of(fold) == FoldMode::kAssign,
+  check(sum.dtype == DType::kFp32 || mode_of(work) == AccumulateMode::kAssign,
         "a bf16 gradient can be neither added to nor rounded in place");
-  check(squares.empty() || (squares.dtype == DType::kFp64 && squares.elements == 1),
-        "a sum of squares of ", squares.elements, " ", name_of(squares.dtype));
+  check(squared_norm.empty() || (squared_norm.dtype == DType::kFp64 && squared_norm.elements == 1),
+        "a squared norm of ", squared_norm.elements, " ", name_of(squared_norm.dtype));
 }
 
 }  // namespace
 
-void accumulate_gradient(const GradientFold& fold, Stream& stream) {
-  if (fold.part.empty() && fold.sum.empty()) return;
-  check_fold(fold);
-  if (mode_of(fold) == FoldMode::kMeasure && fold.squares.empty()) return;
+void accumulate_gradient(const GradientAccumulation& work, Stream& stream) {
+  if (work.part.empty() && work.sum.empty()) return;
+  check_accumulation(work);
+  if (mode_of(work) == AccumulateMode::kMeasure && work.squared_norm.empty()) return;
 #ifdef SLUICE_WITH_CUDA
-  if (stream.kind() == DeviceKind::kCuda) return fold_gradient_cuda(fold, stream);
+  if (stream.kind() == DeviceKind::kCuda) return accumulate_gradient_cuda(work, stream);
 #endif
-  HostStream::from(stream).submit([fold] {
-    const double squares = fold_gradient_simd(fold);
-    if (!fold.squares.empty()) std::atomic_ref(*fold.squares.as<double>()) += squares;
+  HostStream::from(stream).submit([work] {
+    const double squared_norm = accumulate_gradient_simd(work);
+    if (!work.squared_norm.empty())
+      std::atomic_ref(*work.squared_norm.as<double>()) += squared_norm;
   });
 }
 

@@ -1,4 +1,4 @@
-// What the SIMD and the CUDA fold share: the rule, for one element.
+// What the SIMD and the CUDA accumulation share: the rule, for one element.
 #pragma once
 
 #include "sluice/core/numeric.h"
@@ -8,25 +8,25 @@
 
 namespace sluice {
 
-enum class FoldMode : uint8_t {
+enum class AccumulateMode : uint8_t {
   kMeasure,  // the part is the sum already, so nothing is written
   kAssign,
   kAdd,
 };
 
-constexpr FoldMode mode_of(const GradientFold& fold) {
-  if (fold.add) return FoldMode::kAdd;
-  return fold.sum.data == fold.part.data ? FoldMode::kMeasure : FoldMode::kAssign;
+constexpr AccumulateMode mode_of(const GradientAccumulation& work) {
+  if (work.add) return AccumulateMode::kAdd;
+  return work.sum.data == work.part.data ? AccumulateMode::kMeasure : AccumulateMode::kAssign;
 }
 
-// Folds `part` into `sum`, and returns the value stored there.
-SLUICE_HOST_DEVICE inline float fold_element(FoldMode mode, float part, float& sum) {
-  const float value = mode == FoldMode::kAdd ? sum + part : part;
-  if (mode != FoldMode::kMeasure) sum = value;
+// Accumulates `part` into `sum`, and returns the value stored there.
+SLUICE_HOST_DEVICE inline float accumulate_element(AccumulateMode mode, float part, float& sum) {
+  const float value = mode == AccumulateMode::kAdd ? sum + part : part;
+  if (mode != AccumulateMode::kMeasure) sum = value;
   return value;
 }
 
-SLUICE_HOST_DEVICE inline float fold_element(FoldMode /*mode*/, float part, Bf16& sum) {
+SLUICE_HOST_DEVICE inline float accumulate_element(AccumulateMode /*mode*/, float part, Bf16& sum) {
   sum = round_to_bf16(part);
   return widen(sum);
 }
@@ -34,10 +34,10 @@ SLUICE_HOST_DEVICE inline float fold_element(FoldMode /*mode*/, float part, Bf16
 // Exact, and finite if `value` is.
 SLUICE_HOST_DEVICE inline double square(float value) { return double{value} * value; }
 
-// Runs on the calling thread, with the best instruction set that the CPU has. Returns the sum of
-// squares instead of adding it to `fold.squares`.
-double fold_gradient_simd(const GradientFold& fold);
+// Runs on the calling thread, with the best instruction set that the CPU has. Returns the squared
+// norm instead of adding it to `work.squared_norm`.
+double accumulate_gradient_simd(const GradientAccumulation& work);
 // Only in builds with SLUICE_WITH_CUDA.
-void fold_gradient_cuda(const GradientFold& fold, Stream& stream);
+void accumulate_gradient_cuda(const GradientAccumulation& work, Stream& stream);
 
 }  // namespace sluice

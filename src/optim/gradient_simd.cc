@@ -28,15 +28,15 @@ constexpr hn::Rebind<uint16_t, Doubles> kU16;
 
 constexpr int64_t kPrefetchElements = 1024;
 
-// fold_element() on a vector.
-HWY_INLINE Vector fold_vector(FoldMode mode, Vector part, float* sum) {
-  const Vector value = mode == FoldMode::kAdd ? hn::Add(hn::LoadU(kF32, sum), part) : part;
-  if (mode != FoldMode::kMeasure) hn::StoreU(value, kF32, sum);
+// accumulate_element() on a vector.
+HWY_INLINE Vector accumulate_vector(AccumulateMode mode, Vector part, float* sum) {
+  const Vector value = mode == AccumulateMode::kAdd ? hn::Add(hn::LoadU(kF32, sum), part) : part;
+  if (mode != AccumulateMode::kMeasure) hn::StoreU(value, kF32, sum);
   return value;
 }
 
 // Rounds as round_to_bf16() does, because Highway's own conversion truncates in older versions.
-HWY_INLINE Vector fold_vector(FoldMode /*mode*/, Vector part, Bf16* sum) {
+HWY_INLINE Vector accumulate_vector(AccumulateMode /*mode*/, Vector part, Bf16* sum) {
   const auto bits = hn::BitCast(kU32, part);
   const auto odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kU32, 1));
   const auto nearest = hn::ShiftRight<16>(hn::Add(bits, hn::Add(odd, hn::Set(kU32, 0x7FFF))));
@@ -47,25 +47,28 @@ HWY_INLINE Vector fold_vector(FoldMode /*mode*/, Vector part, Bf16* sum) {
 }
 
 template <class Sum>
-HWY_NOINLINE double fold_range(FoldMode mode, const float* part, Sum* sum, int64_t end) {
+HWY_NOINLINE double accumulate_range(AccumulateMode mode, const float* part, Sum* sum,
+                                     int64_t end) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(kF32));
-  auto squares = hn::Zero(kF64);
+  auto squared_norm = hn::Zero(kF64);
   int64_t i = 0;
   for (; i + lanes <= end; i += lanes) {
     const int64_t ahead = std::min(i + kPrefetchElements, end - 1);
     hwy::Prefetch(part + ahead);
     hwy::Prefetch(sum + ahead);
-    const auto stored = hn::PromoteTo(kF64, fold_vector(mode, hn::LoadU(kF32, part + i), sum + i));
-    squares = hn::MulAdd(stored, stored, squares);
+    const auto stored =
+        hn::PromoteTo(kF64, accumulate_vector(mode, hn::LoadU(kF32, part + i), sum + i));
+    squared_norm = hn::MulAdd(stored, stored, squared_norm);
   }
-  double total = hn::GetLane(hn::SumOfLanes(kF64, squares));
-  for (; i < end; ++i) total += square(fold_element(mode, part[i], sum[i]));
+  double total = hn::GetLane(hn::SumOfLanes(kF64, squared_norm));
+  for (; i < end; ++i) total += square(accumulate_element(mode, part[i], sum[i]));
   return total;
 }
 
-double fold_all(const GradientFold& fold) {
-  return with_element_type(fold.sum.dtype, [&]<class Sum>(Sum /*tag*/) {
-    return fold_range(mode_of(fold), fold.part.as<float>(), fold.sum.as<Sum>(), fold.sum.elements);
+double accumulate_all(const GradientAccumulation& work) {
+  return with_element_type(work.sum.dtype, [&]<class Sum>(Sum /*tag*/) {
+    return accumulate_range(mode_of(work), work.part.as<float>(), work.sum.as<Sum>(),
+                            work.sum.elements);
   });
 }
 
@@ -76,9 +79,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace sluice {
 
-HWY_EXPORT(fold_all);
+HWY_EXPORT(accumulate_all);
 
-double fold_gradient_simd(const GradientFold& fold) { return HWY_DYNAMIC_DISPATCH(fold_all)(fold); }
+double accumulate_gradient_simd(const GradientAccumulation& work) {
+  return HWY_DYNAMIC_DISPATCH(accumulate_all)(work);
+}
 
 }  // namespace sluice
 #endif

@@ -10,7 +10,7 @@
 namespace sluice {
 namespace {
 
-// A stash entry that is recomputed, and what it would save not to.
+// An activation that is recomputed, and the time that keeping it would save.
 struct Saving {
   size_t block;
   size_t entry;
@@ -88,14 +88,14 @@ class Spender {
   int64_t hidden_bytes(size_t block, double rate) const {
     const BlockLayout& layout = model_.blocks[block];
     auto bytes = static_cast<int64_t>(seconds_of(layout.forward, machine_.rates) * rate / 2);
-    int64_t whole_stash = 0;
+    int64_t all_saved = 0;
     for (size_t entry = 0; entry < layout.saved.size(); ++entry) {
-      whole_stash += layout.saved[entry].bytes_per_token;
+      all_saved += layout.saved[entry].bytes_per_token;
       if (plan_.saved[block][entry] >= StashPolicy::kHost) {
         bytes -= layout.saved[entry].bytes_per_token;
       }
     }
-    return std::min(bytes, whole_stash);
+    return std::min(bytes, all_saved);
   }
 
   bool try_policy(const Saving& saving, StashPolicy policy, int64_t headroom) {

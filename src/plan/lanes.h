@@ -9,8 +9,8 @@ namespace sluice {
 // between the cores and the device, unless the cores would only slow the device down.
 Job::Sites update_sites(const ModelLayout& model, const Plan& plan, int unit);
 
-// Sets the shapes of the plan's two pipelines, to suit its placements and stash policies. Their
-// staging takes at most an eighth of a budget, or one smallest lane each.
+// Sets the shapes of the plan's two pipelines, to suit its placements and activation policies.
+// Their staging takes at most an eighth of a budget, or one smallest lane each.
 void choose_lanes(const ModelLayout& model, const Machine& machine, Plan& plan);
 
 }  // namespace sluice

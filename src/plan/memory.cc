@@ -17,13 +17,13 @@ constexpr int64_t kCudaAllowance = 256 * kMiB;
 constexpr int64_t kBatchBytesPerToken = 20;
 
 // Of a micro-batch. Transposed fp8 codes are padded.
-int64_t stashed_tokens(const ModelLayout& model, const Plan& plan) {
+int64_t saved_tokens(const ModelLayout& model, const Plan& plan) {
   return round_up(model.tokens_held(plan.split.micro_batch), model.fp8 ? kFp8Alignment : 1);
 }
 
 // Of the block's entries for which `counts` holds of the policy.
 template <class Predicate>
-int64_t stash_bytes_per_token(const ModelLayout& model, const Plan& plan, size_t block,
+int64_t saved_bytes_per_token(const ModelLayout& model, const Plan& plan, size_t block,
                               Predicate counts) {
   int64_t bytes = 0;
   for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
@@ -47,24 +47,25 @@ int64_t slice_bytes(const BlockLayout& block, int64_t tokens) {
   return std::min(tokens, block.slice_tokens) * block.slice_bytes_per_token;
 }
 
-// The peak comes in some block's backward, at its first micro-batch. The stashes of that block and
-// of all before it are held then, and so is every micro-batch's hidden state or its gradient.
+// The peak comes in some block's backward, at its first micro-batch. The saved activations of that
+// block and of all before it are held then, and so is every micro-batch's hidden state or its
+// gradient.
 int64_t training_bytes(const ModelLayout& model, const Plan& plan) {
   const auto is_kept = [](StashPolicy policy) { return policy == StashPolicy::kKeep; };
   const auto is_swapped = [](StashPolicy policy) { return policy >= StashPolicy::kHost; };
-  const int64_t tokens = stashed_tokens(model, plan);
+  const int64_t tokens = saved_tokens(model, plan);
   int64_t kept = 0;
   int64_t carried = 0;
   int64_t swapped_before = 0;
   int64_t peak = 0;
   for (size_t index = 0; index < model.blocks.size(); ++index) {
     const BlockLayout& block = model.blocks[index];
-    const int64_t swapped = stash_bytes_per_token(model, plan, index, is_swapped);
-    kept += stash_bytes_per_token(model, plan, index, is_kept);
+    const int64_t swapped = saved_bytes_per_token(model, plan, index, is_swapped);
+    kept += saved_bytes_per_token(model, plan, index, is_kept);
     carried = std::max(carried, block.output_bytes_per_token);
     // The neighbouring micro-batch's entries are on their way in or out.
     const int64_t in_flight = std::max(swapped_before, plan.split.sweep > 1 ? swapped : 0);
-    const int64_t restored = stash_bytes_per_token(model, plan, index, std::not_fn(is_kept));
+    const int64_t restored = saved_bytes_per_token(model, plan, index, std::not_fn(is_kept));
     const int64_t per_token = (plan.split.sweep * (kept + carried)) + carried + restored +
                               in_flight + block.scratch_bytes_per_token;
     peak = std::max(peak, (per_token * tokens) + slice_bytes(block, tokens));
@@ -129,7 +130,7 @@ Place squared_norm_place(Tier tier, int unit) {
 
 Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
                  int micro_batch) {
-  const int64_t tokens = stashed_tokens(model, plan);
+  const int64_t tokens = saved_tokens(model, plan);
   int64_t bytes = 0;
   for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
     if (plan.saved[block][entry] != policy) continue;

@@ -39,7 +39,7 @@ inline constexpr std::array kUpdatedSpaces{Space::kWeights,      Space::kRemaind
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit);
 // Of a unit's shards of optimizer state: what an update writes besides the weights.
 int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit);
-// The cell that collects the squares of a unit's gradient, on the device or on the host.
+// The cell that collects the squared norm of a unit's gradient, on the device or on the host.
 Place squared_norm_place(Tier tier, int unit);
 // Where a micro-batch's entries with the policy kHost or kNvme go. Each tensor starts on a page.
 Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,

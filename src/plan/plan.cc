@@ -30,7 +30,7 @@ Json describe_role(const Plan& plan, const ModelLayout& model, Tier Placement::*
   return shares(elements);
 }
 
-Json describe_stash(const Plan& plan, const ModelLayout& model) {
+Json describe_activations(const Plan& plan, const ModelLayout& model) {
   std::map<StashPolicy, int64_t> bytes;
   for (size_t block = 0; block < plan.saved.size(); ++block) {
     for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
@@ -78,7 +78,7 @@ Json describe(const Plan& plan, const ModelLayout& model) {
       {"gradients",
        plan.stores_gradients() ? describe_role(plan, model, &Placement::gradients) : "none"},
       {"optimizer", describe_role(plan, model, &Placement::optimizer)},
-      {"activations", describe_stash(plan, model)}};
+      {"activations", describe_activations(plan, model)}};
   if (plan.generation.sequences > 0) {
     choices["generation"] = {{"sequences", plan.generation.sequences},
                              {"weights", plan.generation.gathered ? "gathered" : "streamed"}};

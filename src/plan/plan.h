@@ -49,7 +49,7 @@ struct Plan {
   // Else each unit's gradient is applied from the workspace as soon as it is reduced.
   bool stores_gradients() const { return overlap != Overlap::kBackward || split.sweeps() > 1; }
   // One rank has nothing to reduce, so a sweep can go on adding to the step's sum, with no clear
-  // before it and no fold after. docs/architecture.md says why only the shortest sweeps do.
+  // before it and no accumulation after. docs/architecture.md says why only the shortest sweeps do.
   bool keeps_running_sum() const { return ranks == 1 && split.sweep == 1 && split.sweeps() > 1; }
   // Of a finished gradient. A sum that is still growing is never rounded.
   DType gradient_type(const ModelLayout& model) const;

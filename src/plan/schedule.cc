@@ -40,10 +40,10 @@ class SweepBuilder {
       : model_(model),
         plan_(plan),
         workspace_(workspace),
-        stages_(model),
+        phases_(model),
         rank_(rank),
         kind_(kind),
-        stage_count_(kind.training ? stages_.count() : stages_.head() + 1) {}
+        phase_count_(kind.training ? phases_.count() : phases_.head() + 1) {}
 
   Schedule build() && {
     if (kind_.training && kind_.last) {
@@ -52,24 +52,24 @@ class SweepBuilder {
     }
     prefetch(0);
     gather_from_disk(0);
-    for (int stage = 0; stage < stage_count_; ++stage) {
-      prefetch(stage + 1);
-      compute(stage);
-      gather_from_disk(stage + 1);
-      for (const int unit : block_at(stage).units) retire(unit, stage);
+    for (int phase = 0; phase < phase_count_; ++phase) {
+      prefetch(phase + 1);
+      compute(phase);
+      gather_from_disk(phase + 1);
+      for (const int unit : block_at(phase).units) retire(unit, phase);
     }
     return std::move(schedule_);
   }
 
  private:
-  // One micro-batch at one stage.
+  // One micro-batch at one phase.
   struct Visit {
-    int stage;
+    int phase;
     int micro_batch;
   };
 
   void add(Operation operation) { schedule_.push_back(std::move(operation)); }
-  const BlockLayout& block_at(int stage) const { return model_.blocks[stages_.block(stage)]; }
+  const BlockLayout& block_at(int phase) const { return model_.blocks[phases_.block(phase)]; }
   Place shard(Space space, int unit) const { return shard_place(model_, plan_, space, unit); }
   Place weights_of(int unit) const {
     const Place copy = shard(Space::kShadow, unit);
@@ -84,11 +84,11 @@ class SweepBuilder {
 
   // Fetching
 
-  std::vector<Place> due_at(int stage, Holds holds) const {
+  std::vector<Place> due_at(int phase, Holds holds) const {
     std::vector<Place> due;
-    for (const int unit : stage < stage_count_ ? block_at(stage).units : std::vector<int>()) {
-      const Lease* lease = workspace_.find(holds, unit, stage);
-      if (lease != nullptr && lease->first_use == stage) due.push_back(lease->place);
+    for (const int unit : phase < phase_count_ ? block_at(phase).units : std::vector<int>()) {
+      const Lease* lease = workspace_.find(holds, unit, phase);
+      if (lease != nullptr && lease->first_use == phase) due.push_back(lease->place);
     }
     return due;
   }
@@ -99,23 +99,23 @@ class SweepBuilder {
     add({Action::kFetch, queue, {from}, {to}, to.unit});
   }
 
-  void prefetch(int stage) {
-    for (const Place& whole : due_at(stage, Holds::kWeights)) {
+  void prefetch(int phase) {
+    for (const Place& whole : due_at(phase, Holds::kWeights)) {
       const Place mine = weights_of(whole.unit);
       const Tier tier = plan_.units[whole.unit].weights;
       fetch(mine, tier, own_slice(whole));
       if (tier != Tier::kNvme) gather(whole, tier == Tier::kDevice ? mine : own_slice(whole));
     }
     if (!continues_sum()) return;
-    for (const Place& sum : due_at(stage, Holds::kGradient)) {
+    for (const Place& sum : due_at(phase, Holds::kGradient)) {
       fetch(shard(Space::kGradients, sum.unit), plan_.gradient_tier(sum.unit), sum);
     }
   }
 
   // A GPU's stream cannot wait for a disk read, so submitting this gather blocks until the read is
-  // done. It comes after the stage's compute so that the GPU has work meanwhile.
-  void gather_from_disk(int stage) {
-    for (const Place& whole : due_at(stage, Holds::kWeights)) {
+  // done. It comes after the phase's compute so that the GPU has work meanwhile.
+  void gather_from_disk(int phase) {
+    for (const Place& whole : due_at(phase, Holds::kWeights)) {
       if (plan_.units[whole.unit].weights == Tier::kNvme) gather(whole, own_slice(whole));
     }
   }
@@ -126,30 +126,30 @@ class SweepBuilder {
 
   // Compute
 
-  void compute(int stage) {
-    const bool differentiates = kind_.training && stage >= stages_.head();
+  void compute(int phase) {
+    const bool differentiates = kind_.training && phase >= phases_.head();
     std::vector<Place> weights;
     std::vector<Place> gradients;
-    for (const int unit : block_at(stage).units) {
-      if (stage <= stages_.head() || block_at(stage).backward_reads_weights) {
-        const Lease* lease = workspace_.find(Holds::kWeights, unit, stage);
+    for (const int unit : block_at(phase).units) {
+      if (phase <= phases_.head() || block_at(phase).backward_reads_weights) {
+        const Lease* lease = workspace_.find(Holds::kWeights, unit, phase);
         weights.push_back(lease != nullptr ? lease->place : weights_of(unit));
       }
       if (!differentiates || model_.units[unit].frozen()) continue;
-      const Lease* lease = workspace_.find(Holds::kGradient, unit, stage);
+      const Lease* lease = workspace_.find(Holds::kGradient, unit, phase);
       gradients.push_back(lease->place);
-      if (lease->first_use == stage && !continues_sum())
+      if (lease->first_use == phase && !continues_sum())
         add({Action::kClear, Queue::kCompute, {}, {lease->place}, unit});
     }
 
     for (int micro_batch = 0; micro_batch < plan_.split.sweep; ++micro_batch) {
-      const Visit visit{stage, micro_batch};
+      const Visit visit{phase, micro_batch};
       swap_in_ahead_of(visit);
-      if (stage > stages_.head() && has(visit, StashPolicy::kRecompute)) {
+      if (phase > phases_.head() && has(visit, StashPolicy::kRecompute)) {
         add_at(visit, {Action::kRecompute, Queue::kCompute, weights, {saved(visit)}});
       }
-      const Action elsewhere = stage < stages_.head() ? Action::kForward : Action::kBackward;
-      Operation run{stage == stages_.head() ? Action::kLoss : elsewhere, Queue::kCompute, weights,
+      const Action elsewhere = phase < phases_.head() ? Action::kForward : Action::kBackward;
+      Operation run{phase == phases_.head() ? Action::kLoss : elsewhere, Queue::kCompute, weights,
                     gradients};
       run.writes.push_back(saved(visit));
       add_at(visit, std::move(run));
@@ -160,12 +160,12 @@ class SweepBuilder {
   // Activations. A swap runs beside the neighbouring visit, so at most one extra is on the device.
 
   Place saved(Visit visit) const {
-    return {Space::kSaved, stages_.block(visit.stage), visit.micro_batch, 1};
+    return {Space::kSaved, phases_.block(visit.phase), visit.micro_batch, 1};
   }
 
   bool has(Visit visit, StashPolicy policy) const {
     return kind_.training &&
-           std::ranges::count(plan_.saved[stages_.block(visit.stage)], policy) > 0;
+           std::ranges::count(plan_.saved[phases_.block(visit.phase)], policy) > 0;
   }
 
   bool swaps(Visit visit) const {
@@ -173,7 +173,7 @@ class SweepBuilder {
   }
 
   void add_at(Visit visit, Operation operation) {
-    operation.block = stages_.block(visit.stage);
+    operation.block = phases_.block(visit.phase);
     operation.micro_batch = visit.micro_batch;
     add(std::move(operation));
   }
@@ -183,7 +183,7 @@ class SweepBuilder {
     for (const StashPolicy policy : {StashPolicy::kHost, StashPolicy::kNvme}) {
       if (!has(visit, policy)) continue;
       const Place slot =
-          swap_place(model_, plan_, policy, stages_.block(visit.stage), visit.micro_batch);
+          swap_place(model_, plan_, policy, phases_.block(visit.phase), visit.micro_batch);
       const Queue stream = out ? Queue::kToHost : Queue::kToDevice;
       add_at(visit, {action,
                      policy == StashPolicy::kHost ? stream : Queue::kTransferLanes,
@@ -195,7 +195,7 @@ class SweepBuilder {
   void swap_out_after(Visit visit) {
     if (leaving_) add_at(*leaving_, {Action::kDrop, Queue::kCompute, {}, {saved(*leaving_)}});
     leaving_.reset();
-    if (visit.stage < stages_.head() && swaps(visit)) {
+    if (visit.phase < phases_.head() && swaps(visit)) {
       add_swaps(visit, Action::kSwapOut);
       leaving_ = visit;
     }
@@ -207,12 +207,12 @@ class SweepBuilder {
       add_swaps(due, Action::kSwapIn);
     };
     const auto needs_swap = [&](Visit due) {
-      return due.stage > stages_.head() && due.stage < stage_count_ && swaps(due);
+      return due.phase > phases_.head() && due.phase < phase_count_ && swaps(due);
     };
     if (needs_swap(visit) && !next_is_arriving_) swap_in(visit);
     const Visit next = visit.micro_batch + 1 < plan_.split.sweep
-                           ? Visit{visit.stage, visit.micro_batch + 1}
-                           : Visit{visit.stage + 1, 0};
+                           ? Visit{visit.phase, visit.micro_batch + 1}
+                           : Visit{visit.phase + 1, 0};
     // With one micro-batch, the last block's entries are still leaving when the head runs.
     next_is_arriving_ = needs_swap(next) && !leaving_;
     if (next_is_arriving_) swap_in(next);
@@ -220,17 +220,17 @@ class SweepBuilder {
 
   // Gradients
 
-  void retire(int unit, int stage) {
-    const Lease* weights = workspace_.find(Holds::kWeights, unit, stage);
-    if (weights != nullptr && weights->last_use == stage) release(weights->place);
-    const Lease* gradient = workspace_.find(Holds::kGradient, unit, stage);
-    if (!kind_.training || gradient == nullptr || gradient->last_use != stage) return;
+  void retire(int unit, int phase) {
+    const Lease* weights = workspace_.find(Holds::kWeights, unit, phase);
+    if (weights != nullptr && weights->last_use == phase) release(weights->place);
+    const Lease* gradient = workspace_.find(Holds::kGradient, unit, phase);
+    if (!kind_.training || gradient == nullptr || gradient->last_use != phase) return;
 
     const Place reduced = own_slice(gradient->place);
     if (plan_.ranks > 1) {
       add({Action::kReduceScatter, Queue::kCollective, {gradient->place}, {reduced}, unit});
     }
-    const Lease* rounded = workspace_.find(Holds::kRounded, unit, stage);
+    const Lease* rounded = workspace_.find(Holds::kRounded, unit, phase);
     const Place finished = sum_up(reduced, rounded != nullptr ? rounded->place : reduced);
     if (kind_.last && plan_.overlap == Overlap::kBackward) {
       add(update_of(model_, plan_, unit, finished));
@@ -245,14 +245,14 @@ class SweepBuilder {
     const Place sum = plan_.stores_gradients() ? shard(Space::kGradients, unit) : in_transit;
     const Tier tier = plan_.gradient_tier(unit);
     if (tier == Tier::kDevice) {
-      if (kind_.last || !plan_.sums_in_place(unit)) fold(reduced, sum, Tier::kDevice);
-      store_squares(unit);
+      if (kind_.last || !plan_.sums_in_place(unit)) accumulate(reduced, sum, Tier::kDevice);
+      store_squared_norm(unit);
     } else if (adds_to_earlier()) {
-      store_squares(unit);  // still zero, which resets the host's cell
-      fold(reduced, sum, Tier::kHost);
+      store_squared_norm(unit);  // still zero, which resets the host's cell
+      accumulate(reduced, sum, Tier::kHost);
     } else {
-      if (kind_.last) fold(reduced, in_transit, Tier::kDevice);
-      store_squares(unit);
+      if (kind_.last) accumulate(reduced, in_transit, Tier::kDevice);
+      store_squared_norm(unit);
       const Queue queue = tier == Tier::kHost ? Queue::kToHost : Queue::kTransferLanes;
       add({Action::kStore, queue, {in_transit}, {sum}, unit});
     }
@@ -261,8 +261,8 @@ class SweepBuilder {
 
   bool adds_to_earlier() const { return !kind_.first && !continues_sum(); }
 
-  // The last sweep also takes the squares, on whichever side the sum is finished.
-  void fold(const Place& part, const Place& sum, Tier side) {
+  // The last sweep also takes the squared norm, on whichever side the sum is finished.
+  void accumulate(const Place& part, const Place& sum, Tier side) {
     const Queue queue = side == Tier::kDevice ? Queue::kAccumulate : Queue::kTransferLanes;
     Operation operation{Action::kAccumulate, queue, {part}, {sum}, part.unit};
     operation.add = adds_to_earlier();
@@ -270,7 +270,7 @@ class SweepBuilder {
     add(std::move(operation));
   }
 
-  void store_squares(int unit) {
+  void store_squared_norm(int unit) {
     if (!kind_.last) return;
     const Place cell = squared_norm_place(Tier::kDevice, unit);
     add({Action::kStore,
@@ -287,10 +287,10 @@ class SweepBuilder {
   const ModelLayout& model_;
   const Plan& plan_;
   const Workspace& workspace_;
-  Stages stages_;
+  Phases phases_;
   int rank_;
   SweepKind kind_;
-  int stage_count_;
+  int phase_count_;
 
   Schedule schedule_;
   std::optional<Visit> leaving_;
@@ -316,17 +316,17 @@ Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
   if (sweeps_ > 1) first_ = build({.last = false});
   if (sweeps_ > 2) middle_ = build({.first = false, .last = false});
 
-  Operation all_squares;
+  Operation all_norms;
   Operation all_weights;
   for (const int unit : model.trained_units()) {
     if (plan.overlap != Overlap::kBackward) {
       finish.push_back(
           update_of(model, plan, unit, shard_place(model, plan, Space::kGradients, unit)));
     }
-    all_squares.reads.push_back(squared_norm_place(Tier::kHost, unit));
+    all_norms.reads.push_back(squared_norm_place(Tier::kHost, unit));
     all_weights.reads.push_back(shard_place(model, plan, Space::kWeights, unit));
   }
-  finish.push_back(all_squares);
+  finish.push_back(all_norms);
   drain.push_back(all_weights);
 }
 

@@ -26,8 +26,8 @@ enum class Queue : uint8_t {
   kTransferLanes,
 };
 constexpr auto enum_names(Queue /*tag*/) {
-  return std::array{"compute", "to device", "to host",       "collective",
-                    "fold",    "update",    "transfer lanes"};
+  return std::array{"compute",    "to device", "to host",       "collective",
+                    "accumulate", "update",    "transfer lanes"};
 }
 constexpr bool is_in_order(Queue queue) { return queue < Queue::kUpdateLanes; }
 
@@ -39,21 +39,21 @@ enum class Action : uint8_t {
   kLoss,     // the objective runs the head
   kRecompute,
   kBackward,
-  kSwapOut,        // a stash's entries to writes[0]
+  kSwapOut,        // saved activations to writes[0]
   kDrop,           // frees the tensors that were swapped out
   kReserve,        // makes them again, empty
   kSwapIn,         // fills them from reads[0]
   kReduceScatter,  // writes[0] from every rank's reads[0]
-  kAccumulate,     // reads[0] into writes[0], and the result's squares into writes[1], if given
-  kStore,          // reads[0], a gradient or its squares, to writes[0]
-  kUpdate,         // from a gradient and its squares: writes the weights and all optimizer state
+  kAccumulate,     // reads[0] into writes[0], and its squared norm into writes[1], if given
+  kStore,          // reads[0], a gradient or its squared norm, to writes[0]
+  kUpdate,         // from a gradient and its squared norm: writes weights and optimizer state
   kRelease,        // ends the lease of writes[0]; in test mode, fills it with NaN
   kAwait,          // the caller waits until the reads are ready
 };
 constexpr auto enum_names(Action /*tag*/) {
-  return std::array{"fetch",    "gather",   "clear",  "forward", "loss",    "recompute",
-                    "backward", "swap out", "drop",   "reserve", "swap in", "reduce-scatter",
-                    "fold",     "store",    "update", "release", "await"};
+  return std::array{"fetch",      "gather",   "clear",  "forward", "loss",    "recompute",
+                    "backward",   "swap out", "drop",   "reserve", "swap in", "reduce-scatter",
+                    "accumulate", "store",    "update", "release", "await"};
 }
 
 struct Operation {

@@ -67,7 +67,7 @@ class Estimate {
   }
 
   // Compute waits for these, so they count as its own time.
-  void add_team_exchanges(double bytes) {
+  void add_sequence_exchanges(double bytes) {
     const bool within_node = model_.sequence_parallel <= machine_.ranks_per_node;
     const double seconds = bytes * (model_.sequence_parallel - 1) / model_.sequence_parallel /
                            (within_node ? rates_.node_collective_bytes : rates_.network_bytes);
@@ -89,7 +89,7 @@ class Estimate {
                                              .fp8_flops = fp8_share * cost.backward_flops()},
                                             rates_);
     backward.compute += tokens * seconds_of(block.repeated, rates_);
-    add_team_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
+    add_sequence_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
     for (size_t entry = 0; entry < block.saved.size(); ++entry) {
       const StashPolicy policy = plan_.saved[index][entry];
       if (policy == StashPolicy::kRecompute) {

@@ -11,20 +11,20 @@ namespace {
 
 using Holds = Lease::Holds;
 
-// The stages at which a unit is used, in order.
+// The phases at which a unit is used, in order.
 struct Uses {
   std::vector<int> read;
   std::vector<int> differentiated;
 };
 
 std::vector<Uses> list_uses(const ModelLayout& model) {
-  const Stages stages(model);
+  const Phases phases(model);
   std::vector<Uses> uses(model.units.size());
-  for (int stage = 0; stage < stages.count(); ++stage) {
-    const BlockLayout& block = model.blocks[stages.block(stage)];
+  for (int phase = 0; phase < phases.count(); ++phase) {
+    const BlockLayout& block = model.blocks[phases.block(phase)];
     for (const int unit : block.units) {
-      if (stage <= stages.head() || block.backward_reads_weights) uses[unit].read.push_back(stage);
-      if (stage >= stages.head()) uses[unit].differentiated.push_back(stage);
+      if (phase <= phases.head() || block.backward_reads_weights) uses[unit].read.push_back(phase);
+      if (phase >= phases.head()) uses[unit].differentiated.push_back(phase);
     }
   }
   return uses;
@@ -41,12 +41,12 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
           {holds, first, last, place, holds == Holds::kWeights || plan.keeps_running_sum()});
     };
     const size_t others = leases.size();
-    for (const int stage : plan.computes_in_place(unit) ? std::vector<int>() : uses[unit].read) {
+    for (const int phase : plan.computes_in_place(unit) ? std::vector<int>() : uses[unit].read) {
       // Weights that would be prefetched again as soon as they were released stay instead.
-      if (leases.size() > others && stage <= leases.back().last_use + 2) {
-        leases.back().last_use = stage;
+      if (leases.size() > others && phase <= leases.back().last_use + 2) {
+        leases.back().last_use = phase;
       } else {
-        lease(Holds::kWeights, stage, stage, model.units[unit].format.weights, shard * plan.ranks);
+        lease(Holds::kWeights, phase, phase, model.units[unit].format.weights, shard * plan.ranks);
       }
     }
     if (model.units[unit].frozen()) continue;
@@ -70,7 +70,7 @@ int64_t bytes_of(const Lease& lease) {
 
 }  // namespace
 
-// Largest first, each at the lowest offset that is free for all of its stages.
+// Largest first, each at the lowest offset that is free for all of its phases.
 Workspace::Workspace(const ModelLayout& model, const Plan& plan)
     : leases(list_leases(model, plan)) {
   std::ranges::stable_sort(leases, std::greater<>(), bytes_of);
@@ -91,10 +91,10 @@ Workspace::Workspace(const ModelLayout& model, const Plan& plan)
   }
 }
 
-const Lease* Workspace::find(Holds holds, int unit, int stage) const {
+const Lease* Workspace::find(Holds holds, int unit, int phase) const {
   const auto lease = std::ranges::find_if(leases, [&](const Lease& it) {
-    return it.place.unit == unit && it.holds == holds && it.first_use <= stage &&
-           stage <= it.last_use;
+    return it.place.unit == unit && it.holds == holds && it.first_use <= phase &&
+           phase <= it.last_use;
   });
   return lease == leases.end() ? nullptr : &*lease;
 }

@@ -1,6 +1,6 @@
 // The device memory in which units are whole while they are in use.
 //
-// A sweep is a sequence of stages: each block's forward, the head, then each block's backward. A
+// A sweep is a sequence of phases: each block's forward, the head, then each block's backward. A
 // unit leases a range of the workspace for some of them. Ranges are assigned before the run, and
 // leases that never meet share bytes, so the workspace is about two blocks large.
 #pragma once
@@ -13,13 +13,13 @@
 
 namespace sluice {
 
-class Stages {
+class Phases {
  public:
-  explicit Stages(const ModelLayout& model) : head_(narrow<int>(model.blocks.size()) - 1) {}
+  explicit Phases(const ModelLayout& model) : head_(narrow<int>(model.blocks.size()) - 1) {}
 
   int head() const { return head_; }
   int count() const { return (2 * head_) + 1; }
-  int block(int stage) const { return stage <= head_ ? stage : (2 * head_) - stage; }
+  int block(int phase) const { return phase <= head_ ? phase : (2 * head_) - phase; }
 
  private:
   int head_;
@@ -33,12 +33,12 @@ struct Lease {
   };
 
   Holds holds = Holds::kWeights;
-  int first_use = 0;  // stages
+  int first_use = 0;  // phases
   int last_use = 0;
   Place place;
   bool is_fetched = false;
 
-  // What is fetched arrives during the stage before its use. Gradients leave during the one after.
+  // What is fetched arrives during the phase before its use. Gradients leave during the one after.
   int begin() const { return is_fetched ? first_use - 1 : first_use; }
   int end() const { return holds == Holds::kWeights ? last_use : last_use + 1; }
 };
@@ -46,8 +46,8 @@ struct Lease {
 struct Workspace {
   Workspace(const ModelLayout& model, const Plan& plan);
 
-  // Null if the unit has no such lease in use at `stage`.
-  const Lease* find(Lease::Holds holds, int unit, int stage) const;
+  // Null if the unit has no such lease in use at `phase`.
+  const Lease* find(Lease::Holds holds, int unit, int phase) const;
 
   std::vector<Lease> leases;  // a gradient that is summed in place leases its own shard
   int64_t bytes = 0;

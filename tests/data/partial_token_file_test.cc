@@ -8,20 +8,20 @@
 namespace sluice {
 namespace {
 
-class DraftTest : public ::testing::Test {
+class PartialTokenFileTest : public ::testing::Test {
  protected:
   // Ends within its second record, with more written than saved.
-  static void begin(PartialTokenFile& draft) {
-    draft.writer().append(std::array{1, 2});
-    draft.writer().end_record(RecordKind::kText, {});
-    draft.writer().append(std::array{3});
-    draft.reach({.file = 1, .pieces = 7, .notes = "so far"});
-    draft.save();
-    draft.writer().append(std::vector<int32_t>(kMiB, 9));
+  static void begin(PartialTokenFile& partial) {
+    partial.writer().append(std::array{1, 2});
+    partial.writer().end_record(RecordKind::kText, {});
+    partial.writer().append(std::array{3});
+    partial.reach({.file = 1, .pieces = 7, .stats = "so far"});
+    partial.save();
+    partial.writer().append(std::vector<int32_t>(kMiB, 9));
   }
   void interrupt() const {
-    PartialTokenFile draft(cache.path(), "name", 10);
-    begin(draft);
+    PartialTokenFile partial(cache.path(), "name", 10);
+    begin(partial);
   }
   std::vector<std::filesystem::path> entries() const {
     return {std::filesystem::directory_iterator(cache.path()), {}};
@@ -30,26 +30,26 @@ class DraftTest : public ::testing::Test {
   ScratchFolder cache;
 };
 
-TEST_F(DraftTest, TheNextJobGoesOnFromWhatWasSaved) {
+TEST_F(PartialTokenFileTest, TheNextJobGoesOnFromWhatWasSaved) {
   interrupt();
   {
-    PartialTokenFile draft(cache.path(), "name", 10);
-    EXPECT_EQ(draft.place().file, 1);
-    EXPECT_EQ(draft.place().pieces, 7);
-    draft.writer().append(std::array{4});
-    draft.writer().end_record(RecordKind::kText, {});
-    draft.publish(cache.path() / "done");
+    PartialTokenFile partial(cache.path(), "name", 10);
+    EXPECT_EQ(partial.place().file, 1);
+    EXPECT_EQ(partial.place().pieces, 7);
+    partial.writer().append(std::array{4});
+    partial.writer().end_record(RecordKind::kText, {});
+    partial.publish(cache.path() / "done");
   }
   ASSERT_THAT(entries(), ::testing::ElementsAre(cache.path() / "done"));
   const TokenFile file(cache.path() / "done");
-  EXPECT_EQ(file.notes(), "so far");
+  EXPECT_EQ(file.encode_stats(), "so far");
   ASSERT_EQ(file.records(), 2);
   std::vector<int32_t> ids(file.record(1).tokens);
   file.read_ids(1, 0, ids);
   EXPECT_THAT(ids, ::testing::ElementsAre(3, 4));
 }
 
-TEST_F(DraftTest, LeavesAloneALiveJobsDraftAndOneOfOtherData) {
+TEST_F(PartialTokenFileTest, LeavesAloneALiveJobsFileAndOneOfOtherData) {
   interrupt();
   EXPECT_EQ(PartialTokenFile(cache.path(), "other", 10).place().pieces, 0);
   const PartialTokenFile live(cache.path(), "name", 10);
@@ -57,13 +57,13 @@ TEST_F(DraftTest, LeavesAloneALiveJobsDraftAndOneOfOtherData) {
   EXPECT_EQ(PartialTokenFile(cache.path(), "name", 10).place().pieces, 0);
 }
 
-TEST_F(DraftTest, StartsAfreshIfTheSavedTokensAreDamaged) {
+TEST_F(PartialTokenFileTest, StartsAfreshIfTheSavedTokensAreDamaged) {
   interrupt();
   File(entries().at(0) / "tokens", File::Mode::kUpdate).write(64, "\5");
   EXPECT_EQ(PartialTokenFile(cache.path(), "name", 10).place().pieces, 0);
 }
 
-TEST_F(DraftTest, SweepsAwayWhatNoJobCanGoOnWith) {
+TEST_F(PartialTokenFileTest, SweepsAwayWhatNoJobCanGoOnWith) {
   interrupt();
   const PartialTokenFile unsaved(cache.path(), "live", 10);
   cache.write("killed-1.sluice-partial/lock", "");
@@ -77,13 +77,13 @@ TEST_F(DraftTest, SweepsAwayWhatNoJobCanGoOnWith) {
                                                  ::testing::HasSubstr("live-"))));
 }
 
-TEST_F(DraftTest, IsPrivate) {
+TEST_F(PartialTokenFileTest, IsPrivate) {
   interrupt();
   EXPECT_EQ(std::filesystem::status(entries().at(0)).permissions(),
             std::filesystem::perms::owner_all);
 }
 
-TEST_F(DraftTest, StartsAfreshIfTheSavedTokensAreLost) {
+TEST_F(PartialTokenFileTest, StartsAfreshIfTheSavedTokensAreLost) {
   interrupt();
   std::filesystem::resize_file(entries().at(0) / "tokens", 0);
   EXPECT_EQ(PartialTokenFile(cache.path(), "name", 10).place().pieces, 0);

@@ -206,14 +206,14 @@ TEST_P(CommunicatorTest, Broadcast) {
   }
 }
 
-TEST_P(CommunicatorTest, AllToAllInEveryTeam) {
-  for (int team = 1; team <= size(); ++team) {
-    if (size() % team != 0) continue;
-    const int leader = rank() / team * team;
+TEST_P(CommunicatorTest, AllToAllInEverySubgroup) {
+  for (int subgroup_size = 1; subgroup_size <= size(); ++subgroup_size) {
+    if (size() % subgroup_size != 0) continue;
+    const int leader = rank() / subgroup_size * subgroup_size;
     for (const int64_t count : kCounts) {
-      if (leader > 0 && count % 2 == 1) continue;  // teams need not keep in step
-      const Buffer to = allocate(count * team, DType::kInt16);
-      group().all_to_all(to, upload_samples<int16_t>(count * team), team).wait();
+      if (leader > 0 && count % 2 == 1) continue;  // subgroups need not keep in step
+      const Buffer to = allocate(count * subgroup_size, DType::kInt16);
+      group().all_to_all(to, upload_samples<int16_t>(count * subgroup_size), subgroup_size).wait();
       expect_values<int16_t>(to, [count, leader, first = (rank() - leader) * count](int64_t i) {
         return sample(leader + narrow<int>(i / count), first + (i % count));
       });

@@ -102,7 +102,7 @@ TEST_F(TokenFileTest, OpensAFileOfTheFirstRelease) {
   EXPECT_EQ(file.record(11).origin.line, 10);
   EXPECT_EQ(file.digest(10), file.digest(11));
   EXPECT_NE(file.digest(0), file.digest(1));
-  EXPECT_THAT(file.notes(), ::testing::HasSubstr(R"("first_dropped":[2,1,"has no text"])"));
+  EXPECT_THAT(file.encode_stats(), ::testing::HasSubstr(R"("first_dropped":[2,1,"has no text"])"));
 }
 
 TEST_F(TokenFileTest, ReadsVersion1) {
@@ -118,9 +118,9 @@ TEST_F(TokenFileTest, ReadsVersion1) {
   EXPECT_THAT([&] { file.read_ids(1, 1, two); }, throws<Error>("overrun"));
 }
 
-TEST_F(TokenFileTest, KeepsNotesBehindTheIndex) {
-  TokenFileWriter(path, 300).finish("notes");
-  EXPECT_EQ(TokenFile(path).notes(), "notes");
+TEST_F(TokenFileTest, KeepsEncodeStatsBehindTheIndex) {
+  TokenFileWriter(path, 300).finish("stats");
+  EXPECT_EQ(TokenFile(path).encode_stats(), "stats");
   std::filesystem::resize_file(path, std::filesystem::file_size(path) - 1);
   EXPECT_THAT([&] { TokenFile{path}; }, throws<InputError>("truncated"));
 }

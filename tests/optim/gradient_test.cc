@@ -21,21 +21,22 @@ class GradientTest : public SiteTest {
  protected:
   struct Result {
     std::vector<float> sum;
-    double squares = 0;
+    double squared_norm = 0;
   };
 
-  // Folds `count` elements from `first` on, and returns the whole sum.
-  Result fold(Way way, const std::vector<float>& part, const std::vector<float>& old_sum,
-              int64_t first, int64_t count) {
+  // Accumulates `count` elements from `first` on, and returns the whole sum.
+  Result accumulate(Way way, const std::vector<float>& part, const std::vector<float>& old_sum,
+                    int64_t first, int64_t count) {
     const Buffer parts = upload(part);
     Buffer sums = way == Way::kInPlace ? parts : upload(old_sum);
     if (way == Way::kRound) sums = allocate(parts.elements, DType::kBf16);
-    const Buffer squares = allocate(1, DType::kFp64);
+    const Buffer squared_norm = allocate(1, DType::kFp64);
     accumulate_gradient(
-        {parts.slice(first, count), sums.slice(first, count), way == Way::kAdd, squares}, stream());
+        {parts.slice(first, count), sums.slice(first, count), way == Way::kAdd, squared_norm},
+        stream());
     EXPECT_EQ(bits_of(download<float>(parts)), bits_of(part));
 
-    Result result{std::vector<float>(part.size()), download<double>(squares).front()};
+    Result result{std::vector<float>(part.size()), download<double>(squared_norm).front()};
     std::vector<uint8_t> stored = download<uint8_t>(sums);
     convert(buffer_of(result.sum), buffer_of(stored, sums.dtype));
     return result;
@@ -47,18 +48,18 @@ class GradientTest : public SiteTest {
     const std::vector<float> old_sum = scattered(RandomKey(2), total, -140, 10);
     std::vector<float> expected = way == Way::kInPlace ? part : old_sum;
     if (way == Way::kRound) expected.assign(total, 0);
-    long double squares = 0;
+    long double squared_norm = 0;
     for (int64_t i = first; i < first + count; ++i) {
       expected[i] = way == Way::kAdd ? old_sum[i] + part[i] : part[i];
       if (way == Way::kRound) expected[i] = widen_bf16(round_to_bf16(part[i]));
-      squares += double{expected[i]} * expected[i];
+      squared_norm += double{expected[i]} * expected[i];
     }
 
-    const Result result = fold(way, part, old_sum, first, count);
+    const Result result = accumulate(way, part, old_sum, first, count);
     EXPECT_EQ(bits_of(result.sum), bits_of(expected)) << count << " from " << first;
     // The squares are exact, and each addition rounds by at most half an ulp of the total.
-    const auto exact = static_cast<double>(squares);
-    EXPECT_NEAR(result.squares, exact, static_cast<double>(count) * 0x1p-53 * exact);
+    const auto exact = static_cast<double>(squared_norm);
+    EXPECT_NEAR(result.squared_norm, exact, static_cast<double>(count) * 0x1p-53 * exact);
   }
 };
 SLUICE_ON_EVERY_SITE(GradientTest);
@@ -75,7 +76,7 @@ TEST_P(GradientTest, CoversMoreElementsThanAGridHasThreads) {
   constexpr int64_t kCount = 5'000'003;
   const std::vector<float> ones(kCount + 1, 1);
   for (const int64_t first : {0, 1}) {
-    EXPECT_EQ(fold(Way::kAdd, ones, ones, first, kCount).squares, 4.0 * kCount);
+    EXPECT_EQ(accumulate(Way::kAdd, ones, ones, first, kCount).squared_norm, 4.0 * kCount);
   }
 }
 
@@ -88,14 +89,15 @@ TEST_P(GradientTest, RoundsEveryKindOfValueAsTheScalarCodeDoes) {
       expected.push_back(widen_bf16(round_to_bf16(part.back())));
     }
   }
-  EXPECT_EQ(bits_of(fold(Way::kRound, part, part, 0, std::ssize(part)).sum), bits_of(expected));
+  EXPECT_EQ(bits_of(accumulate(Way::kRound, part, part, 0, std::ssize(part)).sum),
+            bits_of(expected));
 }
 
-TEST_P(GradientTest, SquaresAreNotFiniteExactlyIfAnElementIsNot) {
+TEST_P(GradientTest, SquaredNormIsNotFiniteExactlyIfAnElementIsNot) {
   constexpr int64_t kCount = 67;
   const std::vector<float> zeros(kCount);
   const auto finite = [&](Way way, const std::vector<float>& part, const std::vector<float>& sum) {
-    return std::isfinite(fold(way, part, sum, 0, kCount).squares);
+    return std::isfinite(accumulate(way, part, sum, 0, kCount).squared_norm);
   };
   for (const Way way : kWays) {
     for (const float bad : {Limits::infinity(), -Limits::infinity(), Limits::quiet_NaN()}) {
@@ -112,20 +114,20 @@ TEST_P(GradientTest, SquaresAreNotFiniteExactlyIfAnElementIsNot) {
   EXPECT_FALSE(finite(Way::kRound, largest, zeros));  // it rounds up to infinity
 }
 
-TEST_P(GradientTest, StreamsAddToOneSumOfSquares) {
-  constexpr int kFolds = 500;
+TEST_P(GradientTest, StreamsAddToOneSquaredNorm) {
+  constexpr int kRounds = 500;
   const Buffer part = upload<float>({1, 2, 2});
-  const Buffer squares = upload<double>({0.5});
+  const Buffer squared_norm = upload<double>({0.5});
   const auto other = device().make_stream("other");
-  for (int i = 0; i < kFolds; ++i) {
-    accumulate_gradient({part, part, false, squares}, stream());
-    accumulate_gradient({part, part, false, squares}, *other);
+  for (int i = 0; i < kRounds; ++i) {
+    accumulate_gradient({part, part, false, squared_norm}, stream());
+    accumulate_gradient({part, part, false, squared_norm}, *other);
   }
   other->synchronize();
-  EXPECT_THAT(download<double>(squares), testing::ElementsAre(0.5 + (2 * kFolds * 9)));
+  EXPECT_THAT(download<double>(squared_norm), testing::ElementsAre(0.5 + (2 * kRounds * 9)));
 }
 
-TEST_P(GradientTest, NeedsNoSquares) {
+TEST_P(GradientTest, NeedsNoSquaredNorm) {
   const Buffer sum = upload<float>({1, 2, 3, 4, 5});
   accumulate_gradient({.part = upload<float>({5, 4, 3, 2, 1}), .sum = sum, .add = true}, stream());
   EXPECT_THAT(download<float>(sum), testing::Each(6));
@@ -133,12 +135,12 @@ TEST_P(GradientTest, NeedsNoSquares) {
 
 TEST_P(GradientTest, RefusesBuffersThatDoNotMatch) {
   const Buffer part = allocate(8, DType::kFp32);
-  const auto folding = [&](const GradientFold& request) {
+  const auto accumulating = [&](const GradientAccumulation& request) {
     return [this, request] { accumulate_gradient(request, stream()); };
   };
-  EXPECT_THAT(folding({part, allocate(7, DType::kFp32)}), throws<Error>("8 fp32 into 7 fp32"));
-  EXPECT_THAT(folding({part, allocate(8, DType::kBf16), true}), throws<Error>("added to"));
-  EXPECT_THAT(folding({part, part, false, part.slice(0, 1)}), throws<Error>("squares"));
+  EXPECT_THAT(accumulating({part, allocate(7, DType::kFp32)}), throws<Error>("8 fp32 into 7 fp32"));
+  EXPECT_THAT(accumulating({part, allocate(8, DType::kBf16), true}), throws<Error>("added to"));
+  EXPECT_THAT(accumulating({part, part, false, part.slice(0, 1)}), throws<Error>("squared norm"));
 }
 
 TEST(ClipScaleTest, FollowsTorch) {

@@ -24,7 +24,7 @@ std::vector<int> units_of(const std::vector<Place>& places) {
 }  // namespace
 
 Interpreter::Interpreter(const ModelLayout& model, const Plan& plan, int rank)
-    : model_(model), plan_(plan), rank_(rank), next_stage_(plan.split.sweep) {
+    : model_(model), plan_(plan), rank_(rank), next_phase_(plan.split.sweep) {
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
     store(shard_place(model, plan, Space::kWeights, unit), own(Kind::kWeights, unit));
     for (const Space space : kStateSpaces) {
@@ -61,7 +61,7 @@ void Interpreter::run(const Schedule& schedule) {
       throw Error(operation.label(model_), " in step ", step_, ": ", error.what());
     }
   }
-  require(stashes_.empty() && std::ranges::max(next_stage_) == 0, "a sweep was not finished");
+  require(saved_.empty() && std::ranges::max(next_phase_) == 0, "a sweep was not finished");
 }
 
 void Interpreter::run(const Operation& operation) {
@@ -90,9 +90,9 @@ void Interpreter::run(const Operation& operation) {
     case Action::kDrop:
     case Action::kReserve:
     case Action::kSwapIn:
-      return move_stash(operation);
+      return move_saved(operation);
     case Action::kAccumulate:
-      return fold(operation);
+      return accumulate(operation);
     case Action::kUpdate:
       return update(operation);
     case Action::kRelease:
@@ -120,7 +120,7 @@ void Interpreter::compute(const Operation& operation) {
   for (const Place& place : operation.reads) expect_whole(place, own(Kind::kWeights, place.unit));
 
   if (operation.action == Action::kRecompute) {
-    std::set<StashPolicy>& missing = stashes_.at({operation.block, operation.micro_batch}).missing;
+    std::set<StashPolicy>& missing = saved_.at({operation.block, operation.micro_batch}).missing;
     require(missing == std::set{StashPolicy::kRecompute}, "it lacks inputs, or has nothing to do");
     return missing.clear();
   }
@@ -141,40 +141,40 @@ void Interpreter::compute(const Operation& operation) {
 void Interpreter::advance(const Operation& operation) {
   const int head = narrow<int>(model_.blocks.size()) - 1;
   const Action action = operation.action;
-  int& stage = next_stage_.at(operation.micro_batch);
-  require(stage == (action == Action::kBackward ? (2 * head) - operation.block : operation.block) &&
-              (action == Action::kLoss) == (stage == head),
+  int& phase = next_phase_.at(operation.micro_batch);
+  require(phase == (action == Action::kBackward ? (2 * head) - operation.block : operation.block) &&
+              (action == Action::kLoss) == (phase == head),
           "out of turn");
-  stage = (stage + 1) % (training_ ? (2 * head) + 1 : head + 1);
+  phase = (phase + 1) % (training_ ? (2 * head) + 1 : head + 1);
 
   const std::pair key{operation.block, operation.micro_batch};
   if (action == Action::kLoss) {
     ++losses_;
   } else if (action == Action::kBackward) {
-    require(stashes_.at(key).missing.empty(), "part of its stash is missing");
-    stashes_.erase(key);
+    require(saved_.at(key).missing.empty(), "part of its saved activations is missing");
+    saved_.erase(key);
   } else if (training_) {
-    Stash& stash = stashes_[key];
+    SavedActivations& saved = saved_[key];
     if (std::ranges::count(plan_.saved[operation.block], StashPolicy::kRecompute) > 0) {
-      stash.missing = {StashPolicy::kRecompute};
+      saved.missing = {StashPolicy::kRecompute};
     }
   }
 }
 
-void Interpreter::move_stash(const Operation& operation) {
-  Stash& stash = stashes_.at({operation.block, operation.micro_batch});
+void Interpreter::move_saved(const Operation& operation) {
+  SavedActivations& saved = saved_.at({operation.block, operation.micro_batch});
   if (operation.action == Action::kDrop) {
     for (const StashPolicy policy : plan_.saved[operation.block]) {
       if (policy < StashPolicy::kHost) continue;
-      require(stash.copied.contains(policy), "it drops what has no copy");
-      stash.missing.insert(policy);
+      require(saved.copied.contains(policy), "it drops what has no copy");
+      saved.missing.insert(policy);
     }
-    return require(std::exchange(stash.has_room, false), "it was dropped already");
+    return require(std::exchange(saved.has_room, false), "it was dropped already");
   }
   if (operation.action == Action::kReserve) {
-    return require(!std::exchange(stash.has_room, true), "it was never dropped");
+    return require(!std::exchange(saved.has_room, true), "it was never dropped");
   }
-  require(stash.has_room, "its tensors do not exist");
+  require(saved.has_room, "its tensors do not exist");
   const bool out = operation.action == Action::kSwapOut;
   const Place& place = (out ? operation.writes : operation.reads).at(0);
   const auto policy = place.space == Space::kHostSwap ? StashPolicy::kHost : StashPolicy::kNvme;
@@ -182,15 +182,15 @@ void Interpreter::move_stash(const Operation& operation) {
   require(place.id == operation.block, "another block's slot");
   if (out) {
     require(slots_.emplace(slot, operation.micro_batch).second, "its slot is taken");
-    stash.copied.insert(policy);
+    saved.copied.insert(policy);
   } else {
     require(slots_.at(slot) == operation.micro_batch, "another micro-batch's slot");
     slots_.erase(slot);
-    stash.missing.erase(policy);
+    saved.missing.erase(policy);
   }
 }
 
-void Interpreter::fold(const Operation& operation) {
+void Interpreter::accumulate(const Operation& operation) {
   const int unit = operation.unit;
   const Place& sum = operation.writes.at(0);
   const auto sweeps_in = [&](const Place& place) {
@@ -202,8 +202,9 @@ void Interpreter::fold(const Operation& operation) {
   require(!operation.add || sum.dtype == DType::kFp32, "a growing sum is rounded");
   store(sum, own(Kind::kSum, unit, sweeps));
   if (operation.writes.size() == 1) return;
-  require(sweeps == plan_.split.sweeps(), "the squares of an unfinished sum");
-  require(sum.dtype == plan_.gradient_type(model_), "the squares of a sum before its rounding");
+  require(sweeps == plan_.split.sweeps(), "the squared norm of an unfinished sum");
+  require(sum.dtype == plan_.gradient_type(model_),
+          "the squared norm of a sum before its rounding");
   require(load(operation.writes[1]) == own(Kind::kSquaredNorms, unit), "its cell is not zero");
   store(operation.writes[1], own(Kind::kSquaredNorms, unit, 1));
 }
@@ -213,7 +214,7 @@ void Interpreter::update(const Operation& operation) {
   require(load(operation.reads.at(0)) == own(Kind::kSum, unit, plan_.split.sweeps()) &&
               operation.reads[0].dtype == plan_.gradient_type(model_),
           "not the finished gradient");
-  require(load(operation.reads.at(1)) == own(Kind::kSquaredNorms, unit, 1), "not its squares");
+  require(load(operation.reads.at(1)) == own(Kind::kSquaredNorms, unit, 1), "not its squared norm");
   require(operation.writes.size() == 1 + kStateSpaces.size(), "not all of the state");
   for (const Place& place : operation.writes) {
     if (place.elements == 0) continue;

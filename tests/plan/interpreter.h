@@ -27,7 +27,7 @@ class Interpreter {
     kSum,            // over all ranks; its terms are sweeps
     kSquaredNorms,   // one term, or none when zero
   };
-  // One rank's slice of a unit, or its cell of squares.
+  // One rank's slice of a unit, or its squared norm.
   struct Value {
     Kind kind;
     int unit;
@@ -41,8 +41,8 @@ class Interpreter {
     int64_t end;
     Value value;
   };
-  // A block's stash for one micro-batch.
-  struct Stash {
+  // A block's saved activations for one micro-batch.
+  struct SavedActivations {
     std::set<StashPolicy> missing;  // the entries with these policies are not on the device
     std::set<StashPolicy> copied;   // and those with these have been swapped out
     bool has_room = true;           // for the swapped ones
@@ -53,8 +53,8 @@ class Interpreter {
   void clear(const Operation& operation);
   void compute(const Operation& operation);
   void advance(const Operation& operation);
-  void move_stash(const Operation& operation);
-  void fold(const Operation& operation);
+  void move_saved(const Operation& operation);
+  void accumulate(const Operation& operation);
   void update(const Operation& operation);
 
   Value own(Kind kind, int unit, int terms = 0) const {
@@ -78,9 +78,9 @@ class Interpreter {
   int losses_ = 0;
 
   std::map<std::pair<Space, int>, std::map<int64_t, Stored>> memory_;
-  std::map<std::pair<int, int>, Stash> stashes_;
+  std::map<std::pair<int, int>, SavedActivations> saved_;
   std::map<std::tuple<Space, int, int64_t>, int> slots_;  // the micro-batch that each one holds
-  std::vector<int> next_stage_;                           // of each micro-batch
+  std::vector<int> next_phase_;                           // of each micro-batch
 };
 
 }  // namespace sluice

@@ -36,9 +36,9 @@ class Communicator {
   virtual Event all_reduce(Buffer values, Reduction reduction) = 0;
   // In place.
   virtual Event broadcast(Buffer values, int root) = 0;
-  // Among a team: the ranks divide into consecutive teams of `team`, which may be size(). Slice m
-  // of `to` becomes this rank's slice of member m's `from`. The two must not overlap. Only a team's
-  // members need agree on these calls.
+  // Within a subgroup, as sequence parallelism needs: the ranks divide into consecutive subgroups
+  // of `team` ranks, which may be size(). Slice m of `to` becomes this rank's slice of member m's
+  // `from`. The two must not overlap. Only a subgroup's members need agree on these calls.
   virtual Event all_to_all(Buffer to, Buffer from, int team) = 0;
 
   // For a watchdog, so these two are thread safe and never block.

@@ -13,7 +13,7 @@ namespace sluice {
 
 class Fields;
 
-// What becomes of a stash entry between forward and backward.
+// What becomes of a saved activation between forward and backward.
 enum class StashPolicy : uint8_t { kKeep, kRecompute, kHost, kNvme };
 constexpr auto enum_names(StashPolicy /*tag*/) {
   return std::array{"keep", "recompute", "host", "nvme"};

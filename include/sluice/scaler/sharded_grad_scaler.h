@@ -11,8 +11,8 @@
 // With no tensors, for a caller that checks and unscales gradients in kernels of its own:
 //
 //   backward(scaler.scale());
-//   scaler.reduce(sums_of_squares);
-//   scaler.update(/*overflow=*/!all_finite(sums_of_squares));
+//   scaler.reduce(squared_norms);
+//   scaler.update(/*overflow=*/!all_finite(squared_norms));
 #pragma once
 
 #include <functional>

@@ -19,16 +19,16 @@ class Part(enum.IntEnum):
 
 
 @dataclasses.dataclass
-class Notes:
-    """What the tokens do not show. It is kept in the token file: see src/data/notes.h."""
+class EncodeStats:
+    """What the tokens do not show. The token file keeps it: see src/data/encode/stats.h."""
 
     chats: int = 0
     pairs: int = 0
     turn_end: int | None = None
     markers: list[int] = dataclasses.field(default_factory=list)
 
-    def extend(self, later: "Notes") -> None:
-        """Adds the notes on later records."""
+    def extend(self, later: "EncodeStats") -> None:
+        """Adds those of later records."""
         self.chats += later.chats
         self.pairs += later.pairs
         self.markers = sorted({*self.markers, *later.markers})
@@ -41,7 +41,7 @@ class Batch:
     """Parts of records, laid end to end."""
 
     content: bytearray = dataclasses.field(default_factory=bytearray)
-    notes: Notes = dataclasses.field(default_factory=Notes)
+    notes: EncodeStats = dataclasses.field(default_factory=Notes)
     _is_linked: bool = False  # the next part to the one before: see Link in token_file.h
 
     def begin_record(self) -> None:

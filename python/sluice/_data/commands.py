@@ -20,9 +20,9 @@ from sluice._data.watchdog import RunawayTemplateError, watching_templates
 def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
     """Sends the tokens of the files, each given as its number, layout, compression and path.
 
-    A batch takes two results: where it ends, with the notes so far, and then its content.
+    A batch takes two results: where it ends, with the encode stats so far, and then its content.
     """
-    from sluice._data.batch import Notes
+    from sluice._data.batch import EncodeStats
     from sluice._data.columns import FORMATS_BY_USE, Columns
     from sluice._data.encoder import Encoder
     from sluice._data.pipeline import Pipeline
@@ -45,10 +45,10 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
         )
     columns = Columns(request["format"], request["columns"], FORMATS_BY_USE[encoder.use])
     pipeline = Pipeline(encoder, columns, request["format"], request["skip_bad_records"])
-    notes = Notes(**request["notes"])
+    stats = EncodeStats(**request["notes"])
     for place, batch in pipeline.run(sources, request["skipped"]):
-        notes.extend(batch.notes)
-        channel.send(Reply.RESULT, json.dumps(place._asdict() | {"notes": vars(notes)}))
+        stats.extend(batch.notes)
+        channel.send(Reply.RESULT, json.dumps(place._asdict() | {"notes": vars(stats)}))
         channel.send(Reply.RESULT, bytes(batch.content))
 
 
@@ -63,7 +63,7 @@ def decode(tokenizer_json: str, vocabulary: str, *lists: str) -> None:
 
 
 def prompts(request_json: str, tokenizer_name: str) -> None:
-    """Sends the ids of some texts with the tokens that end an answer, and then the spellings."""
+    """Sends the ids of some texts with the tokens that end an answer, then each token's bytes."""
     from sluice._data import prompting, spelling, text
     from sluice._data.encoder import Encoder
 
