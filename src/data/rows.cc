@@ -20,6 +20,7 @@ Rows::Rows(std::shared_ptr<const Selection> selection, std::shared_ptr<const Row
       is_held_(is_held),
       counts_{.dropped_records = is_held ? 0 : selection_->dropped_records()} {
   constexpr int64_t kLongestWalk = 64;  // rows
+  int64_t last_record = -1;
   selection_->for_each_row([&](int64_t file_row, const std::vector<Segment>& whole) {
     const std::vector<Segment> segments = own_part(file_row, whole);
     if (segments.empty()) return;
@@ -29,8 +30,9 @@ Rows::Rows(std::shared_ptr<const Selection> selection, std::shared_ptr<const Row
     int64_t tokens = 0;
     for (const Segment& segment : segments) {
       tokens += segment.tokens;
-      const auto [record, token] = segment.start;
-      if (token == 0 && selection_->opens_group(record)) ++counts_.records;
+      const int64_t record = segment.start.record;
+      if (record != last_record && selection_->opens_group(record)) ++counts_.records;
+      last_record = record;
     }
     ++counts_.rows;
     counts_.tokens += tokens;

@@ -39,7 +39,7 @@ class Rows final : public Dataset {
   std::shared_ptr<const RowDivision> division_;  // null: all rows
   bool is_held_;                                 // which side of it
   std::vector<Waypoint> waypoints_;
-  DatasetCounts counts_;  // a record counts where its first token is
+  DatasetCounts counts_;  // a text that both sides have a part of counts in both
 };
 
 }  // namespace sluice

@@ -120,6 +120,14 @@ TEST(RowsTest, TheRecordsOfAChatAreHeldOutTogether) {
   }
 }
 
+TEST(RowsTest, ATextCountsAsARecordThoughItsStartIsHeldOut) {
+  Rows train = rows_of({{kText, 100}}, {4});
+  const Rows eval = train.hold_out(0.95).data;
+  ASSERT_GT(train.row(0).tokens.at(0), 0);
+  EXPECT_EQ(train.counts().records, 1);
+  EXPECT_EQ(eval.counts().records, 1);
+}
+
 TEST(RowsTest, FindsEachOfManyRowsOnEitherSideOfASplit) {
   constexpr int32_t kRows = 1000;
   Rows train = rows_of(std::vector<Given>(kRows, {kTokens, 1}), {1});
