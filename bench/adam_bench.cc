@@ -5,10 +5,9 @@
 #include <nlohmann/json.hpp>
 
 #include "bench/main.h"
-#include "dist/cores.h"
+#include "dist/topology.h"
 #include "sluice/core/json.h"
-#include "src/plan/probe/memory.h"
-#include "src/plan/probe/update.h"
+#include "src/plan/probe/rates.h"
 
 namespace sluice {
 namespace {

@@ -9,10 +9,9 @@
 #include <nlohmann/json.hpp>
 
 #include "bench/main.h"
-#include "dist/cores.h"
+#include "dist/topology.h"
 #include "src/plan/lanes.h"
-#include "src/plan/probe/disk.h"
-#include "src/plan/probe/update.h"
+#include "src/plan/probe/rates.h"
 
 namespace sluice {
 namespace {

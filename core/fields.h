@@ -40,8 +40,9 @@ Codec<bool> boolean();
 Codec<int64_t> integer(int64_t min, int64_t max = kLargestExactInteger);  // 1e3 is an integer too
 Codec<int64_t> seed();
 Codec<double> number(Interval interval = {});
-Codec<int64_t> bytes();                   // "24GiB", "500 MB", or a plain number
-Codec<std::string> text();                // not empty
+Codec<int64_t> bytes();     // "24GiB", "500 MB", or a plain number
+Codec<double> duration();   // seconds above 0, written with units: "45s", "3h50m", "1.5d"
+Codec<std::string> text();  // not empty
 Codec<std::vector<std::string>> paths();  // one path serves for a list
 
 // One of an enum's names; of `allowed` alone, if given.

@@ -10,6 +10,6 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET GLOBAL hwloc>=2.1)
 
 sluice_layer(dist
-  CUDA_SOURCES gpu_id.cc nccl_communicator.cc
+  CUDA_SOURCES nccl_communicator.cc
   USES core
   LIBRARIES MPI::MPI_CXX PkgConfig::hwloc $<$<BOOL:${SLUICE_WITH_CUDA}>:Sluice::nccl>)

@@ -5,7 +5,7 @@
 #include <tuple>
 #include <vector>
 
-#include "dist/mpi_status.h"
+#include "dist/mpi_session.h"
 
 namespace sluice {
 

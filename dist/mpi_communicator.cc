@@ -1,5 +1,4 @@
-#include "dist/mpi_communicator.h"
-
+// A Communicator over MPI, for host memory. communicators.h declares how to make one.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -9,7 +8,8 @@
 #include <vector>
 
 #include "core/host_stream.h"
-#include "dist/arguments.h"
+#include "dist/communicators.h"
+#include "dist/mpi_session.h"
 #include "sluice/core/device.h"
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"

@@ -6,9 +6,9 @@
 #include <exception>
 #include <thread>
 
-#include "dist/mpi_status.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
+#include "sluice/dist/borrow.h"
 
 namespace sluice {
 namespace {
@@ -166,6 +166,10 @@ void MpiSession::abort(int exit_status) {
   const std::lock_guard lock(mutex_);
   MPI_Abort(communicator_, exit_status);
   std::_Exit(exit_status);  // the standard allows MPI_Abort to return
+}
+
+World borrow_world(MPI_Comm communicator) {
+  return World(std::make_unique<MpiSession>(communicator));
 }
 
 }  // namespace sluice

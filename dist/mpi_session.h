@@ -1,16 +1,29 @@
+// Sluice's use of MPI.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <mutex>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include <mpi.h>
 
 #include "sluice/core/buffer.h"
+#include "sluice/core/error.h"
 
 namespace sluice {
+
+// Throws unless `status`, which an MPI call returned, says that it succeeded.
+inline void check_mpi(int status, const char* operation) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(status, text.data(), &length);
+  throw Error("MPI failed to ", operation, ": ", std::string_view(text.data(), length));
+}
 
 // MPI, from its start to its end, and the one thing that Sluice asks of it: moving host bytes
 // between ranks. Thread safe.

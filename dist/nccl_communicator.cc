@@ -1,5 +1,4 @@
-#include "dist/nccl_communicator.h"
-
+// A Communicator over NCCL, for a GPU's memory. communicators.h declares how to make one.
 #include <atomic>
 #include <exception>
 #include <mutex>
@@ -8,7 +7,7 @@
 #include <nccl.h>
 
 #include "core/cuda_device.h"
-#include "dist/arguments.h"
+#include "dist/communicators.h"
 #include "sluice/core/error.h"
 
 namespace sluice {

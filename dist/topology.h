@@ -1,16 +1,35 @@
-// A machine's cores and NUMA nodes, as hwloc sees them. All numbers are the kernel's.
+// A machine's cores, NUMA nodes and GPUs, and a rank's share of them. Cores and nodes have the
+// kernel's numbers.
 #pragma once
 
+#include <array>
+#include <bitset>
+#include <filesystem>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
-
-#include "dist/cores.h"
 
 struct hwloc_topology;
 
 namespace sluice {
+
+using CoreMask = std::bitset<8192>;  // the most that Linux can be built for
+
+// The cores on which the calling thread may run.
+CoreMask allowed_cores();
+
+// The cores' worth of time that this process's cgroup and its ancestors allow, in version 1 or 2.
+// Infinite if there is no quota. `root` holds proc/ and sys/.
+double cpu_quota(const std::filesystem::path& root = "/");
+
+// The threads for the rank with the mask `own`, one of a node's `masks`: each core is divided among
+// the ranks that may use it, and `quota` among them all. At least 1.
+int share_of_cores(const CoreMask& own, std::span<const CoreMask> masks, double quota);
+
+// That, for a process that has the node to itself.
+int usable_cores();
 
 // Where a rank's threads run, and where its memory comes from while there is some.
 struct Home {
@@ -46,5 +65,10 @@ class Topology {
 
   std::unique_ptr<hwloc_topology, void (*)(hwloc_topology*)> handle_;
 };
+
+// A GPU's UUID. Unlike its index, it is the same in every process, whichever GPUs each one sees.
+using GpuId = std::array<char, 16>;
+
+GpuId gpu_id(int index);  // only in builds with SLUICE_WITH_CUDA
 
 }  // namespace sluice

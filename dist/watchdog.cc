@@ -18,7 +18,6 @@
 #include <vector>
 
 #include "core/host.h"
-#include "dist/activity.h"
 #include "dist/heartbeat.h"
 #include "dist/mailbox.h"
 #include "sluice/core/error.h"

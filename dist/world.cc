@@ -11,20 +11,15 @@
 
 #include "core/host.h"
 #include "core/host_stream.h"
-#include "dist/binding.h"
-#include "dist/cores.h"
+#include "dist/communicators.h"
 #include "dist/launch.h"
-#include "dist/mpi_communicator.h"
 #include "dist/mpi_session.h"
-#include "dist/solo_communicator.h"
 #include "dist/topology.h"
 #include "dist/versions.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
 
 #ifdef SLUICE_WITH_CUDA
-#include "dist/gpu_id.h"
-#include "dist/nccl_communicator.h"
 #endif
 
 namespace sluice {

@@ -19,7 +19,7 @@
 #include "sluice/core/numeric.h"
 #include "sluice/core/text.h"
 #include "src/data/named_templates.h"
-#include "src/data/sources.h"
+#include "src/data/sources/files.h"
 #include "src/data/tokenizer_files.h"
 
 namespace sluice {

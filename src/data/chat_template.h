@@ -7,7 +7,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
 #include "src/data/config.h"
-#include "src/data/encode_stats.h"
+#include "src/data/encode/stats.h"
 
 namespace sluice {
 

@@ -11,8 +11,8 @@
 
 #include "src/data/config.h"
 #include "src/data/dataset.h"
-#include "src/data/encode_stats.h"
-#include "src/data/token_records.h"
+#include "src/data/encode/stats.h"
+#include "src/data/sources/token_records.h"
 
 namespace sluice {
 
@@ -67,5 +67,11 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
 // For prompts: the answers that go with those.
 std::vector<std::string> first_answers(const DataConfig& config, const CorpusContext& context,
                                        const std::string& ticket, int64_t count);
+
+// For people to read: the segments' text, with a line for each stretch that is trained or is not.
+// Where there is no tokenizer, their ids. `remarks` is empty, or has a line for each segment.
+std::string describe_segments(const std::vector<TokenRecord>& segments,
+                              const std::vector<std::string>& remarks,
+                              const CorpusContext& context);
 
 }  // namespace sluice

@@ -11,7 +11,7 @@
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
 #include "src/data/python.h"
-#include "src/data/sources.h"
+#include "src/data/sources/files.h"
 #include "src/data/tokenizer_files.h"
 
 namespace sluice {

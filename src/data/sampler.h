@@ -1,3 +1,4 @@
+// The order in which a run takes its rows.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,22 @@
 #include "sluice/core/random.h"
 
 namespace sluice {
+
+// A random order of the numbers below `size`, which takes no memory: a Feistel network permutes
+// the next power of four, and is applied again until the value falls in range (cycle walking).
+class Permutation {
+ public:
+  Permutation(int64_t size, RandomKey key);
+
+  int64_t operator()(int64_t index) const;
+
+ private:
+  uint64_t encrypt(uint64_t value) const;
+
+  int64_t size_;
+  RandomKey key_;
+  unsigned half_bits_;
+};
 
 // Which rows each step takes. It has no state: a step's rows follow from its number.
 // Every epoch takes every row once, and its last batch may be short.

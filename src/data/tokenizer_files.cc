@@ -1,7 +1,7 @@
 #include "src/data/tokenizer_files.h"
 
 #include "sluice/core/error.h"
-#include "src/data/sources.h"
+#include "src/data/sources/files.h"
 
 namespace sluice {
 

@@ -2,7 +2,6 @@
 
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
-#include "src/plan/request.h"
 
 namespace sluice {
 

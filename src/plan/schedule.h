@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "src/plan/place.h"
+#include "src/plan/memory.h"
 #include "src/plan/plan.h"
 
 namespace sluice {

@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "src/plan/place.h"
+#include "src/plan/memory.h"
 #include "src/plan/plan.h"
 
 namespace sluice {

@@ -1,8 +1,7 @@
-#include "src/data/byte_reader.h"
-
 #include <gmock/gmock.h>
 
 #include "sluice/core/text.h"
+#include "src/data/sources/readers.h"
 #include "tests/support/scratch.h"
 
 namespace sluice {

@@ -8,8 +8,8 @@
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/numeric.h"
-#include "src/data/byte_reader.h"
-#include "src/data/cache.h"
+#include "src/data/encode/cache.h"
+#include "src/data/sources/readers.h"
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 

@@ -1,8 +1,7 @@
-#include "src/data/partial_token_file.h"
-
 #include <gmock/gmock.h>
 
 #include "sluice/core/numeric.h"
+#include "src/data/encode/cache.h"
 #include "tests/support/scratch.h"
 
 namespace sluice {

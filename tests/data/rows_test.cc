@@ -1,5 +1,3 @@
-#include "src/data/rows.h"
-
 #include <algorithm>
 #include <numeric>
 #include <random>
@@ -8,6 +6,7 @@
 #include <gmock/gmock.h>
 
 #include "sluice/core/numeric.h"
+#include "src/data/rows/datasets.h"
 #include "tests/support/scratch.h"
 
 namespace sluice {

@@ -1,7 +1,6 @@
-#include "src/data/sources.h"
-
 #include <sys/stat.h>
 
+#include "src/data/sources/files.h"
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 

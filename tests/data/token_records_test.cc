@@ -1,4 +1,4 @@
-#include "src/data/token_records.h"
+#include "src/data/sources/token_records.h"
 
 #include "sluice/core/error.h"
 #include "tests/support/errors.h"

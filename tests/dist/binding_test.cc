@@ -1,9 +1,8 @@
-#include "dist/binding.h"
-
 #include <limits>
 
 #include <gmock/gmock.h>
 
+#include "dist/launch.h"
 #include "tests/support/scratch.h"
 
 namespace sluice {

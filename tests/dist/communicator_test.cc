@@ -10,14 +10,13 @@
 #include <gmock/gmock.h>
 
 #include "core/host_stream.h"
-#include "dist/solo_communicator.h"
+#include "dist/communicators.h"
 #include "dist/watchdog.h"
 #include "tests/dist/test_world.h"
 #include "tests/support/devices.h"
 #include "tests/support/errors.h"
 
 #ifdef SLUICE_WITH_CUDA
-#include "dist/nccl_communicator.h"
 #endif
 
 namespace sluice {

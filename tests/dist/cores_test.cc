@@ -1,10 +1,9 @@
-#include "dist/cores.h"
-
 #include <limits>
 #include <vector>
 
 #include <gtest/gtest.h>
 
+#include "dist/topology.h"
 #include "tests/support/scratch.h"
 
 namespace sluice {

@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-#include "dist/cores.h"
+#include "dist/topology.h"
 #include "tests/dist/test_world.h"
 #include "tests/support/devices.h"
 #include "tests/support/errors.h"

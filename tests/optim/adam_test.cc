@@ -7,7 +7,7 @@
 
 #include <gmock/gmock.h>
 
-#include "src/optim/master.h"
+#include "src/optim/state.h"
 #include "tests/optim/sites.h"
 #include "tests/support/errors.h"
 

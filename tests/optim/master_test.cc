@@ -1,10 +1,9 @@
-#include "src/optim/master.h"
-
 #include <cmath>
 #include <vector>
 
 #include <gmock/gmock.h>
 
+#include "src/optim/state.h"
 #include "tests/optim/sites.h"
 #include "tests/support/errors.h"
 

@@ -1,4 +1,4 @@
-"""Tokens on their way to the trainer. src/data/source_copy.cc is the other end."""
+"""Tokens on their way to the trainer. src/data/encode/encoder.cc is the other end."""
 
 import dataclasses
 import enum
@@ -41,7 +41,7 @@ class Batch:
     """Parts of records, laid end to end."""
 
     content: bytearray = dataclasses.field(default_factory=bytearray)
-    notes: EncodeStats = dataclasses.field(default_factory=Notes)
+    notes: EncodeStats = dataclasses.field(default_factory=EncodeStats)
     _is_linked: bool = False  # the next part to the one before: see Link in token_file.h
 
     def begin_record(self) -> None:

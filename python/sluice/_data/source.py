@@ -35,10 +35,10 @@ class BadRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A data file, as src/data/sources.cc found it."""
+    """A data file, as src/data/sources/files.cc found it."""
 
     number: int
-    layout: str  # one of the names in src/data/file_format.h
+    layout: str  # one of the names in src/data/sources/file_format.h
     path: Path
     compression: str = ""
 

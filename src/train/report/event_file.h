@@ -6,7 +6,7 @@
 #include <filesystem>
 #include <string>
 
-#include "src/train/report/scalars.h"
+#include "src/train/report/history.h"
 
 namespace sluice::event_file {
 

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -12,6 +13,11 @@
 #include "sluice/core/json.h"
 
 namespace sluice {
+
+using Scalars = std::vector<std::pair<std::string, double>>;
+
+// The numbers in a line of metrics.jsonl, by name: train/loss, eval/loss, wait_seconds/disk.
+Scalars scalars_of(const Json& event);
 
 struct Point {
   double step = 0;

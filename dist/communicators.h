@@ -1,0 +1,39 @@
+// The three back ends of Communicator, and the checks that they share.
+#pragma once
+
+#include <memory>
+
+#include "sluice/core/buffer.h"
+#include "sluice/dist/communicator.h"
+
+namespace sluice {
+
+class MpiSession;
+
+// The rules for a collective's arguments. Every Communicator checks them alike, so that a call
+// that is wrong for NCCL fails with one rank on a CPU too.
+
+// `shard` is as long as one rank's slice of `whole`, and is this rank's slice or lies outside.
+void check_shard(const Communicator& group, Buffer whole, Buffer shard);
+void check_reducible(Buffer values);
+void check_root(const Communicator& group, int root);
+void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int subgroup_size);
+
+// A group of one rank, on any kind of stream. Its collectives are copies.
+std::unique_ptr<Communicator> make_solo_communicator(std::unique_ptr<Stream> stream);
+
+// Collectives on host memory, which run on `stream`, a HostStream. All ranks must make their
+// communicators in the same order. Each is independent of the others, and must not outlive
+// `session`.
+//
+// Sums are taken here, in rank order, so their bits do not depend on the MPI library's algorithms.
+std::unique_ptr<Communicator> make_mpi_communicator(MpiSession& session,
+                                                    std::unique_ptr<Stream> stream);
+
+// Collectives on the memory of this thread's GPU, which run on `stream`, one of that GPU's. The
+// ranks are those of `bootstrap`, a communicator on host memory that only introduces them to each
+// other. Collective and blocking. Only in builds with SLUICE_WITH_CUDA.
+std::unique_ptr<Communicator> make_nccl_communicator(Communicator& bootstrap,
+                                                     std::unique_ptr<Stream> stream);
+
+}  // namespace sluice

@@ -1,0 +1,376 @@
+#include "src/data/encode/encoder.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "sluice/core/error.h"
+#include "sluice/core/json.h"
+#include "sluice/core/log.h"
+#include "sluice/core/numeric.h"
+#include "src/data/chat_template.h"
+#include "src/data/encode/cache.h"
+#include "src/data/encode/stats.h"
+#include "src/data/python.h"
+#include "src/data/sources/files.h"
+#include "src/data/sources/readers.h"
+#include "src/data/sources/token_records.h"
+#include "src/data/tokenizer_files.h"
+
+namespace sluice {
+namespace {
+
+// Logs how much of the data is prepared: soon at first, and less often as the work goes on.
+class ProgressLine {
+ public:
+  explicit ProgressLine(int64_t total_bytes) : total_bytes_(total_bytes) {}
+
+  void report(int64_t done_bytes);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t total_bytes_;
+  // The rate counts from the first report, which may include what an earlier job did.
+  std::optional<int64_t> first_bytes_;
+  Clock::time_point first_time_;
+  double next_seconds_ = 0;
+};
+
+void ProgressLine::report(int64_t done_bytes) {
+  constexpr double kShortestGap = 2;  // seconds
+  constexpr double kLongestGap = 60;
+  if (!first_bytes_) {
+    first_bytes_ = done_bytes;
+    first_time_ = Clock::now();
+    next_seconds_ = kShortestGap;
+  }
+  const double seconds = std::chrono::duration<double>(Clock::now() - first_time_).count();
+  if (seconds < next_seconds_ || done_bytes <= *first_bytes_) return;
+  next_seconds_ = seconds + std::clamp(seconds / 4, kShortestGap, kLongestGap);
+
+  const double rate = static_cast<double>(done_bytes - *first_bytes_) / seconds;
+  log::info("  ", done_bytes * 100 / total_bytes_, "% of ", format_bytes(total_bytes_), " at ",
+            format_bytes(static_cast<int64_t>(rate)), "/s, ",
+            format_duration(static_cast<double>(total_bytes_ - done_bytes) / rate), " left");
+}
+
+// Copies one source's tokens into a partial token file, from where that has got to.
+struct SourceCopy {
+  // The batches of Python's `encode` command. python/sluice/_data/batch.py is the other end.
+  void from_python(PythonCommand& command) const;
+  void from_bytes() const;
+  void from_token_lines() const;
+  void from_numpy() const;
+
+  const SourceFile& source;
+  int64_t vocabulary;
+  bool skips_bad_records;
+  PartialTokenFile& partial;
+  std::function<void(int64_t bytes_read)> report;
+  const int32_t file = partial.place().file;
+  const int64_t skipped = partial.place().pieces;
+
+ private:
+  void write_batch(std::string_view content) const;
+  void write_token_record(int64_t line, std::string_view json) const;
+  void reach(int64_t pieces, int64_t bytes_read) const;
+  void finish(std::string stats) const;
+};
+
+struct PartHeader {
+  enum Kind : uint8_t { kOpenText, kText, kLabelled, kTokenRecord, kIds, kDropped } kind;
+  Link link;
+  uint32_t bytes;
+  int64_t line;
+};
+
+void write_numbers(const PartHeader& header, std::string_view payload, Origin origin,
+                   TokenFileWriter& writer) {
+  std::vector<int32_t> numbers(payload.size() / sizeof(int32_t));
+  if (!numbers.empty()) std::memcpy(numbers.data(), payload.data(), payload.size());
+  const bool is_labelled = header.kind == PartHeader::kLabelled;
+  const size_t tokens = is_labelled ? numbers.size() / 2 : numbers.size();
+  writer.append(std::span(numbers).first(tokens));
+  if (header.kind == PartHeader::kOpenText) return;
+  const RecordKind plain =
+      header.kind == PartHeader::kIds ? RecordKind::kTokens : RecordKind::kText;
+  writer.end_record(is_labelled ? RecordKind::kLabelled : plain, origin,
+                    std::span(numbers).subspan(tokens), header.link);
+}
+
+void SourceCopy::from_python(PythonCommand& command) const {
+  for (;;) {
+    const Json end = Json::parse(command.receive());
+    write_batch(command.receive());
+    report(end.at("bytes_read"));
+    if (end.at("is_end")) {
+      finish(to_text(end.at("notes")));
+      return;
+    }
+    partial.reach({file, end.at("pieces"), to_text(end.at("notes"))});
+  }
+}
+
+void SourceCopy::from_bytes() const {
+  ByteReader reader(source.path);
+  std::vector<int32_t> ids;
+  int64_t blocks = 0;
+  for (auto block = reader.next_block(); !block.empty(); block = reader.next_block()) {
+    if (++blocks <= skipped) continue;
+    ids.resize(block.size());
+    std::ranges::transform(block, ids.begin(), [](unsigned char byte) { return byte; });
+    partial.writer().append(ids);
+    reach(blocks, reader.bytes_read());
+  }
+  partial.writer().end_record(RecordKind::kText, {.file = file});
+  finish(partial.place().stats);
+}
+
+void SourceCopy::from_token_lines() const {
+  ByteReader reader(source.path);
+  for (std::string line; reader.next_line(line);) {
+    if (reader.line_number() <= skipped) continue;
+    write_token_record(reader.line_number(), line);
+    reach(reader.line_number(), reader.bytes_read());
+  }
+  finish(partial.place().stats);
+}
+
+// One dimension is a stream, like text. Two are a record a row.
+void SourceCopy::from_numpy() const {
+  constexpr int64_t kIdsAtOnce = int64_t{1} << 18U;
+  const NumpyReader reader(source.path, vocabulary);
+  const int64_t row = reader.row_length();
+  for (int64_t done = skipped; done < reader.elements();) {
+    const int64_t left = row > 0 ? row - (done % row) : reader.elements() - done;
+    const int64_t count = std::min(left, kIdsAtOnce);
+    partial.writer().append(reader.read(done, count));
+    done += count;
+    if (count == left) {
+      partial.writer().end_record(row > 0 ? RecordKind::kTokens : RecordKind::kText,
+                                  {file, row > 0 ? done / row : 0});
+    }
+    reach(done, reader.offset_of(done));
+  }
+  finish(partial.place().stats);
+}
+
+void SourceCopy::write_batch(std::string_view content) const {
+  while (!content.empty()) {
+    PartHeader header{};
+    check(content.size() >= sizeof header, "a batch ends within a header");
+    std::memcpy(&header, content.data(), sizeof header);
+    const std::string_view payload = content.substr(sizeof header, header.bytes);
+    content.remove_prefix(sizeof header + payload.size());
+
+    if (header.kind == PartHeader::kTokenRecord) {
+      write_token_record(header.line, payload);
+    } else if (header.kind == PartHeader::kDropped) {
+      DroppedRecord{{file, header.line}, std::string(payload)}.list_in(partial.writer());
+    } else {
+      write_numbers(header, payload, {file, header.line}, partial.writer());
+    }
+  }
+}
+
+void SourceCopy::write_token_record(int64_t line, std::string_view json) const {
+  TokenFileWriter& writer = partial.writer();
+  std::vector<TokenRecord> samples;
+  std::string reason = "has no tokens";
+  try {
+    if (std::ssize(json) > ByteReader::kMaxLineBytes) {
+      throw RecordError("is over the limit of ", format_bytes(ByteReader::kMaxLineBytes),
+                        " for a record. Split it into several");
+    }
+    samples = parse_token_record(json, vocabulary);
+  } catch (const RecordError& problem) {
+    if (!skips_bad_records) {
+      throw InputError(source.describe(line), " ", problem.what(),
+                       ". To leave out such records, set data.skip_bad_records=true");
+    }
+    reason = problem.what();
+  }
+  if (samples.empty()) DroppedRecord{{file, line}, reason}.list_in(writer);
+  Link link = Link::kNone;
+  for (const auto& [ids, labels] : samples) {
+    writer.append(ids);
+    writer.end_record(labels.empty() ? RecordKind::kTokens : RecordKind::kLabelled, {file, line},
+                      labels, std::exchange(link, Link::kSameRow));
+  }
+}
+
+void SourceCopy::reach(int64_t pieces, int64_t bytes_read) const {
+  partial.reach({file, pieces, partial.place().stats});
+  report(bytes_read);
+}
+
+void SourceCopy::finish(std::string stats) const { partial.reach({file + 1, 0, std::move(stats)}); }
+
+namespace fs = std::filesystem;
+
+// Raise it when the same files would give other tokens, here or in python/sluice, so that what
+// earlier versions cached is not used.
+constexpr int kRevision = 4;
+
+constexpr int64_t kAnnouncedBytes = 8 * kMiB;  // less is done too soon to need a word
+
+Json request_for(const DataConfig& config, const std::optional<std::string>& chat_template,
+                 int64_t vocabulary, RecordUse use) {
+  Json request{{"format", config.format ? Json(name_of(*config.format)) : Json()},
+               {"columns", config.columns},
+               {"encoder", encoder_settings(config, chat_template, vocabulary)}};
+  if (use != RecordUse::kSequences) request["encoder"]["use"] = name_of(use);
+  return request;
+}
+
+}  // namespace
+
+void require_tokenizer(const std::optional<std::string>& tokenizer, int64_t vocabulary,
+                       const std::string& what) {
+  if (tokenizer == kByteTokenizer) {
+    if (vocabulary >= kByteVocabulary) return;
+    throw InputError("model.tokenizer is bytes, which needs a vocabulary of ", kByteVocabulary,
+                     ", and the model's has ", vocabulary, ". Raise vocab_size in its config");
+  }
+  if (tokenizer) {
+    const auto files = tokenizer_files(*tokenizer);
+    if (files.contains(kTokenizerJson)) return;
+    if (files.contains("tokenizer.model") || files.contains("vocab.json")) {
+      throw InputError("the tokenizer in ", fs::path(*tokenizer), " has no tokenizer.json, which ",
+                       "is the only kind that Sluice runs. Convert it with transformers: ",
+                       "AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)");
+    }
+  }
+  throw InputError(what, " needs a tokenizer, and ",
+                   tokenizer ? str(fs::path(*tokenizer)) : "the model", " has none. Set ",
+                   "model.tokenizer to a folder with a tokenizer.json, or to bytes");
+}
+
+Json encoder_settings(const DataConfig& config, const std::optional<std::string>& chat_template,
+                      int64_t vocabulary) {
+  return {{"vocabulary", vocabulary},
+          {"chat_template", chat_template ? Json(*chat_template) : Json()},
+          {"template_args", Json::parse(config.template_args)},
+          {"leave_out", config.leave_out},
+          {"train_on", name_of(config.train_on)}};
+}
+
+Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
+                 const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use)
+    : sources_(std::move(sources)),
+      vocabulary_(vocabulary),
+      use_(use),
+      is_bytes_(tokenizer == kByteTokenizer),
+      skips_bad_records_(config.skip_bad_records) {
+  bool uses_python = false;
+  bool may_have_records = false;
+  for (const SourceFile& source : sources_) {
+    if (use != RecordUse::kSequences && (source.format.is_plain_text() || !needs_python(source))) {
+      throw InputError(str(source.path),
+                       " holds plain text or token ids, but objective.type needs ", name_of(use),
+                       ". Give it records in JSON, CSV or Parquet");
+    }
+    if (!uses_python && source.format.is_plain_text()) {
+      require_tokenizer(tokenizer, vocabulary, str("the text in ", source.path));
+    }
+    uses_python |= needs_python(source);
+    may_have_records |= needs_python(source) && !source.format.is_plain_text();
+  }
+  if (uses_python) tokenizer_json_ = find_tokenizer_json(tokenizer);
+  // Plain text is not tokenized again for settings that have no bearing on it.
+  DataConfig for_text;
+  for_text.format = DataFormat::kText;
+  request_ = to_text(may_have_records ? request_for(config, chosen_chat_template(config, tokenizer),
+                                                    vocabulary, use)
+                                      : request_for(for_text, std::nullopt, vocabulary, use));
+}
+
+int64_t Encoder::id_limit() const {
+  return use_ == RecordUse::kPrompts ? std::max<int64_t>(vocabulary_, kByteVocabulary)
+                                     : vocabulary_;
+}
+
+bool Encoder::needs_python(const SourceFile& source) const {
+  if (source.format.is_plain_text()) return !is_bytes_;
+  return source.format.layout != FileLayout::kTokenLines &&
+         source.format.layout != FileLayout::kNumpy;
+}
+
+std::vector<fs::path> Encoder::inputs() const {
+  std::vector<fs::path> paths;
+  paths.reserve(sources_.size());
+  for (const SourceFile& source : sources_) paths.push_back(source.path);
+  if (tokenizer_json_) {
+    for (const auto& [name, path] : tokenizer_files(*tokenizer_json_)) paths.push_back(path);
+    // Some tokenizers leave it to the model's config to name their class and their end token.
+    const fs::path config = tokenizer_json_->parent_path() / "config.json";
+    if (fs::is_regular_file(config)) paths.push_back(config);
+  }
+  return paths;
+}
+
+std::string Encoder::settings() const {
+  std::string text = str("revision ", kRevision, is_bytes_ ? ", bytes, " : ", ", request_);
+  if (skips_bad_records_) text += ", without bad records";
+  for (const SourceFile& source : sources_) text += str(", ", name_of(source.format.layout));
+  return text;
+}
+
+std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) const {
+  Json request = Json::parse(request_);
+  request["skip_bad_records"] = skips_bad_records_;
+  request["skipped"] = from.pieces;
+  request["notes"] = from.stats.empty() ? Json::object() : Json::parse(from.stats);
+  std::vector<std::string> arguments{
+      to_text(request), is_bytes_ ? kByteTokenizer : tokenizer_json_.value_or("").string()};
+  for (int32_t file = from.file; file < std::ssize(sources_); ++file) {
+    const SourceFile& source = sources_[file];
+    if (!needs_python(source)) continue;
+    arguments.insert(arguments.end(), {str(file), str(name_of(source.format.layout)),
+                                       str(source.format.compression), source.path});
+  }
+  return arguments;
+}
+
+void Encoder::write(PartialTokenFile& partial) const {
+  std::vector<int64_t> starts{0};  // of each file among all their bytes, and then their end
+  for (const SourceFile& source : sources_) {
+    starts.push_back(starts.back() + narrow<int64_t>(fs::file_size(source.path)));
+  }
+  if (partial.place().file > 0 || partial.place().pieces > 0) {
+    log::info("Going on with the data that an earlier job began to prepare");
+  } else if (starts.back() >= kAnnouncedBytes) {
+    log::info("Preparing ", format_bytes(starts.back()), " of data, once");
+  }
+
+  ProgressLine progress(starts.back());
+  std::optional<PythonCommand> python;
+  for (int32_t file = partial.place().file; file < std::ssize(sources_); ++file) {
+    const SourceFile& source = sources_[file];
+    const SourceCopy copy{source, vocabulary_, skips_bad_records_, partial,
+                          [&](int64_t bytes_read) { progress.report(starts[file] + bytes_read); }};
+    if (needs_python(source)) {
+      if (!python) python.emplace("encode", python_arguments(partial.place()));
+      copy.from_python(*python);
+    } else if (source.format.layout == FileLayout::kNumpy) {
+      copy.from_numpy();
+    } else if (source.format.layout == FileLayout::kTokenLines) {
+      copy.from_token_lines();
+    } else {
+      copy.from_bytes();
+    }
+  }
+}
+
+}  // namespace sluice
