@@ -8,7 +8,8 @@ target_link_libraries(failing_job PRIVATE sluice_dist)
 
 set(mpirun ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh)
 foreach(ranks IN ITEMS 1 2 3)
-  add_test(NAME dist_on_${ranks} COMMAND ${mpirun} -n ${ranks} $<TARGET_FILE:dist_test>)
+  add_test(NAME dist_on_${ranks} COMMAND ${PROJECT_SOURCE_DIR}/tests/support/in-own-tmpdir.sh
+                                         ${mpirun} -n ${ranks} $<TARGET_FILE:dist_test>)
   set_tests_properties(dist_on_${ranks} PROPERTIES TIMEOUT 300 ENVIRONMENT SLUICE_TEST_SHARE_GPU=1)
 endforeach()
 
@@ -47,6 +48,8 @@ watchdog_test(break 1 3 "rank 1 ${reading} has lost the others: the link is down
 watchdog_test(throw 0 3 "the disk is full.*status 1")
 watchdog_test(throw 1 3 "the disk is full.*status 1")
 
-# These have deadlines of a second, and most start MPI.
-get_directory_property(all TESTS)
-set_tests_properties(${all} PROPERTIES RUN_SERIAL ON)
+# Two runs of the suite are quick. Most other tests have deadlines of a second, or wait out the
+# grace that a failed rank gives the others.
+get_directory_property(long TESTS)
+list(REMOVE_ITEM long dist dist_on_3)
+set_tests_properties(${long} PROPERTIES LABELS long RUN_SERIAL ON)

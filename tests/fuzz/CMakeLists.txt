@@ -15,24 +15,19 @@ find_package(nlohmann_json 3.10 REQUIRED)
 find_path(SLUICE_XXHASH_INCLUDE xxhash.h REQUIRED)
 
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
-file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include/sluice)
-foreach(layer IN ITEMS core offload scaler src/checkpoint src/data src/deepspeed src/formats
-                       src/model src/optim src/plan src/train)
-  cmake_path(GET layer FILENAME name)
-  file(CREATE_LINK ${root}/${layer} ${PROJECT_BINARY_DIR}/include/sluice/${name} SYMBOLIC)
-endforeach()
 
-set(sources
-  core/buffer.cc core/duration.cc core/fields.cc core/file.cc core/json.cc core/text.cc
-  scaler/config.cc src/checkpoint/checksum.cc src/checkpoint/config.cc src/checkpoint/manifest.cc
-  src/data/config.cc src/formats/mapped_file.cc src/formats/safetensors.cc src/formats/signature.cc
-  src/formats/token_file.cc src/model/lora_config.cc src/optim/config.cc
-  src/optim/learning_rate.cc src/plan/config.cc src/train/config.cc src/train/objective_config.cc
-  src/deepspeed/other_keys.cc src/deepspeed/placement.cc src/deepspeed/read.cc
-  src/deepspeed/training.cc src/deepspeed/translation.cc)
-list(TRANSFORM sources PREPEND ${root}/)
+# Every component's config and every file format, and then the few files that those call. The rest
+# of their layers would need LibTorch or MPI, or only slow the build.
+file(GLOB sources CONFIGURE_DEPENDS
+  ${root}/scaler/config.cc ${root}/src/*/config.cc ${root}/src/config/deepspeed/*.cc
+  ${root}/src/formats/*.cc)
+foreach(source IN ITEMS core/buffer core/fields core/file core/json core/text
+                        src/checkpoint/checksum src/checkpoint/lora_config src/checkpoint/manifest
+                        src/optim/learning_rate)
+  list(APPEND sources ${root}/${source}.cc)
+endforeach()
 add_library(parsers STATIC ${sources})
-target_include_directories(parsers PUBLIC ${PROJECT_BINARY_DIR}/include)
+target_include_directories(parsers PUBLIC ${root} ${root}/include)
 target_include_directories(parsers SYSTEM PRIVATE ${SLUICE_XXHASH_INCLUDE})
 target_link_libraries(parsers PUBLIC nlohmann_json::nlohmann_json)
 
