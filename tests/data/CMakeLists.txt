@@ -1,6 +1,6 @@
 sluice_test(data
-  SOURCES byte_reader_test.cc config_test.cc corpus_test.cc partial_token_file_test.cc rows_test.cc
-          sampler_test.cc sources_test.cc token_records_test.cc)
+  SOURCES cache_test.cc config_test.cc corpus_test.cc readers_test.cc rows_test.cc sampler_test.cc
+          sources_test.cc token_records_test.cc)
 
 # For tests/python.
 add_executable(data_driver data_driver.cc)

@@ -1,6 +1,6 @@
 sluice_test(dist
-  SOURCES binding_test.cc communicator_test.cc cores_test.cc launch_test.cc main.cc
-          stop_signals_test.cc topology_test.cc world_test.cc
+  SOURCES communicator_test.cc launch_test.cc main.cc stop_signals_test.cc topology_test.cc
+          world_test.cc
   LIBRARIES MPI::MPI_CXX)
 
 add_executable(failing_job failing_job.cc)
