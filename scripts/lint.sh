@@ -36,6 +36,8 @@ case ${1:-} in
     check ruff-format .venv/bin/ruff format --check --quiet .
     check mypy .venv/bin/mypy
     check shellcheck shellcheck "${shell[@]}"
+    check layers .venv/bin/python scripts/check_layers.py
+    check headers .venv/bin/python scripts/check_headers.py "$2" "$3"
     check clang-tidy tidy "$2" "$3"
     if ((${#failed[@]} > 0)); then
       echo "failed: ${failed[*]}" >&2
