@@ -15,7 +15,8 @@ include(Layer)
 
 # Lowest layer first. docs/architecture.md says what each one is for.
 set(SLUICE_LAYERS core offload dist scaler src/formats src/optim src/kernels src/plan src/data
-                  src/checkpoint src/model src/engine src/config src/train src/api)
+                  src/checkpoint src/engine src/nn src/models src/runtime src/generate
+                  src/objectives src/config src/train src/api)
 foreach(layer IN LISTS SLUICE_LAYERS ITEMS src/cli bench)
   add_subdirectory(${layer})
 endforeach()

@@ -13,7 +13,7 @@ namespace sluice {
 namespace {
 
 // The state and a bf16 weight are read and written, and a bf16 gradient is read.
-constexpr int64_t kTrafficPerParameter = (2 * (kStateBytesPerParameter + 2)) + 2;
+constexpr int64_t kTrafficPerParameter = (2 * (plan::kStateBytesPerParameter + 2)) + 2;
 
 }  // namespace
 
@@ -31,15 +31,15 @@ int run_benchmark(int argc, char** argv) {
   const auto cpu = Device::open(DeviceKind::kCpu);
   const int64_t parameters = mebi_parameters * kMiB;
   const double rate =
-      measure_update(*cpu, {.unit_parameters = parameters,
-                            .lanes = {.host_lanes = threads, .lane_bytes = 8 * kMiB},
-                            .seconds = seconds});
+      plan::measure_update(*cpu, {.unit_parameters = parameters,
+                                  .lanes = {.host_lanes = threads, .lane_bytes = 8 * kMiB},
+                                  .seconds = seconds});
   std::cout << to_text({{"parameters", parameters},
                         {"threads", threads},
                         {"seconds", seconds},
                         {"parameters_per_second", rate},
                         {"update_bytes_per_second", rate * kTrafficPerParameter},
-                        {"copy_bytes_per_second", measure_device_memory(*cpu, threads, 1)}})
+                        {"copy_bytes_per_second", plan::measure_device_memory(*cpu, threads, 1)}})
             << '\n';
   return 0;
 }

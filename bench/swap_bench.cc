@@ -28,18 +28,18 @@ struct Options {
 
 // With the lanes that a run would have if its optimizer state were on NVMe and the rest on the
 // host.
-UpdateTrial plan_trial(const Options& options, const Device& device, SwapStore& store) {
-  const int64_t parameters = store.extent().bytes() / kStateBytesPerParameter;
-  UpdateTrial trial{.units = ceil_div(parameters, kMaxUnitParameters), .store = &store};
+plan::UpdateTrial plan_trial(const Options& options, const Device& device, SwapStore& store) {
+  const int64_t parameters = store.extent().bytes() / plan::kStateBytesPerParameter;
+  plan::UpdateTrial trial{.units = ceil_div(parameters, kMaxUnitParameters), .store = &store};
   trial.unit_parameters = parameters / trial.units / kPageBytes * kPageBytes;
 
-  ModelLayout model{.precision = DType::kBf16};
+  plan::ModelLayout model{.precision = DType::kBf16};
   model.units.assign(trial.units, {.format = {DType::kBf16}, .elements = trial.unit_parameters});
-  Machine machine{.device = device.kind(), .threads = options.threads};
+  plan::Machine machine{.device = device.kind(), .threads = options.threads};
   for (const Tier tier : kTiers) machine.budgets[tier] = 64 * kGiB;
-  Plan plan{.device = device.kind()};
+  plan::Plan plan{.device = device.kind()};
   plan.units.assign(trial.units, {Tier::kHost, Tier::kHost, Tier::kNvme});
-  choose_lanes(model, machine, plan);
+  plan::choose_lanes(model, machine, plan);
   trial.lanes = plan.update_lanes;
   return trial;
 }
@@ -48,11 +48,11 @@ Json measure(const Options& options) {
   const bool gpu = !options.cpu_only && Device::count_gpus() > 0;
   const auto device = Device::open(gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
   SwapStore store(options.folders, options.bytes / kMiB * kMiB);
-  const UpdateTrial trial = plan_trial(options, *device, store);
+  const plan::UpdateTrial trial = plan_trial(options, *device, store);
 
-  const DiskRates disk = measure_disk(store);
-  const double parameters = measure_update(*device, trial);
-  const double swapped = 2 * kStateBytesPerParameter * parameters;
+  const plan::DiskRates disk = plan::measure_disk(store);
+  const double parameters = plan::measure_update(*device, trial);
+  const double swapped = 2 * plan::kStateBytesPerParameter * parameters;
   return {{"device", device->name()},
           {"io", name_of(store.method())},
           {"bytes", store.extent().bytes()},

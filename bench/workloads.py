@@ -42,6 +42,8 @@ WORKLOADS = (
     Workload("qwen-7b", "Qwen2.5-7B, bf16 state"),
     Workload("qwen-7b-fp8", "The same in fp8"),
     Workload("qwen-14b", "Qwen2.5-14B, bf16 state"),
+    Workload("gemma-3-1b", "Gemma-3-1B, resident"),
+    Workload("phi-4", "Phi-4, bf16 state"),
     Workload("yi-34b", "Yi-34B, int8 state"),
 )
 

@@ -28,7 +28,7 @@ add_libraries() {
 rm -rf "$bundle"
 mkdir -p "$bundle"/{bin,lib,python}
 # The other layers' tests use no GPU.
-for program in "$build"/bin/{sluice,*_bench,{core,offload,dist,scaler,optim,kernels,engine,api}_test}; do
+for program in "$build"/bin/{sluice,*_bench,{core,offload,dist,scaler,optim,kernels,engine,nn,api}_test}; do
   strip -o "$bundle/bin/${program##*/}" "$program"
   add_libraries "$program"
 done

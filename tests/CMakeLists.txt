@@ -11,7 +11,8 @@ function(sluice_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()
 
-# sluice_test_on_3(NAME FILTER SHARDS) runs those of its tests on three ranks too, as SHARDS jobs.
+# sluice_test_on_3(NAME FILTER SHARDS [PROPERTY VALUE ...]) runs those of its tests on three ranks
+# too, as SHARDS jobs.
 function(sluice_test_on_3 name filter shards)
   set(variables SLUICE_TEST_SHARE_GPU=1 GTEST_FILTER=${filter} GTEST_TOTAL_SHARDS=${shards})
   math(EXPR last "${shards} - 1")
@@ -20,11 +21,11 @@ function(sluice_test_on_3 name filter shards)
              COMMAND ${PROJECT_SOURCE_DIR}/tests/support/in-own-tmpdir.sh
                      ${PROJECT_SOURCE_DIR}/scripts/mpirun.sh -n 3 $<TARGET_FILE:${name}_test>)
     set_tests_properties(${name}_on_3_shard_${shard} PROPERTIES
-      TIMEOUT 600 COST ${shards} ENVIRONMENT "${variables};GTEST_SHARD_INDEX=${shard}")
+      TIMEOUT 600 COST ${shards} ENVIRONMENT "${variables};GTEST_SHARD_INDEX=${shard}" ${ARGN})
   endforeach()
 endfunction()
 
 foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint config
-                       engine train api)
+                       engine nn models train api)
   add_subdirectory(${layer})
 endforeach()

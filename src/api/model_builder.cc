@@ -9,7 +9,7 @@
 
 #include "core/fields.h"
 #include "sluice/core/error.h"
-#include "src/api/blueprint.h"
+#include "src/api/model_spec.h"
 #include "src/kernels/tensor.h"
 
 namespace sluice {
@@ -50,13 +50,13 @@ std::string outline(const Stage& stage) {
 
 void require_usable(const Stage& stage, const ModelSpec& so_far) {
   if (stage.name.empty() ||
-      std::ranges::count(so_far.network.layout.blocks, stage.name, &BlockLayout::name) > 0) {
+      std::ranges::count(so_far.layout.blocks, stage.name, &plan::BlockLayout::name) > 0) {
     throw InputError("the name ", to_text(stage.name),
                      " is empty or taken; give each stage its own");
   }
   std::set<std::string> names;
   for (const auto& [name, tensor] : stage.parameters) {
-    if (so_far.homes.contains(name) || !names.insert(name).second) {
+    if (so_far.refs.contains(name) || !names.insert(name).second) {
       throw InputError("two parameters are called ", name, ". Rename one, or its stage");
     }
     if (so_far.sharded.contains(tensor.unsafeGetTensorImpl())) continue;
@@ -83,7 +83,7 @@ std::vector<at::Tensor> on_device(std::span<const at::Tensor> values, const Mode
   std::vector<at::Tensor> moved;
   for (const at::Tensor& value : values) {
     moved.push_back(
-        for_compute(value, torch_device(*model.device), model.network.layout.precision));
+        api::for_compute(value, kernels::torch_device(*model.device), model.layout.precision));
   }
   return moved;
 }
@@ -92,9 +92,9 @@ std::vector<at::Tensor> on_device(std::span<const at::Tensor> values, const Mode
 // rank's shard of their `values`.
 void add_unit(ModelSpec& model, const Stage& stage, std::span<const at::Tensor> values,
               bool frozen) {
-  ModelLayout& layout = model.network.layout;
+  plan::ModelLayout& layout = model.layout;
   std::optional<int> unit;
-  std::vector<std::pair<ParameterId, Buffer>> added;
+  std::vector<std::pair<plan::ParameterId, Buffer>> added;
   for (size_t i = 0; i < values.size(); ++i) {
     const auto& [name, tensor] = stage.parameters[i];
     const c10::TensorImpl* identity = tensor.unsafeGetTensorImpl();
@@ -104,17 +104,17 @@ void add_unit(ModelSpec& model, const Stage& stage, std::span<const at::Tensor> 
           frozen ? stage.name + " (frozen)" : stage.name,
           {layout.precision, frozen ? std::nullopt : std::optional(model.options.optimizer.state)});
     const std::vector<int64_t> shape = tensor.sizes().vec();
-    const ParameterId id =
+    const plan::ParameterId id =
         layout.add_parameter(*unit, {{name, shape.empty() ? std::vector<int64_t>{1} : shape}});
     model.sharded[identity] = {id, shape};
-    added.emplace_back(id, buffer_of(values[i]));
-    if (frozen) model.constants.add(buffer_of(values[i]));
+    added.emplace_back(id, kernels::buffer_of(values[i]));
+    if (frozen) model.constants.add(kernels::buffer_of(values[i]));
   }
   if (!unit) return;
 
   const int64_t count = layout.units[*unit].shard_elements(model.world.size());
   const Buffer shard{model.shards.emplace_back(count).data(), count, DType::kFp32};
-  for (const std::pair<ParameterId, Buffer>& it : added) {
+  for (const std::pair<plan::ParameterId, Buffer>& it : added) {
     const auto copy = [&](int64_t start, Buffer part) {
       convert(part, it.second.slice(start, part.elements));
     };
@@ -124,7 +124,7 @@ void add_unit(ModelSpec& model, const Stage& stage, std::span<const at::Tensor> 
 
 // The stage's block. Its parameters are left empty, and its buffers on the device.
 void adopt(ModelSpec& model, Stage stage, std::span<const at::Tensor> buffers,
-           const StageTrial& trial) {
+           const api::StageTrial& trial) {
   const std::vector<at::Tensor> placed = on_device(buffers, model);
   for (size_t i = 0; i < buffers.size(); ++i) {
     // One that an earlier stage has too is in the training precision by now.
@@ -133,26 +133,25 @@ void adopt(ModelSpec& model, Stage stage, std::span<const at::Tensor> buffers,
     stage.buffers[i].tensor.set_data(placed[i]);
   }
   std::vector<Stage::Member> distinct;  // a tied parameter's gradient counts once
-  std::vector<ModuleBlock::ParameterRef> homes;
+  std::vector<api::ParameterRef> refs;
   for (const Stage::Member& member : stage.parameters) {
-    const auto& home = model.homes[member.name] =
+    const auto& ref = model.refs[member.name] =
         model.sharded.at(member.tensor.unsafeGetTensorImpl());
     member.tensor.set_data(trial.output.new_empty({0}));
     const auto same = [&](const Stage::Member& it) { return it.tensor.is_same(member.tensor); };
     if (std::ranges::any_of(distinct, same)) continue;
     distinct.push_back(member);
-    homes.push_back(home);
+    refs.push_back(ref);
   }
   stage.parameters = distinct;
-  model.network.body.push_back(std::make_unique<ModuleBlock>(
-      model.network.layout, std::move(stage), homes, model.example, trial, model.rank_inputs));
+  model.stages.emplace_back(model.layout, std::move(stage), refs, model.example, trial);
   model.example = trial.output;
 }
 
 }  // namespace
 
 ModelBuilder::ModelBuilder(World& world, const at::Tensor& example, const TrainingOptions& options)
-    : blueprint_(new ModelSpec{world, options}) {
+    : spec_(new ModelSpec{world, options}) {
   std::string settings;
   world.together([&] {
     if (!example.defined() || example.dim() == 0 || example.numel() == 0) {
@@ -162,10 +161,10 @@ ModelBuilder::ModelBuilder(World& world, const at::Tensor& example, const Traini
   });
   world.require_same(settings, "the TrainingOptions or the example");
 
-  ModelSpec& model = *blueprint_;
+  ModelSpec& model = *spec_;
   model.device = world.open_device(options.device, options.gpu);
   world.together([&] {
-    model.network.layout = {
+    model.layout = {
         .precision = options.optimizer.precision_for(options.precision, model.device->kind()),
         .sequence_length = 1};
   });
@@ -176,8 +175,8 @@ ModelBuilder::ModelBuilder(ModelBuilder&& other) noexcept = default;
 ModelBuilder::~ModelBuilder() = default;
 
 ModelBuilder& ModelBuilder::add(Stage stage) {
-  if (!blueprint_) throw InputError("this builder has become a model already");
-  ModelSpec& model = *blueprint_;
+  if (!spec_) throw InputError("this builder has become a model already");
+  ModelSpec& model = *spec_;
   // LibTorch lists an optional tensor that is absent, such as a Linear's bias, as undefined.
   for (auto* members : {&stage.parameters, &stage.buffers}) {
     std::erase_if(*members, [](const Stage::Member& it) { return !it.tensor.defined(); });
@@ -198,11 +197,11 @@ ModelBuilder& ModelBuilder::add(Stage stage) {
     buffers.push_back(of_first_rank(model.world, tensor, tensor.scalar_type()));
   }
 
-  StageTrial trial;
+  api::StageTrial trial;
   model.world.together([&] {
-    const ParameterSwap of_parameters(stage.parameters, on_device(values, model));
-    const ParameterSwap of_buffers(stage.buffers, on_device(buffers, model));
-    trial = try_stage(stage, model.example);
+    const api::ParameterSwap of_parameters(stage.parameters, on_device(values, model));
+    const api::ParameterSwap of_buffers(stage.buffers, on_device(buffers, model));
+    trial = api::try_stage(stage, model.example);
   });
   // All ranks must come to one plan, though a stage's memory may depend on the example's values.
   trial.held_bytes = narrow<int64_t>(std::ranges::max(model.world.all_gather(trial.held_bytes)));

@@ -1,2 +1,1 @@
-sluice_layer(checkpoint USES data plan optim formats core)
-target_link_libraries(sluice_checkpoint PUBLIC sluice_model)
+sluice_layer(checkpoint USES plan optim formats core)

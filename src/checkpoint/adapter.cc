@@ -8,7 +8,7 @@
 
 #include "src/formats/weight_files.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -72,12 +72,14 @@ std::string adapted_tensor(const std::string& saved) {
 }
 
 Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder) {
-  if (!fs::exists(folder / kAdapterWeightsFile)) {
-    throw InputError("the adapter ", folder, " has no ", kAdapterWeightsFile, ". Sluice never ",
+  if (!fs::exists(folder / formats::kAdapterWeightsFile)) {
+    throw InputError("the adapter ", folder, " has no ", formats::kAdapterWeightsFile,
+                     ". Sluice never ",
                      "opens adapter_model.bin, a pickle. If you trust that, load it with PEFT and ",
                      "save it again");
   }
-  const auto file = std::make_shared<const SafetensorsReader>(folder / kAdapterWeightsFile);
+  const auto file =
+      std::make_shared<const formats::SafetensorsReader>(folder / formats::kAdapterWeightsFile);
   Shapes saved;
   for (const auto& [name, tensor] : file->tensors()) {
     if (!name.ends_with(kAdapterAliasEnding)) saved[name] = tensor.shape;
@@ -93,7 +95,7 @@ Adapter Adapter::from_checkpoint(const TensorMap& base,
   for (const auto& [name, tensor] : checkpoint->manifest().parameters) saved[name] = tensor.shape;
   return {base, checkpoint->folder(), saved,
           [checkpoint](const std::string& name, int64_t first, Buffer to) {
-            checkpoint->read(name, StatePart::kMaster, first, to);
+            checkpoint->read(name, optim::StatePart::kMaster, first, to);
           }};
 }
 
@@ -106,12 +108,12 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
                      name, " ", finding, ". Check base_model_name_or_path in its ",
                      AdapterConfig::kFileName, ", or merge it with PEFT");
   };
-  require(!saved.empty(), kAdapterWeightsFile, "is empty");
+  require(!saved.empty(), formats::kAdapterWeightsFile, "is empty");
   for (const auto& [name, shape] : saved) {
     const std::string subject = adapted_tensor(name);
     require(!breaks_tie(base, name), name,
             "would part the head from the embedding, which the base ties");
-    const NamedTensor* tensor = base.find(subject);
+    const plan::NamedTensor* tensor = base.find(subject);
     require(tensor != nullptr, name, "belongs to none of its tensors");
     Change& change = changes_[subject];
     std::vector<int64_t> expected = tensor->shape;
@@ -140,7 +142,7 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
   }
 }
 
-void Adapter::merge_into(const NamedTensor& tensor, int64_t first, Buffer values) const {
+void Adapter::merge_into(const plan::NamedTensor& tensor, int64_t first, Buffer values) const {
   const auto found = changes_.find(tensor.name);
   if (found == changes_.end()) return;
   const auto& [replacement, down, up, rank, token_rows, tokens] = found->second;
@@ -176,7 +178,7 @@ void Adapter::merge_into(const NamedTensor& tensor, int64_t first, Buffer values
 void Adapter::replace_token_rows(const Change& change, int64_t width, int64_t first,
                                  Buffer values) const {
   for (int64_t row = 0; row < std::ssize(change.tokens); ++row) {
-    const NamedTensor in_base{.shape = {width}, .offset = change.tokens[row] * width};
+    const plan::NamedTensor in_base{.shape = {width}, .offset = change.tokens[row] * width};
     in_base.visit_part_in(first, values, [&](int64_t column, Buffer part) {
       read_(change.token_rows, (row * width) + column, part);
     });
@@ -190,4 +192,4 @@ std::vector<float> Adapter::read_matrix(const std::string& name, int64_t first,
   return values;
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -11,7 +11,7 @@
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/tensor_map.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // The name of the base's tensor that one of an adapter's changes or replaces.
 std::string adapted_tensor(const std::string& saved);
@@ -27,7 +27,7 @@ class Adapter {
 
   // fp32 `values` are the base tensor's, from element `first` on. An element's result does not
   // depend on the piece that it comes in.
-  void merge_into(const NamedTensor& tensor, int64_t first, Buffer values) const;
+  void merge_into(const plan::NamedTensor& tensor, int64_t first, Buffer values) const;
 
  private:
   using Shapes = std::map<std::string, std::vector<int64_t>>;
@@ -52,4 +52,4 @@ class Adapter {
   std::map<std::string, Change> changes_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

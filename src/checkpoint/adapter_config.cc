@@ -7,7 +7,7 @@
 #include "sluice/core/file.h"
 #include "src/formats/model_config.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 // Keys that are read, that show in the saved tensors, or that matter only while PEFT trains. Any
@@ -42,7 +42,7 @@ constexpr auto kPlainKeys = std::to_array<std::string_view>({"auto_mapping",
 // The others, such as PiSSA's, change the base too.
 constexpr auto kPlainStarts = std::to_array<std::string_view>({"gaussian", "eva", "orthogonal"});
 
-void refuse_variants(const Json& object, const ModelConfig& config) {
+void refuse_variants(const Json& object, const formats::ModelConfig& config) {
   const auto refuse = [&](const std::string& key) {
     config.refuse(key, " is ", to_text(config.raw(key)), ", and Sluice reads plain LoRA only. ",
                   "Merge the adapter with PEFT's merge_and_unload(), and give the saved model");
@@ -58,7 +58,8 @@ void refuse_variants(const Json& object, const ModelConfig& config) {
   }
 }
 
-std::map<std::string, std::vector<int64_t>> read_trainable_tokens(const ModelConfig& config) {
+std::map<std::string, std::vector<int64_t>> read_trainable_tokens(
+    const formats::ModelConfig& config) {
   const Json listed = config.raw("trainable_token_indices");
   if (listed.empty()) return {};
   try {
@@ -75,7 +76,7 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
   const std::filesystem::path path = folder / kFileName;
   if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return std::nullopt;
   const Json object = read_json_object(path);
-  const ModelConfig config(object, str(path));
+  const formats::ModelConfig config(object, str(path));
   refuse_variants(object, config);
 
   AdapterConfig adapter{
@@ -92,7 +93,7 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
   adapter.lora.tokens =
       adapter.tokens.empty() ? std::vector<int64_t>() : adapter.tokens.begin()->second;
   if (config.mentions("sluice")) {
-    const ModelConfig own = config.section("sluice");
+    const formats::ModelConfig own = config.section("sluice");
     adapter.base_identity = {own.need("base_checksum", codec::text()),
                              own.need("base_seed", codec::seed()),
                              own.need("peft_loads_base", codec::boolean()),
@@ -116,6 +117,7 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
             {"bias", "none"},
             {"inference_mode", true}};
   if (!tokens.empty()) json["trainable_token_indices"] = tokens;
+  if (!excluded.empty()) json["exclude_modules"] = str(".*(", join(excluded, "|"), ").*");
   if (base_identity) {
     json["sluice"] = {{"base_checksum", base_identity->checksum},
                       {"base_seed", base_identity->seed},
@@ -125,4 +127,4 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
   replace_file(folder / kFileName, to_text(json, 2) + "\n");
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

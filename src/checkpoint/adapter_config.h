@@ -10,7 +10,7 @@
 
 #include "src/checkpoint/lora_config.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // Ends the name of a tensor that an exported adapter holds a second time.
 inline constexpr std::string_view kAdapterAliasEnding = ".default";
@@ -31,7 +31,9 @@ struct AdapterConfig {
   static std::optional<AdapterConfig> find(const std::filesystem::path& folder);
   void write_to(const std::filesystem::path& folder) const;
 
-  AdapterConfig for_peft() const { return {base, lora, transposed, rank_stabilized, tokens}; }
+  AdapterConfig for_peft() const {
+    return {base, lora, transposed, rank_stabilized, tokens, excluded};
+  }
 
   std::string base;  // a hub name or a path
   LoraConfig lora;
@@ -39,7 +41,8 @@ struct AdapterConfig {
   bool rank_stabilized = false;  // the scale is alpha / sqrt(rank)
   // The ids of the trained rows, by how their module's name ends. The empty name is the embedding.
   std::map<std::string, std::vector<int64_t>> tokens;
+  std::vector<std::string> excluded;  // parts of the base whose projections get no adapters
   std::optional<BaseIdentity> base_identity;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

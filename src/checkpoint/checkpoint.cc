@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 File open_saved(const std::filesystem::path& path) {
@@ -53,7 +53,7 @@ void Checkpoint::verify(int share, int shares, const Progress& progress) const {
   }
 }
 
-void Checkpoint::read(const std::string& parameter, StatePart part, int64_t first,
+void Checkpoint::read(const std::string& parameter, optim::StatePart part, int64_t first,
                       Buffer to) const {
   const Manifest::Parameter& saved = manifest_.parameters.at(parameter);
   const std::string name = shard_name(saved.unit, part);
@@ -69,15 +69,15 @@ void Checkpoint::read(const std::string& parameter, StatePart part, int64_t firs
   }
 }
 
-std::shared_ptr<const SafetensorsReader> Checkpoint::open(int64_t file) const {
+std::shared_ptr<const formats::SafetensorsReader> Checkpoint::open(int64_t file) const {
   constexpr size_t kMaxOpenFiles = 256;  // a process may have as few as 1,024 descriptors
   const std::lock_guard lock(mutex_);
   if (!open_files_.contains(file)) {
     if (open_files_.size() == kMaxOpenFiles) open_files_.clear();
     open_files_[file] =
-        std::make_shared<SafetensorsReader>(folder_ / manifest_.files.at(file).name);
+        std::make_shared<formats::SafetensorsReader>(folder_ / manifest_.files.at(file).name);
   }
   return open_files_[file];
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

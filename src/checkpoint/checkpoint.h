@@ -10,7 +10,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/formats/safetensors.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // A file of a checkpoint is missing, or is not what was saved. A failure to read one is not this,
 // since it may pass.
@@ -33,15 +33,15 @@ class Checkpoint {
   void verify(int share = 0, int shares = 1, const Progress& progress = {}) const;
 
   // Fills `to` from element `first` of the parameter on.
-  void read(const std::string& parameter, StatePart part, int64_t first, Buffer to) const;
+  void read(const std::string& parameter, optim::StatePart part, int64_t first, Buffer to) const;
 
  private:
-  std::shared_ptr<const SafetensorsReader> open(int64_t file) const;
+  std::shared_ptr<const formats::SafetensorsReader> open(int64_t file) const;
 
   std::filesystem::path folder_;
   Manifest manifest_;
   mutable std::mutex mutex_;
-  mutable std::map<int64_t, std::shared_ptr<const SafetensorsReader>> open_files_;
+  mutable std::map<int64_t, std::shared_ptr<const formats::SafetensorsReader>> open_files_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

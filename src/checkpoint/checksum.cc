@@ -10,7 +10,7 @@
 #include "sluice/core/numeric.h"
 #include "sluice/core/text.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 struct Checksum::State {
   XXH3_state_t hash{};
@@ -44,4 +44,4 @@ std::string Checksum::to_hex(uint64_t value) {
   return str(std::hex, std::setfill('0'), std::setw(16), value);
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

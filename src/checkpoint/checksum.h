@@ -7,7 +7,7 @@
 
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // Called for each few MiB of long work, to show that it goes on.
 using Progress = std::function<void()>;
@@ -30,4 +30,4 @@ class Checksum {
   std::unique_ptr<State> state_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -1,9 +1,8 @@
 #include "src/checkpoint/config.h"
 
-#include "core/duration.h"
 #include "core/fields.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 using Interval = CheckpointConfig::Interval;
@@ -63,4 +62,4 @@ void CheckpointConfig::declare(Fields& fields) {
              "Keys that may differ from the checkpoint's");
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

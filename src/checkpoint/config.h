@@ -6,8 +6,10 @@
 #include <vector>
 
 namespace sluice {
-
 class Fields;
+}  // namespace sluice
+
+namespace sluice::checkpoint {
 
 struct CheckpointConfig {
   // Whichever comes first; 0 for never.
@@ -30,4 +32,4 @@ struct CheckpointConfig {
   void declare(Fields& fields);
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

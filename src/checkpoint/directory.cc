@@ -12,7 +12,7 @@
 #include "src/checkpoint/manifest.h"
 #include "src/formats/weight_files.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -88,8 +88,8 @@ std::vector<fs::path> CheckpointDirectory::paths() const {
 std::vector<fs::path> find_checkpoints(const fs::path& path) {
   if (!fs::is_directory(path)) return {};
   if (fs::exists(path / "rank-0.safetensors")) return {path};
-  if (fs::exists(path / Manifest::kFileName) && !has_model_weights(path) &&
-      !fs::exists(path / kAdapterWeightsFile)) {
+  if (fs::exists(path / Manifest::kFileName) && !formats::has_model_weights(path) &&
+      !fs::exists(path / formats::kAdapterWeightsFile)) {
     return {path};
   }
   return CheckpointDirectory(path).paths();
@@ -121,4 +121,4 @@ void publish_folder(const fs::path& from, const fs::path& to) {
   sync_folder(fs::absolute(to).parent_path());
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

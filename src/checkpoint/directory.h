@@ -7,7 +7,7 @@
 
 #include "src/checkpoint/config.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // The checkpoints of one output folder.
 //
@@ -52,4 +52,4 @@ bool is_same_place(const std::filesystem::path& one, const std::filesystem::path
 // Renames `from`, whose files are synced, to `to`, and returns when that is on the disk too.
 void publish_folder(const std::filesystem::path& from, const std::filesystem::path& to);
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

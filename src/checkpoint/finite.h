@@ -10,7 +10,7 @@
 
 #include "sluice/core/buffer.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // The first of the fp32 `values` that is not finite once it is rounded to `dtype`.
 inline std::optional<int64_t> first_non_finite(Buffer values, DType dtype) {
@@ -23,4 +23,4 @@ inline std::optional<int64_t> first_non_finite(Buffer values, DType dtype) {
   return found == all.end() ? std::nullopt : std::optional(found - all.begin());
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

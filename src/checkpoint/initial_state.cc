@@ -14,13 +14,13 @@
 #include "src/checkpoint/weight_digest.h"
 #include "src/formats/weight_files.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
 
 // `stored` is null if `folder` has no such tensor.
-void require_shape(const NamedTensor& tensor, const std::vector<int64_t>* stored,
+void require_shape(const plan::NamedTensor& tensor, const std::vector<int64_t>* stored,
                    const fs::path& folder) {
   if (stored == nullptr) {
     throw InputError("the weights in ", folder, " lack ", tensor.name,
@@ -32,29 +32,35 @@ void require_shape(const NamedTensor& tensor, const std::vector<int64_t>* stored
   }
 }
 
-std::string stored_name(const NamedTensor& tensor, const WeightReader& files,
-                        const fs::path& folder) {
+// What the files call that tensor, if they have it.
+std::string stored_name(const std::string& name, const formats::WeightReader& files,
+                        const Wrapper& wrapper) {
+  if (files.find(name) != nullptr) return name;
+  if (!wrapper.renamed.empty()) return wrapper.stored_name(name);
   // A model saved without its head, as GPT-2 was, lacks the first part of each name.
-  std::string name = tensor.name;
-  if (files.find(name) == nullptr) name.erase(0, name.find('.') + 1);
-  const StoredTensor* stored = files.find(name);
+  return name.substr(name.find('.') + 1);
+}
+
+void require_trainable(const plan::NamedTensor& tensor, const std::string& name,
+                       const formats::WeightReader& files, const fs::path& folder) {
+  const formats::StoredTensor* stored = files.find(name);
   require_shape(tensor, stored != nullptr ? &stored->shape : nullptr, folder);
   if (stored->dtype != DType::kFp32 && stored->dtype != DType::kBf16 &&
       stored->dtype != DType::kFp16) {
     throw InputError(name, " in ", folder, " is stored as ", stored->stored_type,
                      "; expected F32, BF16 or F16. Quantized weights cannot be trained");
   }
-  return name;
 }
 
-void warn_of_leftovers(const WeightReader& files, const std::set<std::string>& used,
-                       const fs::path& folder) {
+void warn_of_leftovers(const formats::WeightReader& files, const std::set<std::string>& used,
+                       const Wrapper& wrapper, const fs::path& folder) {
   std::vector<std::string> unused;
   for (const std::string& name : files.names()) {
     // Old versions of transformers saved masks and RoPE tables, which are not weights.
     const bool constant = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
                           name.ends_with(".inv_freq");
-    if (!used.contains(name) && !constant && name != kHeadName) unused.push_back(name);
+    if (!used.contains(name) && !constant && !wrapper.name_in_other_parts(name))
+      unused.push_back(name);
   }
   if (!unused.empty()) {
     log::warning(unused.size(), " tensor(s) in ", folder, " are not part of the model that ",
@@ -63,15 +69,16 @@ void warn_of_leftovers(const WeightReader& files, const std::set<std::string>& u
 }
 
 // Some tied models store the head too. Its start is enough to tell a copy from a head of its own.
-void require_tied(const WeightReader& files, const std::string& embedding, const fs::path& folder) {
+void require_tied(const formats::WeightReader& files, const std::string& head,
+                  const std::string& embedding, const fs::path& folder) {
   const int64_t count = std::min(
-      {files.find(kHeadName)->elements(), files.find(embedding)->elements(), int64_t{1} << 18U});
+      {files.find(head)->elements(), files.find(embedding)->elements(), int64_t{1} << 18U});
   const auto start_of = [&](const std::string& name) {
     std::vector<float> values(count);
     files.read(name, 0, {values.data(), count, DType::kFp32});
     return values;
   };
-  if (start_of(kHeadName) != start_of(embedding)) {
+  if (start_of(head) != start_of(embedding)) {
     throw InputError("config.json ties the head to the embedding, but in ", folder,
                      " they differ. Set tie_word_embeddings to false there");
   }
@@ -80,7 +87,8 @@ void require_tied(const WeightReader& files, const std::string& embedding, const
 }  // namespace
 
 InitialState InitialState::random(const TensorMap& tensors, RandomKey key) {
-  const auto draw = [key](const NamedTensor& tensor, StatePart /*part*/, int64_t first, Buffer to) {
+  const auto draw = [key](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
+                          Buffer to) {
     const RandomKey own = key.with(tensor.name);
     const auto [mean, deviation] = tensor.initializer;
     for (int64_t i = 0; i < to.elements; ++i) {
@@ -90,26 +98,31 @@ InitialState InitialState::random(const TensorMap& tensors, RandomKey key) {
   return {tensors, draw};
 }
 
-InitialState InitialState::from_folder(const TensorMap& tensors, const fs::path& folder) {
-  const auto files = std::make_shared<const WeightReader>(folder);
+InitialState InitialState::from_folder(const TensorMap& tensors, const fs::path& folder,
+                                       const Wrapper& wrapper) {
+  const auto files = std::make_shared<const formats::WeightReader>(folder);
   std::map<std::string, std::string> names;
   std::set<std::string> used;
-  tensors.for_each([&](const NamedTensor& tensor) {
-    used.insert(names[tensor.name] = stored_name(tensor, *files, folder));
+  tensors.for_each([&](const plan::NamedTensor& tensor) {
+    const std::string& name = names[tensor.name] = stored_name(tensor.name, *files, wrapper);
+    require_trainable(tensor, name, *files, folder);
+    used.insert(name);
   });
-  warn_of_leftovers(*files, used, folder);
-  if (files->find(kHeadName) != nullptr && !used.contains(kHeadName)) {
-    require_tied(*files, names[tensors.front().name], folder);
+  const std::string head = stored_name(kHeadName, *files, wrapper);
+  if (files->find(head) != nullptr && used.insert(head).second) {
+    require_tied(*files, head, names[tensors.front().name], folder);
   }
-  return {tensors, [files, names](const NamedTensor& tensor, StatePart /*part*/, int64_t first,
-                                  Buffer to) { files->read(names.at(tensor.name), first, to); }};
+  warn_of_leftovers(*files, used, wrapper, folder);
+  return {tensors,
+          [files, names](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
+                         Buffer to) { files->read(names.at(tensor.name), first, to); }};
 }
 
 InitialState InitialState::from_checkpoint(const TensorMap& tensors,
                                            const std::shared_ptr<const Checkpoint>& checkpoint) {
   const auto& saved = checkpoint->manifest().parameters;
   size_t count = 0;
-  tensors.for_each([&](const NamedTensor& tensor) {
+  tensors.for_each([&](const plan::NamedTensor& tensor) {
     const auto found = saved.find(tensor.name);
     require_shape(tensor, found != saved.end() ? &found->second.shape : nullptr,
                   checkpoint->folder());
@@ -120,13 +133,15 @@ InitialState InitialState::from_checkpoint(const TensorMap& tensors,
                      " tensors, but the model has ", count,
                      ". Check that config.json belongs to it");
   }
-  return {tensors, [checkpoint](const NamedTensor& tensor, StatePart part, int64_t first,
-                                Buffer to) { checkpoint->read(tensor.name, part, first, to); }};
+  return {tensors,
+          [checkpoint](const plan::NamedTensor& tensor, optim::StatePart part, int64_t first,
+                       Buffer to) { checkpoint->read(tensor.name, part, first, to); }};
 }
 
 InitialState InitialState::merged_with(Adapter adapter) const {
-  return {tensors_, [base = source_, adapter = std::move(adapter)](
-                        const NamedTensor& tensor, StatePart part, int64_t first, Buffer to) {
+  return {tensors_,
+          [base = source_, adapter = std::move(adapter)](
+              const plan::NamedTensor& tensor, optim::StatePart part, int64_t first, Buffer to) {
             base(tensor, part, first, to);
             adapter.merge_into(tensor, first, to);
           }};
@@ -136,7 +151,7 @@ InitialState InitialState::new_adapters(const TensorMap& adapters, RandomKey key
                                         std::vector<int64_t> tokens) const {
   return {adapters,
           [base = masters(), draw = random(adapters, key).source_, tokens = std::move(tokens)](
-              const NamedTensor& tensor, StatePart part, int64_t first, Buffer to) {
+              const plan::NamedTensor& tensor, optim::StatePart part, int64_t first, Buffer to) {
             if (!tensor.name.ends_with(kAdapterTokenRows)) return draw(tensor, part, first, to);
             const int64_t width = tensor.shape[1];
             for (int64_t at = first, end = first + to.elements; at < end;) {
@@ -150,8 +165,8 @@ InitialState InitialState::new_adapters(const TensorMap& adapters, RandomKey key
 
 InitialState InitialState::beside(const InitialState& other) const {
   return {tensors_.with(other.tensors_),
-          [own = *this, others = other.source_](const NamedTensor& tensor, StatePart part,
-                                                int64_t first, Buffer to) {
+          [own = *this, others = other.source_](const plan::NamedTensor& tensor,
+                                                optim::StatePart part, int64_t first, Buffer to) {
             (own.tensors_.find(tensor.name) != nullptr ? own.source_ : others)(tensor, part, first,
                                                                                to);
           }};
@@ -159,15 +174,15 @@ InitialState InitialState::beside(const InitialState& other) const {
 
 TensorReader InitialState::masters() const {
   return [state = *this](const std::string& name, int64_t first, Buffer to) {
-    state.source_(*state.tensors_.find(name), StatePart::kMaster, first, to);
+    state.source_(*state.tensors_.find(name), optim::StatePart::kMaster, first, to);
   };
 }
 
 std::string InitialState::checksum(std::string preface) const {
   std::map<std::string, std::array<float, 256>> starts;
-  tensors_.for_each([&](const NamedTensor& tensor) {
+  tensors_.for_each([&](const plan::NamedTensor& tensor) {
     auto& start = starts[tensor.name];
-    source_(tensor, StatePart::kMaster, 0,
+    source_(tensor, optim::StatePart::kMaster, 0,
             {start.data(), std::min(tensor.elements(), std::ssize(start)), DType::kFp32});
   });
   Checksum sum;
@@ -177,8 +192,8 @@ std::string InitialState::checksum(std::string preface) const {
 }
 
 uint64_t InitialState::digest(int share, int shares, const Progress& progress) const {
-  std::vector<std::pair<const NamedTensor*, int64_t>> pieces;
-  tensors_.for_each([&](const NamedTensor& tensor) {
+  std::vector<std::pair<const plan::NamedTensor*, int64_t>> pieces;
+  tensors_.for_each([&](const plan::NamedTensor& tensor) {
     for (int64_t first = 0; first < tensor.elements(); first += kMiB) {
       pieces.emplace_back(&tensor, first);
     }
@@ -191,7 +206,7 @@ uint64_t InitialState::digest(int share, int shares, const Progress& progress) c
          at = next.fetch_add(shares)) {
       const auto [tensor, first] = pieces[at];
       const Buffer values{memory.data(), std::min(kMiB, tensor->elements() - first), DType::kFp32};
-      source_(*tensor, StatePart::kMaster, first, values);
+      source_(*tensor, optim::StatePart::kMaster, first, values);
       digest.add(*tensor, first, values);
       if (progress) progress();
     }
@@ -204,12 +219,12 @@ uint64_t InitialState::digest(int share, int shares, const Progress& progress) c
   return digest.value();
 }
 
-void InitialState::read(int unit, StatePart part, int64_t first, Buffer to) const {
+void InitialState::read(int unit, optim::StatePart part, int64_t first, Buffer to) const {
   std::fill_n(to.as<float>(), to.elements, 0.0F);
   tensors_.for_each_in(unit, first, to,
-                       [&](const NamedTensor& tensor, int64_t start, Buffer piece) {
+                       [&](const plan::NamedTensor& tensor, int64_t start, Buffer piece) {
                          source_(tensor, part, start, piece);
                        });
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -10,8 +10,9 @@
 #include "src/checkpoint/adapter.h"
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/tensor_map.h"
+#include "src/checkpoint/wrapper.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // What a run starts from. Any range of a unit can be had alone, so a rank makes or reads only its
 // shard. A source whose tensors are not the model's is an InputError. Thread safe.
@@ -19,7 +20,8 @@ class InitialState {
  public:
   // An element depends on the key, its tensor's name and its index in that tensor.
   static InitialState random(const TensorMap& tensors, RandomKey key);
-  static InitialState from_folder(const TensorMap& tensors, const std::filesystem::path& folder);
+  static InitialState from_folder(const TensorMap& tensors, const std::filesystem::path& folder,
+                                  const Wrapper& wrapper);
   static InitialState from_checkpoint(const TensorMap& tensors,
                                       const std::shared_ptr<const Checkpoint>& checkpoint);
 
@@ -35,7 +37,7 @@ class InitialState {
 
   // Fills fp32 `to` with the unit's elements from `first` on. Padding is zero. Only a checkpoint
   // has parts other than the master.
-  void read(int unit, StatePart part, int64_t first, Buffer to) const;
+  void read(int unit, optim::StatePart part, int64_t first, Buffer to) const;
   TensorReader masters() const;
 
   // Of `preface` and the start of every tensor, so it tells most other models apart at once. It is
@@ -45,7 +47,8 @@ class InitialState {
   uint64_t digest(int share = 0, int shares = 1, const Progress& progress = {}) const;
 
  private:
-  using Source = std::function<void(const NamedTensor&, StatePart, int64_t first, Buffer to)>;
+  using Source =
+      std::function<void(const plan::NamedTensor&, optim::StatePart, int64_t first, Buffer to)>;
 
   InitialState(TensorMap tensors, Source source)
       : tensors_(std::move(tensors)), source_(std::move(source)) {}
@@ -54,4 +57,4 @@ class InitialState {
   Source source_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

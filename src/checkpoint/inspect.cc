@@ -4,7 +4,7 @@
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/directory.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 std::string inspect_checkpoint(const std::filesystem::path& path, bool verify) {
   const Checkpoint checkpoint(require_checkpoint(path));
@@ -34,4 +34,4 @@ std::string inspect_checkpoint(const std::filesystem::path& path, bool verify) {
   return text;
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -8,7 +8,7 @@
 #include "core/fields.h"
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -84,4 +84,4 @@ Names LoraConfig::resolve_targets(const Names& projections) const {
   return targets.empty() ? Names(all.begin(), all.end()) : targets;
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

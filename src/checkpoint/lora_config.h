@@ -8,8 +8,10 @@
 #include <vector>
 
 namespace sluice {
-
 class Fields;
+}  // namespace sluice
+
+namespace sluice::checkpoint {
 
 // PEFT names an adapter's matrices by the module that they adapt, between these.
 inline constexpr std::string_view kAdapterPrefix = "base_model.model.";
@@ -38,4 +40,4 @@ struct LoraConfig {
   std::vector<std::string> resolve_targets(const std::vector<std::string>& projections) const;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -5,7 +5,7 @@
 #include "core/fields.h"
 #include "src/checkpoint/checksum.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 constexpr const char* kFormat = "sluice-checkpoint";
@@ -78,7 +78,7 @@ class Reader {
 
 }  // namespace
 
-std::string shard_name(const std::string& unit, StatePart part) {
+std::string shard_name(const std::string& unit, optim::StatePart part) {
   return str(unit, "/", name_of(part));
 }
 
@@ -123,4 +123,4 @@ std::string Manifest::to_text() const {
   return with_checksum(body);
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -15,7 +15,7 @@
 #include "sluice/core/numeric.h"
 #include "src/optim/state.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // A checkpoint that a later version of Sluice wrote. It is not damaged.
 class NewerFormat : public InputError {
@@ -56,6 +56,6 @@ struct Manifest {
 };
 
 // What a rank's file calls its shard of one part of a unit.
-std::string shard_name(const std::string& unit, StatePart part);
+std::string shard_name(const std::string& unit, optim::StatePart part);
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -7,19 +7,11 @@
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
 #include "src/checkpoint/finite.h"
-#include "src/data/hub.h"
-#include "src/data/tokenizer_files.h"
-#include "src/model/rope.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-
-const char* torch_name(DType dtype) {
-  if (dtype == DType::kFp32) return "float32";
-  return dtype == DType::kBf16 ? "bfloat16" : "float16";
-}
 
 // transformers also loads adapters by itself, but finds trained tokens only under the name that
 // PEFT gives them in memory, and would leave them untrained. So they are saved under that name too.
@@ -32,60 +24,35 @@ std::vector<std::string> aliases_of(const std::string& name, const AdapterConfig
   return names;
 }
 
-std::vector<TensorSpec> with_aliases(const std::vector<TensorSpec>& tensors,
-                                     const AdapterConfig& adapter) {
-  std::vector<TensorSpec> all = tensors;
+std::vector<formats::TensorSpec> with_aliases(const std::vector<formats::TensorSpec>& tensors,
+                                              const AdapterConfig& adapter) {
+  std::vector<formats::TensorSpec> all = tensors;
   for (const auto& [name, dtype, shape] : tensors) {
     for (const std::string& alias : aliases_of(name, adapter)) all.push_back({alias, dtype, shape});
   }
   return all;
 }
 
+std::vector<formats::TensorSpec> as_stored(std::vector<formats::TensorSpec> tensors,
+                                           const OtherParts& others) {
+  for (formats::TensorSpec& tensor : tensors)
+    tensor.name = others.wrapper().stored_name(tensor.name);
+  tensors.insert(tensors.end(), others.tensors().begin(), others.tensors().end());
+  return tensors;
+}
+
 }  // namespace
 
-ModelOrigin ModelOrigin::read(const fs::path& config_json,
-                              const std::optional<std::string>& tokenizer,
-                              const std::vector<fs::path>& adapters) {
-  ModelOrigin origin;
-  origin.config = read_json_object(config_json);
-  std::vector<fs::path> folders = adapters;
-  if (config_json.filename() == "config.json")
-    folders.insert(folders.begin(), config_json.parent_path());
-  for (const fs::path& folder : folders) {
-    const fs::path file = folder / "generation_config.json";
-    if (fs::exists(file)) origin.generation[file.filename()] = read_file(file, kMiB);
-  }
-  if (tokenizer) origin.tokenizer = read_tokenizer(*tokenizer);
-  return origin;
-}
-
-void ModelOrigin::copy_to(const fs::path& folder, DType dtype) const {
-  Json saved = with_portable_rope(config, longer_rows);
-  saved["torch_dtype"] = saved["dtype"] = torch_name(dtype);  // of transformers 4, and of 5
-  replace_file(folder / "config.json", to_text(saved, 2) + "\n");
-  copy_tokenizer_to(folder);
-}
-
-void ModelOrigin::copy_tokenizer_to(const fs::path& folder) const {
-  FolderContent files = tokenizer;
-  if (longer_rows && files.contains(kTokenizerConfig)) {
-    Json settings = parse_json(files[kTokenizerConfig], kTokenizerConfig);
-    if (settings.contains("model_max_length") && settings["model_max_length"] < *longer_rows) {
-      settings["model_max_length"] = *longer_rows;
-      files[kTokenizerConfig] = to_text(settings, 2) + "\n";
-    }
-  }
-  write_files(folder, files);
-  write_files(folder, generation);
-}
-
-ModelWriter::ModelWriter(std::vector<TensorSpec> tensors, const fs::path& folder,
-                         StagedFolder::IfOccupied if_occupied, std::optional<AdapterConfig> adapter)
+ModelWriter::ModelWriter(std::vector<formats::TensorSpec> tensors, const fs::path& folder,
+                         StagedFolder::IfOccupied if_occupied, const OtherParts& other_parts,
+                         std::optional<AdapterConfig> adapter)
     : tensors_(std::move(tensors)),
       adapter_(std::move(adapter)),
+      other_parts_(adapter_ ? OtherParts() : other_parts),
       folder_(folder, if_occupied),
-      files_(adapter_ ? WeightWriter::for_adapter(folder_.path(), with_aliases(tensors_, *adapter_))
-                      : WeightWriter(folder_.path(), tensors_)) {}
+      files_(adapter_ ? formats::WeightWriter::for_adapter(folder_.path(),
+                                                           with_aliases(tensors_, *adapter_))
+                      : formats::WeightWriter(folder_.path(), as_stored(tensors_, other_parts_))) {}
 
 void ModelWriter::write(const std::string& name, int64_t first, Buffer from) const {
   const DType dtype = tensors_.at(0).dtype;
@@ -95,14 +62,14 @@ void ModelWriter::write(const std::string& name, int64_t first, Buffer from) con
     throw InputError(name, " holds ", value, ", which is too large for ", name_of(dtype),
                      ". Export it as fp32", dtype == DType::kFp16 ? " or bf16" : "");
   }
-  files_.write(name, first, from);
+  files_.write(other_parts_.wrapper().stored_name(name), first, from);
   if (!adapter_) return;
   for (const std::string& alias : aliases_of(name, *adapter_)) files_.write(alias, first, from);
 }
 
 void ModelWriter::write_all(const TensorReader& read, const Progress& progress) const {
   std::vector<float> memory(kMiB);
-  for (const TensorSpec& tensor : tensors_) {
+  for (const formats::TensorSpec& tensor : tensors_) {
     const int64_t elements = tensor.bytes() / size_of(tensor.dtype);
     for (int64_t first = 0; first < elements; first += std::ssize(memory)) {
       if (progress) progress();
@@ -115,16 +82,12 @@ void ModelWriter::write_all(const TensorReader& read, const Progress& progress) 
   }
 }
 
-void ModelWriter::publish(const ModelOrigin& origin) const {
+void ModelWriter::publish(const FolderContent& files, const Progress& progress) const {
+  other_parts_.copy_to(files_, progress);
   sync();
-  if (adapter_) {
-    // With a config.json, transformers would look here for the base's weights.
-    adapter_->for_peft().write_to(folder_.path());
-    origin.copy_tokenizer_to(folder_.path());
-  } else {
-    origin.copy_to(folder_.path(), tensors_.at(0).dtype);
-  }
+  if (adapter_) adapter_->for_peft().write_to(folder_.path());
+  write_files(folder_.path(), files);
   folder_.publish();
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

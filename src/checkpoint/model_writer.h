@@ -5,44 +5,23 @@
 #include <string>
 #include <vector>
 
-#include <nlohmann/json.hpp>
-
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
 #include "src/checkpoint/adapter_config.h"
 #include "src/checkpoint/checksum.h"
 #include "src/checkpoint/staged_folder.h"
 #include "src/checkpoint/tensor_map.h"
+#include "src/checkpoint/wrapper.h"
 #include "src/formats/weight_files.h"
 
-namespace sluice {
-
-// What a saved model takes from the one that it began as. It is held in memory, so that a run
-// outlives any change to the files.
-struct ModelOrigin {
-  // `tokenizer` is as in CorpusContext. The last of `adapters` to have a generation config gives
-  // it.
-  static ModelOrigin read(const std::filesystem::path& config_json,
-                          const std::optional<std::string>& tokenizer,
-                          const std::vector<std::filesystem::path>& adapters = {});
-
-  // Writes all that goes with the weights: configs, tokenizer and chat templates.
-  void copy_to(const std::filesystem::path& folder, DType dtype) const;
-  // The same without config.json.
-  void copy_tokenizer_to(const std::filesystem::path& folder) const;
-
-  Json config;
-  FolderContent generation;
-  FolderContent tokenizer;
-  std::optional<int64_t> longer_rows;  // their length, if that is beyond the model's own limit
-};
+namespace sluice::checkpoint {
 
 // Writes a folder that transformers loads, or with an `adapter` one that PEFT loads. It leaves
 // nothing behind, unless it has published.
 class ModelWriter {
  public:
-  ModelWriter(std::vector<TensorSpec> tensors, const std::filesystem::path& folder,
-              StagedFolder::IfOccupied if_occupied,
+  ModelWriter(std::vector<formats::TensorSpec> tensors, const std::filesystem::path& folder,
+              StagedFolder::IfOccupied if_occupied, const OtherParts& other_parts,
               std::optional<AdapterConfig> adapter = std::nullopt);
 
   // Takes a tensor's elements from `first` on, as fp32 and in any order. One that would not be
@@ -51,13 +30,15 @@ class ModelWriter {
   // Or takes all tensors, a few MiB at a time.
   void write_all(const TensorReader& read, const Progress& progress = {}) const;
   void sync() const { files_.sync(); }
-  void publish(const ModelOrigin& origin) const;
+  // Adds a whole model's other parts, and these small files.
+  void publish(const FolderContent& files, const Progress& progress = {}) const;
 
  private:
-  std::vector<TensorSpec> tensors_;
+  std::vector<formats::TensorSpec> tensors_;
   std::optional<AdapterConfig> adapter_;
+  OtherParts other_parts_;
   StagedFolder folder_;
-  WeightWriter files_;  // closed first: NFS cannot remove an open file
+  formats::WeightWriter files_;  // closed first: NFS cannot remove an open file
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

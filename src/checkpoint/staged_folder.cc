@@ -11,7 +11,7 @@
 #include "sluice/core/log.h"
 #include "src/checkpoint/directory.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -129,4 +129,4 @@ void StagedFolder::clear_leftovers(const fs::path& target) {
   }
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

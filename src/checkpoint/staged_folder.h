@@ -7,7 +7,7 @@
 
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // A model's folder while it is being written. Nothing can load the target until it is whole, and
 // no other process can write the same one meanwhile.
@@ -45,4 +45,4 @@ class StagedFolder {
   std::optional<File> lock_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

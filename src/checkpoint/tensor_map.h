@@ -10,7 +10,7 @@
 #include "src/formats/safetensors.h"
 #include "src/plan/layout.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // A model that has no tensor of this name ties its head to its embedding.
 inline constexpr const char* kHeadName = "lm_head.weight";
@@ -20,10 +20,10 @@ using TensorReader = std::function<void(const std::string& name, int64_t first, 
 
 class TensorMap {
  public:
-  static TensorMap of_trained(const ModelLayout& model) { return {model, /*frozen=*/false}; }
+  static TensorMap of_trained(const plan::ModelLayout& model) { return {model, /*frozen=*/false}; }
   // What model.path holds: under LoRA the frozen units, and else all.
-  static TensorMap of_base(const ModelLayout& model) {
-    return {model, std::ranges::any_of(model.units, &UnitLayout::frozen)};
+  static TensorMap of_base(const plan::ModelLayout& model) {
+    return {model, std::ranges::any_of(model.units, &plan::UnitLayout::frozen)};
   }
 
   // These tensors and the others of the same model.
@@ -37,44 +37,45 @@ class TensorMap {
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const std::vector<NamedTensor>& unit : by_unit_) std::ranges::for_each(unit, visit);
+    for (const std::vector<plan::NamedTensor>& unit : by_unit_) std::ranges::for_each(unit, visit);
   }
 
   // `range` holds the unit's elements from `first` on. Calls `visit(tensor, first element in it,
   // part of range)` for each tensor that it meets.
   template <class Visit>
   void for_each_in(int unit, int64_t first, Buffer range, Visit visit) const {
-    for (const NamedTensor& tensor : by_unit_.at(unit)) {
+    for (const plan::NamedTensor& tensor : by_unit_.at(unit)) {
       tensor.visit_part_in(first, range,
                            [&](int64_t start, Buffer part) { visit(tensor, start, part); });
     }
   }
 
-  const NamedTensor& front() const { return by_unit_.at(0).at(0); }
+  const plan::NamedTensor& front() const { return by_unit_.at(0).at(0); }
 
   // Null if there is none.
-  const NamedTensor* find(const std::string& name) const {
-    for (const std::vector<NamedTensor>& unit : by_unit_) {
-      const auto found = std::ranges::find(unit, name, &NamedTensor::name);
+  const plan::NamedTensor* find(const std::string& name) const {
+    for (const std::vector<plan::NamedTensor>& unit : by_unit_) {
+      const auto found = std::ranges::find(unit, name, &plan::NamedTensor::name);
       if (found != unit.end()) return &*found;
     }
     return nullptr;
   }
 
-  std::vector<TensorSpec> specs(DType dtype) const {
-    std::vector<TensorSpec> all;
-    for_each([&](const NamedTensor& it) { all.push_back({it.name, dtype, it.shape}); });
+  std::vector<formats::TensorSpec> specs(DType dtype) const {
+    std::vector<formats::TensorSpec> all;
+    for_each([&](const plan::NamedTensor& it) { all.push_back({it.name, dtype, it.shape}); });
     return all;
   }
 
  private:
-  TensorMap(const ModelLayout& model, bool frozen) {
-    for (const UnitLayout& unit : model.units) {
-      by_unit_.push_back(unit.frozen() == frozen ? unit.tensors() : std::vector<NamedTensor>());
+  TensorMap(const plan::ModelLayout& model, bool frozen) {
+    for (const plan::UnitLayout& unit : model.units) {
+      by_unit_.push_back(unit.frozen() == frozen ? unit.tensors()
+                                                 : std::vector<plan::NamedTensor>());
     }
   }
 
-  std::vector<std::vector<NamedTensor>> by_unit_;
+  std::vector<std::vector<plan::NamedTensor>> by_unit_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

@@ -5,11 +5,11 @@
 
 #include "sluice/core/random.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 
 // A weight's term is the two halves of one wide product, of its bits and its place, folded
 // together. That costs less than reading the weight does.
-void WeightDigest::add(const NamedTensor& tensor, int64_t first, Buffer values) {
+void WeightDigest::add(const plan::NamedTensor& tensor, int64_t first, Buffer values) {
   const RandomKey key = RandomKey().with(tensor.name);
   const uint64_t mask = key.bits(0);
   const uint64_t stride = key.bits(1) | 1U;
@@ -23,4 +23,4 @@ void WeightDigest::add(const NamedTensor& tensor, int64_t first, Buffer values) 
   sum_ += sum;
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

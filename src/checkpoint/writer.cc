@@ -10,7 +10,7 @@
 #include "src/formats/safetensors.h"
 #include "src/optim/state.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -21,19 +21,19 @@ std::string rank_file_name(int64_t rank) { return str("rank-", rank, ".safetenso
 
 struct SavedShard {
   int unit;
-  StatePart part;
-  TensorSpec spec;
+  optim::StatePart part;
+  formats::TensorSpec spec;
 };
 
 // In the order of the file: the wider types first.
-std::vector<SavedShard> saved_shards(const ModelLayout& model, int ranks) {
-  std::vector parts(kStateParts.begin(), kStateParts.end());
-  if (model.shadow == ShadowWeights::kMixed) parts.push_back(StatePart::kShadow);
+std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, int ranks) {
+  std::vector parts(optim::kStateParts.begin(), optim::kStateParts.end());
+  if (model.shadow == plan::ShadowWeights::kMixed) parts.push_back(optim::StatePart::kShadow);
   std::vector<SavedShard> shards;
   for (const int index : model.trained_units()) {
-    const UnitLayout& unit = model.units[index];
-    for (const StatePart part : parts) {
-      const DType dtype = exact_type(part, *unit.format.state);
+    const plan::UnitLayout& unit = model.units[index];
+    for (const optim::StatePart part : parts) {
+      const DType dtype = optim::exact_type(part, *unit.format.state);
       shards.push_back(
           {index, part, {shard_name(unit.name, part), dtype, {unit.shard_elements(ranks)}}});
     }
@@ -43,7 +43,8 @@ std::vector<SavedShard> saved_shards(const ModelLayout& model, int ranks) {
   return shards;
 }
 
-Manifest::Parameter locate(const NamedTensor& tensor, const UnitLayout& unit, int ranks) {
+Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit,
+                           int ranks) {
   Manifest::Parameter parameter{unit.name, tensor.shape};
   const int64_t shard = unit.shard_elements(ranks);
   const int64_t end = tensor.offset + tensor.elements();
@@ -55,19 +56,19 @@ Manifest::Parameter locate(const NamedTensor& tensor, const UnitLayout& unit, in
 
 }  // namespace
 
-int64_t checkpoint_bytes(const ModelLayout& model, int ranks) {
+int64_t checkpoint_bytes(const plan::ModelLayout& model, int ranks) {
   int64_t bytes = 0;
   for (const SavedShard& shard : saved_shards(model, ranks)) bytes += shard.spec.bytes();
   return bytes * ranks;
 }
 
-uint64_t write_rank_file(const fs::path& folder, const ModelLayout& model, int rank, int ranks,
-                         const ShardSource& source) {
+uint64_t write_rank_file(const fs::path& folder, const plan::ModelLayout& model, int rank,
+                         int ranks, const ShardSource& source) {
   const std::vector<SavedShard> shards = saved_shards(model, ranks);
-  std::vector<TensorSpec> tensors(shards.size());
+  std::vector<formats::TensorSpec> tensors(shards.size());
   std::ranges::transform(shards, tensors.begin(), &SavedShard::spec);
   const fs::path path = folder / rank_file_name(rank);
-  const SafetensorsWriter writer(path, tensors, {});
+  const formats::SafetensorsWriter writer(path, tensors, {});
 
   // Tensors of one type lie in the order given, so the checksum can follow the writing.
   Checksum checksum;
@@ -82,7 +83,7 @@ uint64_t write_rank_file(const fs::path& folder, const ModelLayout& model, int r
       const Buffer exact{wide.data(), std::ssize(wide), DType::kFp32};
       source(unit, part, first, exact);
       const DType used_as =
-          part == StatePart::kMaster ? model.units[unit].format.weights : DType::kFp32;
+          part == optim::StatePart::kMaster ? model.units[unit].format.weights : DType::kFp32;
       if (const std::optional<int64_t> at = first_non_finite(exact, used_as)) {
         throw Error("the run has diverged: the ", name_of(part), " of ",
                     model.units[unit].name_at((rank * spec.shape[0]) + first + *at),
@@ -103,7 +104,7 @@ uint64_t write_rank_file(const fs::path& folder, const ModelLayout& model, int r
   return checksum.value();
 }
 
-void seal_checkpoint(const fs::path& folder, const ModelLayout& model,
+void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model,
                      std::span<const uint64_t> rank_checksums, int64_t step, const Json& run) {
   Manifest manifest{step, run};
   std::set<fs::path> others;
@@ -123,12 +124,12 @@ void seal_checkpoint(const fs::path& folder, const ModelLayout& model,
     manifest.files.push_back({name, file.size(), Checksum::to_hex(checksum.value())});
   }
   for (const int index : model.trained_units()) {
-    const UnitLayout& unit = model.units[index];
-    for (const NamedTensor& tensor : unit.tensors()) {
+    const plan::UnitLayout& unit = model.units[index];
+    for (const plan::NamedTensor& tensor : unit.tensors()) {
       manifest.parameters[tensor.name] = locate(tensor, unit, narrow<int>(rank_checksums.size()));
     }
   }
   replace_file(folder / Manifest::kFileName, manifest.to_text());
 }
 
-}  // namespace sluice
+}  // namespace sluice::checkpoint

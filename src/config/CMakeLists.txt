@@ -1,1 +1,1 @@
-sluice_layer(config USES core)
+sluice_layer(config USES objectives)

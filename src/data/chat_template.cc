@@ -22,7 +22,7 @@
 #include "src/data/sources/files.h"
 #include "src/data/tokenizer_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -236,10 +236,16 @@ Json replace_end_token(int32_t id, FolderContent& files) {
   return former;
 }
 
+// Of a model's config, or of the text model within that. Null if neither has it.
+Json token_in(const Json& model, const char* key) {
+  const Json own = model.value(key, Json());
+  return own.is_null() ? model.value(Json::json_pointer(str("/text_config/", key)), Json()) : own;
+}
+
 void stop_generation_at(int32_t id, const Json& model, FolderContent& files) {
   Json generation = generation_config_of(model, files);
   Json& ends = generation["eos_token_id"];
-  if (ends.is_null()) ends = model.value("eos_token_id", Json());
+  if (ends.is_null()) ends = token_in(model, "eos_token_id");
   if (!ends.is_array()) ends = ends.is_null() ? Json::array() : Json::array({ends});
   if (std::ranges::count(ends, Json(id)) == 0) ends.push_back(id);
   if (ends.size() == 1) ends = id;
@@ -277,7 +283,7 @@ Json generation_config_of(const Json& model, const FolderContent& generation_fil
   Json generation = object_in(generation_files, kGenerationConfig);
   if (generation_files.contains(kGenerationConfig)) return generation;
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    if (model.contains(key)) generation[key] = model[key];
+    if (const Json id = token_in(model, key); !id.is_null()) generation[key] = id;
   }
   return generation;
 }
@@ -300,4 +306,4 @@ void save_chat_settings(const DataConfig& config, const EncodeStats& notes,
   save_templates(templates, tokenizer_files);
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

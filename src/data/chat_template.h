@@ -9,7 +9,7 @@
 #include "src/data/config.h"
 #include "src/data/encode/stats.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // `tokenizer` is as in CorpusContext.
 bool has_own_template(const std::optional<std::string>& tokenizer);
@@ -33,4 +33,4 @@ void save_chat_settings(const DataConfig& config, const EncodeStats& notes,
                         const std::optional<std::string>& tokenizer, const Json& model,
                         FolderContent& tokenizer_files, FolderContent& generation_files);
 
-}  // namespace sluice
+}  // namespace sluice::data

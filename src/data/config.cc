@@ -6,7 +6,7 @@
 
 #include "core/fields.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 constexpr int64_t kMaxSequenceLength = int64_t{1} << 24U;
@@ -145,4 +145,4 @@ void DataConfig::declare(Fields& fields) {
   fields.add("data.shuffle", shuffle, codec::boolean(), "Take the rows in a new order every epoch");
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -8,8 +8,10 @@
 #include <vector>
 
 namespace sluice {
-
 class Fields;
+}  // namespace sluice
+
+namespace sluice::data {
 
 // What a record holds.
 enum class DataFormat : uint8_t {
@@ -72,4 +74,4 @@ struct DataConfig {
   void declare(Fields& fields);
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -21,7 +21,7 @@
 #include "src/data/sources/files.h"
 #include "src/data/tokenizer_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -52,11 +52,11 @@ bool is_random(const std::vector<std::string>& names, const std::string& key) {
                    "that name, write ./random");
 }
 
-void review_answers(const TokenFile& file, const std::vector<SourceFile>& sources,
+void review_answers(const formats::TokenFile& file, const std::vector<SourceFile>& sources,
                     const CorpusContext& context) {
   if (context.use != RecordUse::kPrompts || !context.answer_problem) return;
   for (int64_t index = 1; index < file.records(); index += 2) {
-    const Record record = file.record(index);
+    const formats::Record record = file.record(index);
     std::vector<int32_t> bytes(record.tokens);
     file.read_ids(index, 0, bytes);
     if (const auto problem = context.answer_problem({bytes.begin(), bytes.end() - 1})) {
@@ -84,7 +84,7 @@ fs::path prepare_source(const std::vector<std::string>& names, const std::string
 }
 
 // Text would be trained as it is, where the user meant a table.
-void require_columns_used(const TokenFile& file, const std::vector<SourceFile>& sources) {
+void require_columns_used(const formats::TokenFile& file, const std::vector<SourceFile>& sources) {
   if (std::ranges::any_of(sources, [](const auto& it) { return !it.format.may_be_text(); })) return;
   for (int64_t index = 0; index < file.records(); ++index) {
     if (file.record(index).origin.line > 0) return;
@@ -114,7 +114,7 @@ std::shared_ptr<const Selection> select_records(const fs::path& path, const Data
     throw InputError("this rank cannot see the prepared data ", path,
                      ". Set data.cache to a folder that all nodes share");
   }
-  return std::make_shared<const Selection>(std::make_shared<const TokenFile>(path),
+  return std::make_shared<const Selection>(std::make_shared<const formats::TokenFile>(path),
                                            packing_of(config, context), context.use,
                                            held_out != nullptr ? &held_out->file() : nullptr);
 }
@@ -170,10 +170,11 @@ int64_t needed_row_length(const CorpusContext& context, const std::string& ticke
   int64_t longest = 0;
   for (const fs::path& path : {train, eval}) {
     if (path.empty()) continue;
-    const TokenFile file(path);
+    const formats::TokenFile file(path);
     for (int64_t i = 0; i < file.records(); i += context.use == RecordUse::kPrompts ? 2 : 1) {
-      const Record record = file.record(i);
-      if (context.use == RecordUse::kSequences && record.kind != RecordKind::kLabelled) continue;
+      const formats::Record record = file.record(i);
+      if (context.use == RecordUse::kSequences && record.kind != formats::RecordKind::kLabelled)
+        continue;
       longest = std::max(longest, record.tokens + context.answer_tokens);
     }
   }
@@ -241,7 +242,7 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
     }
     return found;
   }
-  const TokenFile& file = selection->file();
+  const formats::TokenFile& file = selection->file();
   for (Position at; std::ssize(found) < count && at.record < file.records();) {
     for (const Segment& segment : selection->next_row(at)) {
       if (std::ssize(found) == count) break;
@@ -327,4 +328,4 @@ std::string describe_segments(const std::vector<TokenRecord>& segments,
   return lines;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -14,7 +14,7 @@
 #include "src/data/encode/stats.h"
 #include "src/data/sources/token_records.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // What the data must suit.
 struct CorpusContext {
@@ -74,4 +74,4 @@ std::string describe_segments(const std::vector<TokenRecord>& segments,
                               const std::vector<std::string>& remarks,
                               const CorpusContext& context);
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace sluice {
+namespace sluice::data {
 
 // At most `sequence_length` input tokens: one or more segments laid end to end, with no padding.
 // A segment is a record, or a piece of one. Segments never attend to each other, and each counts
@@ -32,4 +32,4 @@ class Dataset {
   virtual Row row(int64_t index) const = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -14,7 +14,7 @@
 #include "src/data/sources/files.h"
 #include "src/data/tokenizer_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -63,9 +63,10 @@ fs::path locate_model(const std::string& name, HubFiles files, const std::string
   const std::string no_path = str(key, " is ", fs::path(name), ", which is not a path that exists");
   if (!could_be_hub_name(name)) throw InputError(no_path, ".", suggest_path(name));
 
-  std::vector<std::string> arguments{name, "config.json", "generation_config.json",
-                                     "adapter_config.json", str(kChatTemplateFolder, "/*.jinja")};
+  std::vector<std::string> arguments{name, "config.json", "adapter_config.json",
+                                     str(kChatTemplateFolder, "/*.jinja")};
   arguments.insert(arguments.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
+  arguments.insert(arguments.end(), kModelSettingsFiles.begin(), kModelSettingsFiles.end());
   try {
     return PythonCommand(files == HubFiles::kAll ? "fetch-model" : "fetch", arguments).receive();
   } catch (const InputError& problem) {
@@ -90,4 +91,4 @@ FolderContent read_tokenizer(const std::string& tokenizer) {
   return files;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

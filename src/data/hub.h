@@ -6,7 +6,7 @@
 
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::data {
 
 enum class HubFiles : uint8_t {
   kDescription,  // config and tokenizer
@@ -21,4 +21,4 @@ std::filesystem::path locate_model(const std::string& name, HubFiles files, cons
 // model's folder. For "bytes", those of a tokenizer that transformers loads.
 FolderContent read_tokenizer(const std::string& tokenizer);
 
-}  // namespace sluice
+}  // namespace sluice::data

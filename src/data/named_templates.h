@@ -1,7 +1,7 @@
 // The chat templates that data.chat_template knows by name. docs/chats.md shows what they render.
 #pragma once
 
-namespace sluice {
+namespace sluice::data {
 
 inline constexpr const char* kPlainTemplate = R"({{- bos_token or '' }}
 {%- for message in messages %}
@@ -62,4 +62,4 @@ inline constexpr const char* kChatMlTemplate =
 {%- endif %}
 )";
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -15,7 +15,7 @@
 #include "src/data/sources/token_records.h"
 #include "src/data/tokenizer_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 std::vector<int32_t> prompt_ids(const std::string& line, int64_t vocabulary,
@@ -127,4 +127,4 @@ std::string Detokenizer::text(std::span<const int32_t> tokens) const {
   return joined;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

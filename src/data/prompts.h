@@ -14,7 +14,7 @@
 #include "sluice/core/json.h"
 #include "src/data/config.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // One of the two is given.
 struct GivenPrompt {
@@ -57,4 +57,4 @@ class Detokenizer {
   std::vector<std::string> by_id_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

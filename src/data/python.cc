@@ -16,7 +16,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -122,4 +122,4 @@ void PythonCommand::Close::operator()(std::FILE* stream) const {
   static_cast<void>(std::fclose(stream));  // nothing is left to flush
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -10,7 +10,7 @@
 
 #include "core/process.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // One command of the package, in a process that does not outlive this object. The interpreter is
 // $SLUICE_PYTHON, else the one in the checkout's .venv, else python3.
@@ -38,4 +38,4 @@ class PythonCommand {
   std::optional<Process> process_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

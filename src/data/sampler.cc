@@ -7,7 +7,7 @@
 
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 // With halves of one or two bits, a Feistel network favours some orders. Both numbers are well
@@ -61,4 +61,4 @@ std::vector<int64_t> Sampler::batch(int64_t steps_done) const {
   return rows;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -7,7 +7,7 @@
 
 #include "sluice/core/random.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // A random order of the numbers below `size`, which takes no memory: a Feistel network permutes
 // the next power of four, and is applied again until the value falls in range (cycle walking).
@@ -42,4 +42,4 @@ class Sampler {
   std::optional<RandomKey> shuffle_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -3,7 +3,7 @@
 #include "sluice/core/error.h"
 #include "src/data/sources/files.h"
 
-namespace sluice {
+namespace sluice::data {
 
 namespace fs = std::filesystem;
 
@@ -34,4 +34,4 @@ std::optional<fs::path> find_tokenizer_json(const std::optional<std::string>& to
   return files.at(kTokenizerJson);
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

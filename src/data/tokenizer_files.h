@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-namespace sluice {
+namespace sluice::data {
 
 // The tokenizer whose ids are the text's bytes.
 inline constexpr const char* kByteTokenizer = "bytes";
@@ -21,6 +21,10 @@ inline constexpr std::array kTokenizerFiles{
     kTokenizerJson, kTokenizerConfig,  "special_tokens_map.json", "added_tokens.json", "vocab.json",
     "merges.txt",   "tokenizer.model", kChatTemplateFile,         "chat_template.json"};
 
+// A model's own small files that go with it into an export: how it generates and sees images.
+inline constexpr std::array kModelSettingsFiles{
+    "generation_config.json", "preprocessor_config.json", "processor_config.json"};
+
 // The files that `tokenizer` has, by their names in a model's folder. It is such a folder, or a
 // tokenizer.json, which stands for its folder, or such a file under another name, which is alone.
 std::map<std::string, std::filesystem::path> tokenizer_files(
@@ -30,4 +34,4 @@ std::map<std::string, std::filesystem::path> tokenizer_files(
 std::optional<std::filesystem::path> find_tokenizer_json(
     const std::optional<std::string>& tokenizer);
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -1,3 +1,1 @@
-sluice_layer(engine
-  USES checkpoint plan model kernels optim data scaler dist offload core
-  LIBRARIES Sluice::torch)
+sluice_layer(engine USES plan kernels optim scaler dist offload core LIBRARIES Sluice::torch)

@@ -6,13 +6,12 @@
 
 #include "core/profiler_range.h"
 #include "dist/watchdog.h"
-#include "src/engine/activations.h"
 #include "src/optim/gradient.h"
 
-namespace sluice {
+namespace sluice::engine {
 namespace {
 
-Pipeline make_pipeline(const char* name, const PipelineShape& shape, Space staging,
+Pipeline make_pipeline(const char* name, const PipelineShape& shape, plan::Space staging,
                        const Storage& storage, Device& device) {
   return {name,
           device,
@@ -28,22 +27,22 @@ struct Copy {
 };
 
 // What a kFetch, kStore, kSwapOut or kSwapIn moves.
-std::vector<Copy> copies_of(const Operation& operation, const Storage& storage,
-                            Activations* activations) {
-  if (operation.action == Action::kFetch || operation.action == Action::kStore) {
+std::vector<Copy> copies_of(const plan::Operation& operation, const Storage& storage,
+                            Compute* compute) {
+  if (operation.action == plan::Action::kFetch || operation.action == plan::Action::kStore) {
     return {{storage[operation.writes[0]], storage[operation.reads[0]]}};
   }
   std::vector<Copy> copies;
-  for (const auto& [tensor, slot] : activations->swaps(operation)) {
-    copies.push_back(operation.action == Action::kSwapOut ? Copy{slot, tensor}
-                                                          : Copy{tensor, slot});
+  for (const auto& [tensor, slot] : compute->swaps(operation)) {
+    copies.push_back(operation.action == plan::Action::kSwapOut ? Copy{slot, tensor}
+                                                                : Copy{tensor, slot});
   }
   return copies;
 }
 
 }  // namespace
 
-Executor::Executor(const ModelLayout& model, const Plan& plan, const Storage& storage,
+Executor::Executor(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
                    Device& device, Communicator& group, Watchdog* watchdog)
     : model_(model),
       storage_(storage),
@@ -53,26 +52,26 @@ Executor::Executor(const ModelLayout& model, const Plan& plan, const Storage& st
       compute_(device.make_caller_stream("compute")),
       to_device_(device.make_stream("to device")),
       to_host_(device.make_stream("to host")),
-      fold_(device.make_stream("fold")),
+      accumulate_(device.make_stream("accumulate")),
       update_lanes_(
-          make_pipeline("update", plan.update_lanes, Space::kUpdateStaging, storage, device)),
-      transfer_lanes_(make_pipeline("transfer", plan.transfer_lanes, Space::kTransferStaging,
+          make_pipeline("update", plan.update_lanes, plan::Space::kUpdateStaging, storage, device)),
+      transfer_lanes_(make_pipeline("transfer", plan.transfer_lanes, plan::Space::kTransferStaging,
                                     storage, device)) {}
 
-void Executor::run(const Schedule& schedule, const Inputs& inputs) {
-  for (const Operation& operation : schedule) {
-    if (operation.action == Action::kRelease && !device_.chaotic()) continue;
-    if (operation.action == Action::kUpdate && inputs.before_update) inputs.before_update();
+void Executor::run(const plan::Schedule& schedule, const Inputs& inputs) {
+  for (const plan::Operation& operation : schedule) {
+    if (operation.action == plan::Action::kRelease && !device_.chaotic()) continue;
+    if (operation.action == plan::Action::kUpdate && inputs.before_update) inputs.before_update();
     std::string label = operation.label(model_);
     const ProfilerRange range(label);
     const Waits waits = hazards_.waits_of(operation);
 
     Timeline::Entry entry{&operation, stall_of(operation), {}, seconds_now()};
     for (const auto& wait : waits) entry.waits.push_back(wait.mark);
-    if (operation.action == Action::kUpdate)
-      entry.waits.push_back({inputs.verdict->decided.event()});
-    entry.done = is_in_order(operation.queue) ? run_on_stream(operation, waits, inputs)
-                                              : run_on_lanes(operation, waits, inputs);
+    if (operation.action == plan::Action::kUpdate)
+      entry.waits.push_back({inputs.decision->decided.event()});
+    entry.done = plan::is_in_order(operation.queue) ? run_on_stream(operation, waits, inputs)
+                                                    : run_on_lanes(operation, waits, inputs);
     if (watchdog_ != nullptr) watchdog_->track(std::move(label), entry.done);
     hazards_.note(operation, timeline_.add(std::move(entry)));
   }
@@ -101,13 +100,13 @@ void Executor::all_to_all(Buffer to, Buffer from) {
   compute_->wait(group_.all_to_all(to, from, model_.sequence_parallel));
 }
 
-Stream& Executor::stream_of(Queue queue) {
+Stream& Executor::stream_of(plan::Queue queue) {
   const std::array streams{compute_.get(), to_device_.get(), to_host_.get(), &group_.stream(),
-                           fold_.get()};
+                           accumulate_.get()};
   return *streams.at(static_cast<size_t>(queue));
 }
 
-Event Executor::run_on_stream(const Operation& operation, const Waits& waits,
+Event Executor::run_on_stream(const plan::Operation& operation, const Waits& waits,
                               const Inputs& inputs) {
   const auto read = [&](size_t i) { return storage_[operation.reads.at(i)].memory(); };
   const auto written = [&](size_t i) {
@@ -117,80 +116,81 @@ Event Executor::run_on_stream(const Operation& operation, const Waits& waits,
   for (const auto& wait : waits) stream.wait(wait.mark.done);
 
   switch (operation.action) {
-    case Action::kGather:
+    case plan::Action::kGather:
       collective_bytes_ += read(0).bytes() * (group_.size() - 1);
       return group_.all_gather(written(0), read(0));
-    case Action::kReduceScatter:
+    case plan::Action::kReduceScatter:
       collective_bytes_ += written(0).bytes() * (group_.size() - 1);
       return group_.reduce_scatter(written(0), read(0));
-    case Action::kClear:
-    case Action::kRelease:
-      stream.fill(written(0), operation.action == Action::kClear ? 0 : kPoisonByte);
+    case plan::Action::kClear:
+    case plan::Action::kRelease:
+      stream.fill(written(0), operation.action == plan::Action::kClear ? 0 : kPoisonByte);
       break;
-    case Action::kAccumulate:
-      accumulate_gradient({read(0), written(0), operation.add, written(1)}, stream);
+    case plan::Action::kAccumulate:
+      optim::accumulate_gradient({read(0), written(0), operation.add, written(1)}, stream);
       break;
-    case Action::kFetch:
-    case Action::kStore:
-    case Action::kSwapOut:
-    case Action::kSwapIn:
-      for (const auto& [to, from] : copies_of(operation, storage_, inputs.activations)) {
+    case plan::Action::kFetch:
+    case plan::Action::kStore:
+    case plan::Action::kSwapOut:
+    case plan::Action::kSwapIn:
+      for (const auto& [to, from] : copies_of(operation, storage_, inputs.compute)) {
         stream.copy(to.memory(), from.memory());
       }
       break;
-    case Action::kAwait: {
+    case plan::Action::kAwait: {
       Event reached = stream.record();
       reached.wait();
       return reached;
     }
     default:
-      inputs.activations->run(operation);
+      inputs.compute->run(operation);
   }
   return stream.record();
 }
 
-Event Executor::run_on_lanes(const Operation& operation, const Waits& waits, const Inputs& inputs) {
+Event Executor::run_on_lanes(const plan::Operation& operation, const Waits& waits,
+                             const Inputs& inputs) {
   std::vector<Event> after;
   for (const auto& wait : waits) after.push_back(wait.mark.done);
 
-  if (operation.action == Action::kUpdate) {
+  if (operation.action == plan::Action::kUpdate) {
     Job job = update_job(operation, storage_, model_.units[operation.unit], group_.rank(),
-                         inputs.verdict);
+                         inputs.decision);
     for (const auto& [mark, space] : waits) {
-      if (holds_optimizer_state(space)) job.before_read_ahead.push_back(mark.done);
+      if (plan::holds_optimizer_state(space)) job.before_read_ahead.push_back(mark.done);
     }
     job.after = std::move(after);
-    job.after.push_back(inputs.verdict->decided.event());
+    job.after.push_back(inputs.decision->decided.event());
     return update_lanes_.submit(std::move(job));
   }
-  if (operation.action == Action::kAccumulate) {
+  if (operation.action == plan::Action::kAccumulate) {
     Job job = accumulate_job(operation, storage_);
     job.after = std::move(after);
     return transfer_lanes_.submit(std::move(job));
   }
   // With nothing to copy it must still stand for its waits: later operations rely on that.
   std::vector<Event> done = after;
-  for (const auto& [to, from] : copies_of(operation, storage_, inputs.activations)) {
+  for (const auto& [to, from] : copies_of(operation, storage_, inputs.compute)) {
     done.push_back(transfer_lanes_.copy(to, from, after));
   }
   return Event::all_of(done);
 }
 
-Stall Executor::stall_of(const Operation& operation) const {
-  if (is_in_order(operation.queue)) {
-    if (operation.queue == Queue::kCollective) return Stall::kRanks;
-    const bool brings_weights =
-        operation.action == Action::kFetch && operation.reads[0].space != Space::kGradients;
+Stall Executor::stall_of(const plan::Operation& operation) const {
+  if (plan::is_in_order(operation.queue)) {
+    if (operation.queue == plan::Queue::kCollective) return Stall::kRanks;
+    const bool brings_weights = operation.action == plan::Action::kFetch &&
+                                operation.reads[0].space != plan::Space::kGradients;
     return brings_weights ? Stall::kWeights : Stall::kCopies;
   }
-  const auto on_disk = [&](const Place& place) {
+  const auto on_disk = [&](const plan::Place& place) {
     return storage_.whole(place.space, place.id).tier() == Tier::kNvme;
   };
   if (std::ranges::any_of(operation.reads, on_disk) ||
       std::ranges::any_of(operation.writes, on_disk)) {
     return Stall::kDisk;
   }
-  return operation.action == Action::kUpdate ? Stall::kUpdate : Stall::kCopies;
+  return operation.action == plan::Action::kUpdate ? Stall::kUpdate : Stall::kCopies;
 }
 
-}  // namespace sluice
+}  // namespace sluice::engine

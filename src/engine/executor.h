@@ -11,9 +11,26 @@
 #include "src/plan/hazards.h"
 
 namespace sluice {
-
-class Activations;
 class Watchdog;
+}  // namespace sluice
+
+namespace sluice::engine {
+
+// A driver's part of a schedule: the operations that make and use LibTorch's tensors.
+class Compute {
+ public:
+  struct Swap {
+    Extent tensor;
+    Extent slot;
+  };
+
+  virtual ~Compute() = default;
+
+  // kForward, kLoss, kRecompute, kBackward, kDrop or kReserve.
+  virtual void run(const plan::Operation& operation) = 0;
+  // The copies that make up a kSwapOut or a kSwapIn.
+  virtual std::vector<Swap> swaps(const plan::Operation& operation) = 0;
+};
 
 // Runs schedules: it submits each operation to its queue, behind what it conflicts with.
 //
@@ -23,17 +40,17 @@ class Executor {
  public:
   // What a schedule works on, beside the storage.
   struct Inputs {
-    Activations* activations = nullptr;
-    std::shared_ptr<const StepDecision> verdict;
+    Compute* compute = nullptr;
+    std::shared_ptr<const StepDecision> decision;
     std::function<void()> before_update;  // called before each is submitted; may be null
   };
 
   // `watchdog` may be null.
-  Executor(const ModelLayout& model, const Plan& plan, const Storage& storage, Device& device,
-           Communicator& group, Watchdog* watchdog);
+  Executor(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
+           Device& device, Communicator& group, Watchdog* watchdog);
 
   // The schedule must outlive this object.
-  void run(const Schedule& schedule, const Inputs& inputs);
+  void run(const plan::Schedule& schedule, const Inputs& inputs);
   // Waits for everything that has been submitted.
   void synchronize();
 
@@ -50,14 +67,14 @@ class Executor {
   Timeline& timeline() { return timeline_; }
 
  private:
-  using Waits = std::vector<Hazards<Timeline::Mark>::Wait>;
+  using Waits = std::vector<plan::Hazards<Timeline::Mark>::Wait>;
 
-  Stream& stream_of(Queue queue);
-  Event run_on_stream(const Operation& operation, const Waits& waits, const Inputs& inputs);
-  Event run_on_lanes(const Operation& operation, const Waits& waits, const Inputs& inputs);
-  Stall stall_of(const Operation& operation) const;
+  Stream& stream_of(plan::Queue queue);
+  Event run_on_stream(const plan::Operation& operation, const Waits& waits, const Inputs& inputs);
+  Event run_on_lanes(const plan::Operation& operation, const Waits& waits, const Inputs& inputs);
+  Stall stall_of(const plan::Operation& operation) const;
 
-  const ModelLayout& model_;
+  const plan::ModelLayout& model_;
   const Storage& storage_;
   Device& device_;
   Communicator& group_;
@@ -65,12 +82,12 @@ class Executor {
   std::unique_ptr<Stream> compute_;
   std::unique_ptr<Stream> to_device_;
   std::unique_ptr<Stream> to_host_;
-  std::unique_ptr<Stream> fold_;
+  std::unique_ptr<Stream> accumulate_;
   Pipeline update_lanes_;
   Pipeline transfer_lanes_;
-  Hazards<Timeline::Mark> hazards_;
+  plan::Hazards<Timeline::Mark> hazards_;
   Timeline timeline_;
   int64_t collective_bytes_ = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::engine

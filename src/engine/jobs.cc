@@ -8,7 +8,7 @@
 #include "src/optim/gradient.h"
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::engine {
 namespace {
 
 // Calls `visit(first, fp32 piece, a piece of each operand)` for pieces that fit in a cache.
@@ -44,48 +44,53 @@ std::vector<Operand> operands_of(const StoredArray& array, Access access) {
 
 }  // namespace
 
-Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
-               std::shared_ptr<const StepDecision> verdict) {
+Job update_job(const plan::Operation& update, const Storage& storage, const plan::UnitLayout& unit,
+               int rank, std::shared_ptr<const StepDecision> decision) {
   const int64_t shard = update.writes[0].elements;
   Job job{.sites = update.sites};
-  for (const Place& place : update.writes) {
-    job.operands.push_back({storage[place], storage[place], place.space != Space::kWeights,
+  for (const plan::Place& place : update.writes) {
+    job.operands.push_back({storage[place], storage[place], place.space != plan::Space::kWeights,
                             place.elements > 0 ? shard / place.elements : 1});
   }
   job.operands.push_back({.from = storage[update.reads[0]]});
 
-  const double* squares = storage[update.reads[1]].memory().as<double>();
-  job.kernel = [squares, start = rank * shard, decayed = unit.decayed,
-                key = RandomKey().with(unit.name), verdict = std::move(verdict)](
-                   std::span<const Buffer> chunks, int64_t first, Stream& stream) {
-    // Under backward overlap the verdict comes before the gradient, which may yet be non-finite.
-    if (!verdict->apply || !std::isfinite(*squares)) return;
-    const auto of = [&](Space space) {
-      return chunks[std::ranges::find(kUpdatedSpaces, space) - kUpdatedSpaces.begin()];
+  const double* squared_norm = storage[update.reads[1]].memory().as<double>();
+  job.kernel = [squared_norm, start = rank * shard, decayed = unit.decayed,
+                state = unit.format.state.value(), key = RandomKey().with(unit.name),
+                decision = std::move(decision)](std::span<const Buffer> chunks, int64_t first,
+                                                Stream& stream) {
+    // Under backward overlap the decision comes before the gradient, which may yet be non-finite.
+    if (!decision->apply || !std::isfinite(*squared_norm)) return;
+    const auto of = [&](plan::Space space) {
+      return chunks[std::ranges::find(plan::kUpdatedSpaces, space) - plan::kUpdatedSpaces.begin()];
     };
-    adam_update(verdict->adam,
-                {.weights = of(Space::kWeights),
-                 .remainder = of(Space::kRemainders),
-                 .first_moment = of(Space::kFirstMoments),
-                 .second_moment = of(Space::kSecondMoments),
-                 .gradient = chunks.back(),
-                 .decayed = std::clamp<int64_t>(decayed - start - first, 0, chunks[0].elements),
-                 .first_scales = of(Space::kFirstScales),
-                 .second_scales = of(Space::kSecondScales),
-                 .rounding = key.with(verdict->adam.number),
-                 .first = start + first},
-                stream);
+    optim::AdamStep step = decision->adam;
+    step.config.state = state;
+    optim::adam_update(
+        step,
+        {.weights = of(plan::Space::kWeights),
+         .remainder = of(plan::Space::kRemainders),
+         .first_moment = of(plan::Space::kFirstMoments),
+         .second_moment = of(plan::Space::kSecondMoments),
+         .gradient = chunks.back(),
+         .decayed = std::clamp<int64_t>(decayed - start - first, 0, chunks[0].elements),
+         .first_scales = of(plan::Space::kFirstScales),
+         .second_scales = of(plan::Space::kSecondScales),
+         .rounding = key.with(decision->adam.number),
+         .first = start + first},
+        stream);
   };
   return job;
 }
 
-Job accumulate_job(const Operation& fold, const Storage& storage) {
-  const Extent sum = storage[fold.writes[0]];
-  const Buffer squares = fold.writes.size() > 1 ? storage[fold.writes[1]].memory() : Buffer{};
-  return {.operands = {{.from = storage[fold.reads[0]]}, {sum, sum}},
-          .kernel = [squares, add = fold.add](std::span<const Buffer> chunks, int64_t /*first*/,
-                                              Stream& stream) {
-            accumulate_gradient({chunks[0], chunks[1], add, squares}, stream);
+Job accumulate_job(const plan::Operation& operation, const Storage& storage) {
+  const Extent sum = storage[operation.writes[0]];
+  const Buffer squared_norm =
+      operation.writes.size() > 1 ? storage[operation.writes[1]].memory() : Buffer{};
+  return {.operands = {{.from = storage[operation.reads[0]]}, {sum, sum}},
+          .kernel = [squared_norm, add = operation.add](std::span<const Buffer> chunks,
+                                                        int64_t /*first*/, Stream& stream) {
+            optim::accumulate_gradient({chunks[0], chunks[1], add, squared_norm}, stream);
           }};
 }
 
@@ -98,7 +103,7 @@ Job write_job(const StoredArray& array, PieceVisitor fill) {
   const auto store = [part = array.part, fill = std::move(fill)](int64_t first, Buffer piece,
                                                                  auto stored) {
     fill(first, piece);
-    store_state(part, piece, stored[0], stored[1]);
+    optim::store_state(part, piece, stored[0], stored[1]);
   };
   return {.operands = operands_of(array, Access::kWrite), .kernel = in_pieces(store)};
 }
@@ -106,7 +111,7 @@ Job write_job(const StoredArray& array, PieceVisitor fill) {
 Job read_job(const StoredArray& array, PieceVisitor use) {
   const auto load = [part = array.part, use = std::move(use)](int64_t first, Buffer piece,
                                                               auto stored) {
-    load_state(part, piece, stored[0], stored[1]);
+    optim::load_state(part, piece, stored[0], stored[1]);
     use(first, piece);
   };
   return {.operands = operands_of(array, Access::kRead), .kernel = in_pieces(load)};
@@ -115,30 +120,30 @@ Job read_job(const StoredArray& array, PieceVisitor use) {
 Job edit_job(const StoredArray& array, PieceVisitor change) {
   const auto edit = [part = array.part, change = std::move(change)](int64_t first, Buffer piece,
                                                                     auto stored) {
-    load_state(part, piece, stored[0], stored[1]);
+    optim::load_state(part, piece, stored[0], stored[1]);
     change(first, piece);
-    store_state(part, piece, stored[0], stored[1]);
+    optim::store_state(part, piece, stored[0], stored[1]);
   };
   return {.operands = operands_of(array, Access::kBoth), .kernel = in_pieces(edit)};
 }
 
-Job mix_job(const StoredArray& reference, const StoredArray& policy, float alpha) {
+Job mix_job(const StoredArray& shadow, const StoredArray& master, float alpha) {
   const auto mix = [alpha](int64_t /*first*/, Buffer piece, auto stored) {
-    load_state(StatePart::kMaster, piece, stored[2], stored[3]);
+    optim::load_state(optim::StatePart::kMaster, piece, stored[2], stored[3]);
     if (alpha < 1) {
       std::vector<float> old(piece.elements);
-      load_state(StatePart::kShadow, {old.data(), piece.elements, DType::kFp32}, stored[0],
-                 stored[1]);
+      optim::load_state(optim::StatePart::kShadow, {old.data(), piece.elements, DType::kFp32},
+                        stored[0], stored[1]);
       const std::span mixed(piece.as<float>(), piece.elements);
       std::ranges::transform(old, mixed, mixed.begin(), [alpha](float from, float to) {
         return ((1 - alpha) * from) + (alpha * to);
       });
     }
-    store_state(StatePart::kShadow, piece, stored[0], stored[1]);
+    optim::store_state(optim::StatePart::kShadow, piece, stored[0], stored[1]);
   };
-  Job job{.operands = operands_of(reference, Access::kBoth), .kernel = in_pieces(mix)};
-  std::ranges::copy(operands_of(policy, Access::kRead), std::back_inserter(job.operands));
+  Job job{.operands = operands_of(shadow, Access::kBoth), .kernel = in_pieces(mix)};
+  std::ranges::copy(operands_of(master, Access::kRead), std::back_inserter(job.operands));
   return job;
 }
 
-}  // namespace sluice
+}  // namespace sluice::engine

@@ -10,22 +10,22 @@
 #include "src/optim/state.h"
 #include "src/plan/schedule.h"
 
-namespace sluice {
+namespace sluice::engine {
 
 // One step's update. Its jobs are queued before the norm is known, so that their state is read
 // ahead; they touch nothing until `decided` is finished, and the other fields are final by then.
 struct StepDecision {
-  AdamStep adam;
+  optim::AdamStep adam;
   bool apply = false;
   Promise decided;
 };
 
 // For a kUpdate.
-Job update_job(const Operation& update, const Storage& storage, const UnitLayout& unit, int rank,
-               std::shared_ptr<const StepDecision> verdict);
+Job update_job(const plan::Operation& update, const Storage& storage, const plan::UnitLayout& unit,
+               int rank, std::shared_ptr<const StepDecision> decision);
 
 // For a kAccumulate whose sum rests off the device.
-Job accumulate_job(const Operation& fold, const Storage& storage);
+Job accumulate_job(const plan::Operation& operation, const Storage& storage);
 
 // Gets a piece of an array as fp32 in host memory, and where in the array it starts.
 using PieceVisitor = std::function<void(int64_t first, Buffer piece)>;
@@ -34,7 +34,7 @@ using PieceVisitor = std::function<void(int64_t first, Buffer piece)>;
 struct StoredArray {
   Extent values;
   Extent companion;  // may be empty
-  StatePart part = StatePart::kMaster;
+  optim::StatePart part = optim::StatePart::kMaster;
 
   int64_t group() const { return companion.empty() ? 1 : values.elements() / companion.elements(); }
   StoredArray slice(int64_t first, int64_t count) const;
@@ -45,7 +45,7 @@ Job write_job(const StoredArray& array, PieceVisitor fill);
 Job read_job(const StoredArray& array, PieceVisitor use);
 Job edit_job(const StoredArray& array, PieceVisitor change);
 
-// reference = (1 - alpha) * reference + alpha * policy. With 1, the reference may hold anything.
-Job mix_job(const StoredArray& reference, const StoredArray& policy, float alpha);
+// shadow = (1 - alpha) * shadow + alpha * master. With 1, the shadow may hold anything.
+Job mix_job(const StoredArray& shadow, const StoredArray& master, float alpha);
 
-}  // namespace sluice
+}  // namespace sluice::engine

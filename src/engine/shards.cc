@@ -8,33 +8,33 @@
 
 #include "sluice/core/buffer.h"
 
-namespace sluice {
+namespace sluice::engine {
 
-Extent Shards::shard(Space space, int unit) const {
-  return storage_[shard_place(model_, plan_, space, unit)];
+Extent Shards::shard(plan::Space space, int unit) const {
+  return storage_[plan::shard_place(model_, plan_, space, unit)];
 }
 
-StoredArray Shards::stored(StatePart part, int unit) const {
-  const auto array = [&](Space values, Space companion) {
+StoredArray Shards::stored(optim::StatePart part, int unit) const {
+  const auto array = [&](plan::Space values, plan::Space companion) {
     return StoredArray{shard(values, unit), shard(companion, unit), part};
   };
   switch (part) {
-    case StatePart::kMaster:
-      return array(Space::kWeights, Space::kRemainders);
-    case StatePart::kFirstMoment:
-      return array(Space::kFirstMoments, Space::kFirstScales);
-    case StatePart::kSecondMoment:
-      return array(Space::kSecondMoments, Space::kSecondScales);
+    case optim::StatePart::kMaster:
+      return array(plan::Space::kWeights, plan::Space::kRemainders);
+    case optim::StatePart::kFirstMoment:
+      return array(plan::Space::kFirstMoments, plan::Space::kFirstScales);
+    case optim::StatePart::kSecondMoment:
+      return array(plan::Space::kSecondMoments, plan::Space::kSecondScales);
     default:
-      return array(Space::kShadow, Space::kShadowRemainders);
+      return array(plan::Space::kShadow, plan::Space::kShadowRemainders);
   }
 }
 
-void Shards::load(StatePart part, const Source& source, Units units) {
+void Shards::load(optim::StatePart part, const Source& source, Units units) {
   executor_.synchronize();
   std::vector<Event> loaded;
   for (int unit = 0; unit < std::ssize(model_.units); ++unit) {
-    const bool wanted = part == StatePart::kMaster && units == Units::kAll;
+    const bool wanted = part == optim::StatePart::kMaster && units == Units::kAll;
     if (model_.units[unit].frozen() && !wanted) continue;
     const StoredArray array = stored(part, unit);
     const int64_t start = world_.rank() * array.values.elements();
@@ -46,7 +46,7 @@ void Shards::load(StatePart part, const Source& source, Units units) {
   Event::all_of(loaded).wait();
 }
 
-void Shards::read(int unit, StatePart part, int64_t first, Buffer to) {
+void Shards::read(int unit, optim::StatePart part, int64_t first, Buffer to) {
   executor_.synchronize();
   const auto copy_out = [to](int64_t at, Buffer piece) {
     convert(to.slice(at, piece.elements), piece);
@@ -58,10 +58,29 @@ void Shards::read(int unit, StatePart part, int64_t first, Buffer to) {
 
 void Shards::edit(int unit, const Source& change) {
   executor_.synchronize();
-  const StoredArray master = stored(StatePart::kMaster, unit);
+  const StoredArray master = stored(optim::StatePart::kMaster, unit);
   const int64_t start = world_.rank() * master.values.elements();
   const auto in_unit = [&](int64_t first, Buffer piece) { change(unit, start + first, piece); };
   executor_.transfer_lanes().submit(edit_job(master, in_unit)).wait();
+}
+
+void Shards::gather_master(int unit, const std::function<void(std::span<const Piece>)>& visit) {
+  constexpr int64_t kElementsAtOnce = 2 * kMiB;
+  const int64_t shard = model_.units.at(unit).shard_elements(world_.size());
+  const int64_t most = round_up(ceil_div(kElementsAtOnce, world_.size()), kPageBytes);
+  std::vector<float> memory;
+  std::vector<Piece> pieces(world_.size());
+  for (int64_t first = 0; first < shard; first += most) {
+    const int64_t count = std::min(most, shard - first);
+    memory.resize(count * world_.size());
+    const Buffer all{memory.data(), std::ssize(memory), DType::kFp32};
+    for (int rank = 0; rank < world_.size(); ++rank) {
+      pieces[rank] = {(rank * shard) + first, all.slice(rank * count, count)};
+    }
+    read(unit, optim::StatePart::kMaster, first, pieces[world_.rank()].values);
+    world_.all_gather(all, pieces[world_.rank()].values);
+    visit(pieces);
+  }
 }
 
 void Shards::for_trained_units(const std::function<Event(int unit)>& submit) {
@@ -71,19 +90,19 @@ void Shards::for_trained_units(const std::function<Event(int unit)>& submit) {
   Event::all_of(done).wait();
 }
 
-void Shards::reset_reference() {
-  if (model_.shadow == ShadowWeights::kMixed) return mix_reference(1);
+void Shards::reset_shadow() {
+  if (model_.shadow == plan::ShadowWeights::kMixed) return mix_shadow(1);
   for_trained_units([&](int unit) {
-    return executor_.transfer_lanes().copy(shard(Space::kShadow, unit),
-                                           shard(Space::kWeights, unit));
+    return executor_.transfer_lanes().copy(shard(plan::Space::kShadow, unit),
+                                           shard(plan::Space::kWeights, unit));
   });
 }
 
-void Shards::mix_reference(double alpha) {
-  check(model_.shadow == ShadowWeights::kMixed, "this reference cannot be mixed");
+void Shards::mix_shadow(double alpha) {
+  check(model_.shadow == plan::ShadowWeights::kMixed, "these shadow weights cannot be mixed");
   for_trained_units([&](int unit) {
-    return executor_.transfer_lanes().submit(mix_job(stored(StatePart::kShadow, unit),
-                                                     stored(StatePart::kMaster, unit),
+    return executor_.transfer_lanes().submit(mix_job(stored(optim::StatePart::kShadow, unit),
+                                                     stored(optim::StatePart::kMaster, unit),
                                                      static_cast<float>(alpha)));
   });
 }
@@ -91,7 +110,7 @@ void Shards::mix_reference(double alpha) {
 std::optional<int64_t> Shards::find_non_finite(int unit) {
   if (!plan_.stores_gradients()) return std::nullopt;
   executor_.synchronize();
-  const Extent gradient = shard(Space::kGradients, unit);
+  const Extent gradient = shard(plan::Space::kGradients, unit);
   const int64_t start = world_.rank() * gradient.elements();
   std::mutex mutex;
   double negated = -std::numeric_limits<double>::infinity();  // so that the first is the greatest
@@ -107,4 +126,4 @@ std::optional<int64_t> Shards::find_non_finite(int unit) {
   return std::isfinite(negated) ? std::optional(static_cast<int64_t>(-negated)) : std::nullopt;
 }
 
-}  // namespace sluice
+}  // namespace sluice::engine

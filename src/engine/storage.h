@@ -10,27 +10,27 @@
 #include "sluice/offload/swap_store.h"
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::engine {
 
 // One rank's memory on all three tiers: the plan's allocations, zeroed, and nothing else.
 class Storage {
  public:
-  Storage(const std::vector<Allocation>& allocations, Device& device,
+  Storage(const std::vector<plan::Allocation>& allocations, Device& device,
           const std::vector<std::string>& nvme_paths, const IoFeatures& io, int threads);
 
   // Empty for a place that the plan has no use for.
-  Extent operator[](const Place& place) const;
-  Extent whole(Space space, int id) const;
+  Extent operator[](const plan::Place& place) const;
+  Extent whole(plan::Space space, int id) const;
 
-  const TierBytes& bytes() const { return bytes_; }
+  const plan::TierBytes& bytes() const { return bytes_; }
   SwapStore* swap_store() const { return disk_.get(); }  // null if nothing is on disk
 
  private:
-  TierBytes bytes_;
+  plan::TierBytes bytes_;
   std::unique_ptr<SwapStore> disk_;
   Arena device_;
   Arena host_;
-  std::map<std::pair<Space, int>, Extent> extents_;
+  std::map<std::pair<plan::Space, int>, Extent> extents_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::engine

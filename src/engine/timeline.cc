@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-namespace sluice {
+#include "sluice/core/file.h"
+
+namespace sluice::engine {
 namespace {
 
 double end_of(const Timeline::Mark& mark) { return mark.done.time(); }
@@ -21,7 +23,7 @@ Timeline::Mark Timeline::add(Entry entry) {
   // has then waited for those too, though it does not depend on them.
   constexpr double kBlockedSeconds = 1e-3;
   std::vector<Mark>& held = holding_up_submission_;
-  if (entry.operation->queue == Queue::kCompute) {
+  if (entry.operation->queue == plan::Queue::kCompute) {
     entry.waits.insert(entry.waits.end(), held.begin(), held.end());
     held.clear();
   } else if (seconds_now() - entry.submitted > kBlockedSeconds) {
@@ -36,7 +38,7 @@ Stalls Timeline::take_stalls() {
   Stalls stalls{};
   const Entry* previous = nullptr;
   for (auto entry = entries_.begin() + (counted_ - first_); entry != entries_.end(); ++entry) {
-    if (entry->operation->queue != Queue::kCompute) continue;
+    if (entry->operation->queue != plan::Queue::kCompute) continue;
     if (!entry->waits.empty()) {
       blame(entry->waits,
             previous != nullptr ? previous->done.time() : entries_[counted_ - first_].submitted,
@@ -56,7 +58,7 @@ void Timeline::blame(const std::vector<Mark>& waits, double from, Stalls& stalls
     const Mark& last = *std::ranges::max_element(*marks, {}, end_of);
     if (last.number < first_ || end_of(last) <= from) return;
     const Entry& culprit = entries_[last.number - first_];
-    if (culprit.operation->queue == Queue::kCompute) return;
+    if (culprit.operation->queue == plan::Queue::kCompute) return;
     stalls.at(static_cast<size_t>(culprit.stall)) +=
         std::max(0.0, end_of(last) - latest(culprit.waits, from));
     marks = &culprit.waits;
@@ -76,4 +78,31 @@ void Timeline::forget_before(int64_t number) {
   counted_ = std::max(counted_, first_);
 }
 
-}  // namespace sluice
+Trace::Trace(Timeline& timeline, const plan::ModelLayout& model, int rank)
+    : timeline_(timeline), rank_(rank) {
+  constexpr auto kQueues = enum_names(plan::Queue{});
+  for (size_t queue = 0; queue < kQueues.size(); ++queue) {
+    events_.push_back({{"ph", "M"},
+                       {"name", "thread_name"},
+                       {"pid", rank},
+                       {"tid", queue},
+                       {"args", {{"name", kQueues.at(queue)}}}});
+  }
+  timeline.observe([this, &model, origin = seconds_now()](const Span& span) {
+    constexpr double kMicroseconds = 1e6;
+    events_.push_back({{"ph", "X"},
+                       {"name", span.operation->label(model)},
+                       {"cat", name_of(span.operation->action)},
+                       {"pid", rank_},
+                       {"tid", static_cast<int>(span.operation->queue)},
+                       {"ts", (span.start - origin) * kMicroseconds},
+                       {"dur", (span.end - span.start) * kMicroseconds}});
+  });
+}
+
+void Trace::save(const std::filesystem::path& folder) const {
+  std::filesystem::create_directories(folder);
+  replace_file(folder / str("rank-", rank_, ".json"), to_text({{"traceEvents", events_}}));
+}
+
+}  // namespace sluice::engine

@@ -5,14 +5,17 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <filesystem>
 #include <functional>
 #include <string>
 #include <vector>
 
+#include <nlohmann/json.hpp>
+
 #include "sluice/core/event.h"
 #include "src/plan/schedule.h"
 
-namespace sluice {
+namespace sluice::engine {
 
 enum class Stall : uint8_t {
   kWeights,  // on their way from the host
@@ -29,7 +32,7 @@ constexpr auto enum_names(Stall /*tag*/) {
 using Stalls = std::array<double, enum_names(Stall{}).size()>;
 
 struct Span {
-  const Operation* operation;
+  const plan::Operation* operation;
   double start;
   double end;
 };
@@ -42,8 +45,8 @@ class Timeline {
   };
 
   struct Entry {
-    const Operation* operation = nullptr;  // must outlive the timeline
-    Stall stall = Stall::kCopies;          // what waiting for it counts as
+    const plan::Operation* operation = nullptr;  // must outlive the timeline
+    Stall stall = Stall::kCopies;                // what waiting for it counts as
     std::vector<Mark> waits;
     double submitted = 0;
     Event done;
@@ -68,7 +71,24 @@ class Timeline {
   int64_t first_ = 0;    // the number of entries_[0]
   int64_t counted_ = 0;  // stalls before this number have been taken
   std::vector<Mark> holding_up_submission_;
-  std::array<double, enum_names(Queue{}).size()> queue_free_{};
+  std::array<double, enum_names(plan::Queue{}).size()> queue_free_{};
 };
 
-}  // namespace sluice
+// One rank's operations in the Chrome trace format, a track for each queue. Perfetto opens it.
+class Trace {
+ public:
+  // Observes `timeline` for as long as it lives.
+  Trace(Timeline& timeline, const plan::ModelLayout& model, int rank);
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  ~Trace() { timeline_.observe(nullptr); }
+
+  void save(const std::filesystem::path& folder) const;
+
+ private:
+  Timeline& timeline_;
+  int rank_;
+  Json events_;
+};
+
+}  // namespace sluice::engine

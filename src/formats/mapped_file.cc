@@ -5,7 +5,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::formats {
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
   const File file(path, File::Mode::kRead);
@@ -18,4 +18,4 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
 void MappedFile::Unmap::operator()(std::byte* start) const { munmap(start, length); }
 
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -5,7 +5,7 @@
 #include <memory>
 #include <span>
 
-namespace sluice {
+namespace sluice::formats {
 
 // A whole file, mapped for reading. Ranks on one node share its pages, and the kernel may drop
 // them. It outlives a rename or removal of the file.
@@ -24,4 +24,4 @@ class MappedFile {
   std::unique_ptr<std::byte, Unmap> start_{nullptr, Unmap{0}};
 };
 
-}  // namespace sluice
+}  // namespace sluice::formats

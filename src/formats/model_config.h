@@ -8,7 +8,7 @@
 #include "core/fields.h"
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::formats {
 
 // A missing or null key has no value. A value of the wrong kind is an InputError.
 class ModelConfig {
@@ -16,6 +16,7 @@ class ModelConfig {
   ModelConfig(Json object, std::string source)
       : object_(std::move(object)), source_(std::move(source)) {}
 
+  const Json& object() const { return object_; }
   bool mentions(const std::string& key) const { return object_.contains(key); }
   Json raw(const std::string& key) const { return mentions(key) ? object_.at(key) : Json(); }
 
@@ -33,6 +34,22 @@ class ModelConfig {
     const std::optional<T> value = find(key, codec);
     if (!value) refuse(key, " is missing; expected ", codec.expected);
     return *value;
+  }
+
+  bool flag(const std::string& key, bool usual = false) const {
+    return find(key, codec::boolean()).value_or(usual);
+  }
+
+  // With these values for the keys that it does not mention. One that it sets to null stays so.
+  ModelConfig with_defaults(Json defaults) const {
+    defaults.update(object_);
+    return {std::move(defaults), source_};
+  }
+  // With these values, whatever it says.
+  ModelConfig with(const Json& values) const {
+    Json object = object_;
+    object.update(values);
+    return {std::move(object), source_};
   }
 
   // The object under `key`; an empty one if there is none.
@@ -54,4 +71,4 @@ class ModelConfig {
   std::string source_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -14,7 +14,7 @@
 #include "sluice/core/numeric.h"
 #include "src/formats/signature.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
@@ -268,4 +268,4 @@ void SafetensorsWriter::write(const std::string& name, int64_t first, Buffer fro
   });
 }
 
-}  // namespace sluice
+}  // namespace sluice::formats

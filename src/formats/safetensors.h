@@ -11,7 +11,7 @@
 #include "sluice/core/buffer.h"
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::formats {
 
 struct StoredTensor {
   std::string stored_type;     // as the file spells it: "BF16"
@@ -63,4 +63,4 @@ class SafetensorsWriter {
   std::map<std::string, StoredTensor> tensors_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::formats

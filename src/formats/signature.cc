@@ -5,7 +5,7 @@
 
 #include "sluice/core/numeric.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 using namespace std::string_view_literals;
@@ -52,4 +52,4 @@ std::optional<Signature> recognize(std::string_view head) {
   return std::nullopt;
 }
 
-}  // namespace sluice
+}  // namespace sluice::formats

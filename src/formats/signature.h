@@ -7,7 +7,7 @@
 
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::formats {
 
 struct Signature {
   std::string_view what;    // completes "the file is ..."
@@ -20,4 +20,4 @@ std::string read_head(const File& file);
 // What a file that starts with `head` is, if it is a known kind that Sluice does not read.
 std::optional<Signature> recognize(std::string_view head);
 
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -7,7 +7,7 @@
 #include "sluice/core/numeric.h"
 #include "src/formats/token_file_layout.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 // Element `index` of the array at `offset`. Nothing in the file is aligned.
@@ -142,4 +142,4 @@ void TokenFile::read_labels(int64_t index, int64_t first, std::span<int32_t> to)
   }
 }
 
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -13,7 +13,7 @@
 #include "sluice/core/file.h"
 #include "src/formats/mapped_file.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace token_file {
 struct Entry;
 }  // namespace token_file
@@ -125,4 +125,4 @@ class TokenFileWriter {
   int64_t record_tokens_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::formats

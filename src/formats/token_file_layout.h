@@ -9,7 +9,7 @@
 #define XXH_INLINE_ALL  // so that the program needs no library for it
 #include <xxhash.h>
 
-namespace sluice::token_file {
+namespace sluice::formats::token_file {
 
 inline constexpr std::array kMagic{'S', 'L', 'U', 'I', 'C', 'E', 'T', 'K'};
 inline constexpr uint32_t kVersion = 2;
@@ -48,4 +48,4 @@ inline uint64_t checksum_of(const Header& header, uint64_t body) {
   return XXH3_64bits_withSeed(&header, offsetof(Header, checksum), body);
 }
 
-}  // namespace sluice::token_file
+}  // namespace sluice::formats::token_file

@@ -8,7 +8,7 @@
 #include "src/formats/token_file.h"
 #include "src/formats/token_file_layout.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 class Hash {
@@ -162,4 +162,4 @@ void TokenFileWriter::finish(std::string_view encode_stats) {
   std::filesystem::remove(state_->dropped.file().path());
 }
 
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -8,7 +8,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 namespace fs = std::filesystem;
@@ -172,4 +172,4 @@ void WeightWriter::sync() const {
   for (const SafetensorsWriter& file : files_) file.sync();
 }
 
-}  // namespace sluice
+}  // namespace sluice::formats

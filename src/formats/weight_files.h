@@ -9,7 +9,7 @@
 
 #include "src/formats/safetensors.h"
 
-namespace sluice {
+namespace sluice::formats {
 
 // Where PEFT keeps an adapter's weights, which it never splits.
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
@@ -55,4 +55,4 @@ class WeightWriter {
   std::map<std::string, size_t> file_of_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::formats

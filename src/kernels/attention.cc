@@ -11,10 +11,13 @@
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 #include <c10/util/ScopeExit.h>
 
+#include "sluice/core/error.h"
+#include "src/kernels/tensor.h"
+
 namespace sluice::kernels {
 namespace {
 
-enum class Backend : uint8_t { kCudnn, kFlash, kReference };
+enum class Backend : uint8_t { kCudnn, kFlash, kCapped, kReference };
 
 // What the fused back ends leave in Attended.
 enum Saved : uint8_t { kOutput, kLogSumExp, kRandomSeed, kRandomOffset };
@@ -43,6 +46,9 @@ Backend backend_for(const Attention& attention, const at::Tensor& queries) {
   if (!queries.is_cuda() || queries.scalar_type() == at::kFloat || head_dim % 8 != 0 ||
       head_dim > 256) {
     return Backend::kReference;
+  }
+  if (attention.soft_cap > 0) {
+    return attention.dropout.probability > 0 ? Backend::kReference : Backend::kCapped;
   }
   // cuDNN's backward is not to be trusted with lengths that do not fill its tiles, and some of its
   // kernels round the probability of dropout to sixteenths.
@@ -117,11 +123,57 @@ Heads flash_backward(const Attention& attention, const Heads& heads, const Atten
   return {queries.contiguous(), keys.contiguous(), values.contiguous()};
 }
 
+[[maybe_unused]] cuda::CappedAttention capped(const Attention& attention, const Heads& heads) {
+  const Sequences* cached = attention.sequences;
+  const auto* offsets = attention.segments->offsets.const_data_ptr<int32_t>();
+  return {.dtype = buffer_of(heads.queries.select(0, 0)).dtype,
+          .heads = narrow<int>(heads.queries.size(1)),
+          .key_heads = narrow<int>(heads.keys.size(1)),
+          .head_dim = narrow<int>(heads.queries.size(2)),
+          .segments = narrow<int>(attention.segments->lengths.size()),
+          .most_queries = narrow<int>(longest(attention)),
+          .most_keys = narrow<int>(most_keys(attention)),
+          .window = reach(attention) ? narrow<int>(attention.window) : 0,
+          .scale = static_cast<float>(attention.scale),
+          .cap = static_cast<float>(attention.soft_cap),
+          .query_starts = offsets,
+          .key_starts =
+              cached != nullptr ? cached->starts_on_device.const_data_ptr<int32_t>() : offsets,
+          .key_counts =
+              cached != nullptr ? cached->lengths_on_device.const_data_ptr<int32_t>() : nullptr,
+          .queries = strided(heads.queries),
+          .keys = strided(heads.keys),
+          .values = strided(heads.values)};
+}
+
+Attended capped_forward([[maybe_unused]] const Attention& attention, const Heads& heads) {
+  const at::Tensor output = heads.queries.new_empty(heads.queries.sizes());
+  const at::Tensor log_sums = output.new_empty({output.size(0), output.size(1)}, at::kFloat);
+  if constexpr (cuda::kBuilt) {
+    cuda::attention_forward(capped(attention, heads), buffer_of(output), buffer_of(log_sums));
+  }
+  return {output, log_sums};
+}
+
+Heads capped_backward([[maybe_unused]] const Attention& attention, const Heads& heads,
+                      const Attended& saved, const at::Tensor& grad_output) {
+  const auto like = [](const at::Tensor& it) { return it.new_empty(it.sizes()); };
+  const at::Tensor row_sums = saved[kOutput].to(at::kFloat).mul_(grad_output).sum(2);
+  Heads grad{like(heads.queries), like(heads.keys), like(heads.values)};
+  if constexpr (cuda::kBuilt) {
+    cuda::attention_backward(capped(attention, heads), buffer_of(grad_output.contiguous()),
+                             buffer_of(saved[kLogSumExp]), buffer_of(row_sums),
+                             buffer_of(grad.queries), buffer_of(grad.keys), buffer_of(grad.values));
+  }
+  return grad;
+}
+
 }  // namespace
 
 Attended attention_forward(const Attention& attention, const Heads& heads) {
   const Backend backend = backend_for(attention, heads.queries);
   if (backend == Backend::kReference) return {reference::attention_forward(attention, heads)};
+  if (backend == Backend::kCapped) return capped_forward(attention, heads);
   const auto forward = backend == Backend::kCudnn ? cudnn_forward : flash_forward;
   if (attention.dropout.probability == 0) return forward(attention, heads);
 
@@ -138,6 +190,7 @@ Heads attention_backward(const Attention& attention, const Heads& heads, const A
   const Backend backend = backend_for(attention, heads.queries);
   if (backend == Backend::kCudnn) return cudnn_backward(attention, heads, attended, grad_output);
   if (backend == Backend::kFlash) return flash_backward(attention, heads, attended, grad_output);
+  if (backend == Backend::kCapped) return capped_backward(attention, heads, attended, grad_output);
   return reference::attention_backward(attention, heads, grad_output);
 }
 

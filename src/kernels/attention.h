@@ -2,7 +2,8 @@
 //
 // Full rows of 16-bit values on a GPU go to cuDNN, the fastest. It builds a plan for every new
 // shape, has no window here and no deterministic backward, so the other 16-bit cases go to
-// FlashAttention. fp32 and the CPU use the reference.
+// FlashAttention. Neither has a soft cap, for which Sluice has a kernel of its own. fp32 and the
+// CPU use the reference, and so does a soft cap together with dropout.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +33,8 @@ struct Sequences {
 struct Attention {
   const Segments* segments = nullptr;
   double scale = 1;
-  int64_t window = 0;  // how many tokens one sees, itself included; 0 for all
+  int64_t window = 0;   // how many tokens one sees, itself included; 0 for all
+  double soft_cap = 0;  // unless it is 0, a score becomes cap * tanh(score / cap)
   Dropout dropout;
   // The fused kernels draw their own dropout masks, from this seed instead of the tokens' ids.
   uint64_t fused_seed = 0;
@@ -59,7 +61,7 @@ Heads attention_backward(const Attention& attention, const Heads& heads, const A
 
 }  // namespace sluice::kernels
 
-namespace sluice::reference {
+namespace sluice::kernels::reference {
 
 // Queries are taken this many at a time, so memory is linear in the length of a segment.
 inline constexpr int64_t kAttentionTile = 128;
@@ -68,4 +70,4 @@ at::Tensor attention_forward(const kernels::Attention& attention, const kernels:
 kernels::Heads attention_backward(const kernels::Attention& attention, const kernels::Heads& heads,
                                   const at::Tensor& grad_output);
 
-}  // namespace sluice::reference
+}  // namespace sluice::kernels::reference

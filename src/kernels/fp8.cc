@@ -20,7 +20,7 @@ class Rounding {
     check(input.scalar_type() == at::kBFloat16 && width % kFp8Alignment == 0,
           "no fp8 for this matrix");
     const auto type = format_ == Fp8Format::kE4M3 ? at::kFloat8_e4m3fn : at::kFloat8_e5m2;
-    if (forms.straight) result_.codes = input.new_empty({rows_, width}, type);
+    if (forms.straight) result_.fp8 = input.new_empty({rows_, width}, type);
     if (forms.transposed) {
       result_.transposed_fp8 = input.new_empty({width, round_up(rows_, kFp8Alignment)}, type);
     }
@@ -33,7 +33,7 @@ class Rounding {
   cuda::Fp8Result for_gpu() const {
     return {format_,
             rows_,
-            buffer_of(result_.codes),
+            buffer_of(result_.fp8),
             buffer_of(result_.transposed_fp8),
             buffer_of(result_.scale),
             buffer_of(peaks_)};
@@ -46,7 +46,7 @@ class Rounding {
       result_.scale.fill_(final_scale(format_, {peak(sample), peak(values)}));
     }
     const at::Tensor scaled = values.to(at::kFloat).div_(result_.scale);
-    if (result_.codes.defined()) result_.codes.copy_(scaled);
+    if (result_.fp8.defined()) result_.fp8.copy_(scaled);
     if (result_.transposed_fp8.defined()) {
       result_.transposed_fp8.zero_().narrow(1, 0, rows_).copy_(scaled.t());
     }
@@ -66,14 +66,14 @@ GemmOperand in_forms(const at::Tensor& values, Fp8Forms forms) {
 }
 
 at::Tensor product_on_cpu(const Fp8Matrix& a, const Fp8Matrix& b) {
-  return a.codes.to(at::kFloat).mm(b.codes.to(at::kFloat).t()).mul_(a.scale).mul_(b.scale);
+  return a.fp8.to(at::kFloat).mm(b.fp8.to(at::kFloat).t()).mul_(a.scale).mul_(b.scale);
 }
 
 void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matrix& b,
                      const at::Tensor& bias) {
   const auto operand = [](const Fp8Matrix& matrix) {
-    const bool wide = matrix.codes.scalar_type() == at::kFloat8_e5m2;
-    return cuda::Fp8Operand{buffer_of(matrix.codes), buffer_of(matrix.scale), matrix.codes.size(0),
+    const bool wide = matrix.fp8.scalar_type() == at::kFloat8_e5m2;
+    return cuda::Fp8Operand{buffer_of(matrix.fp8), buffer_of(matrix.scale), matrix.fp8.size(0),
                             wide ? Fp8Format::kE5M2 : Fp8Format::kE4M3};
   };
   const at::Tensor workspace = result.new_empty({kGemmWorkspaceBytes}, at::kByte);
@@ -134,11 +134,11 @@ GemmOperand activation_backward(Activation kind, const at::Tensor& grad_output,
 }
 
 at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor& bias) {
-  if (!a.codes.is_cuda()) {
+  if (!a.fp8.is_cuda()) {
     const at::Tensor product = product_on_cpu(a, b);
     return (bias.defined() ? product.add_(bias) : product).to(at::kBFloat16);
   }
-  at::Tensor product = a.codes.new_empty({a.codes.size(0), b.codes.size(0)}, at::kBFloat16);
+  at::Tensor product = a.fp8.new_empty({a.fp8.size(0), b.fp8.size(0)}, at::kBFloat16);
   multiply_on_gpu(product, a, b, bias);
   return product;
 }

@@ -14,18 +14,18 @@
 namespace sluice::kernels {
 
 struct Fp8Matrix {
-  at::Tensor codes;
+  at::Tensor fp8;
   at::Tensor scale;  // fp32 [1]: a value is its code times this. NaN if any was not finite.
 };
 
 // A GEMM's factor: either its values, or those of its fp8 forms that were asked for.
 struct GemmOperand {
   at::Tensor values;
-  at::Tensor codes;
+  at::Tensor fp8;
   at::Tensor transposed_fp8;  // with zeros up to a multiple of kFp8Alignment in each row
   at::Tensor scale;
 
-  Fp8Matrix straight() const { return {codes, scale}; }
+  Fp8Matrix straight() const { return {fp8, scale}; }
   Fp8Matrix transposed() const { return {transposed_fp8, scale}; }
 };
 

@@ -15,7 +15,7 @@
 #include "sluice/core/numeric.h"
 #include "src/kernels/kinds.h"
 
-namespace sluice {
+namespace sluice::kernels {
 
 inline constexpr int64_t kFp8SampleStride = 32;
 
@@ -51,4 +51,4 @@ SLUICE_HOST_DEVICE inline float final_scale(Fp8Format format, Fp8Peaks peaks) {
   return peaks.of_all / guess <= largest_code ? guess : scale_into(narrow ? 7 : 14, peaks.of_all);
 }
 
-}  // namespace sluice
+}  // namespace sluice::kernels

@@ -21,12 +21,12 @@ at::Tensor fp32_scratch(const at::Tensor& beside, at::IntArrayRef shape) {
   return beside.new_empty(shape, at::kFloat);
 }
 
-[[maybe_unused]] cuda::StridedHeads strided(const at::Tensor& heads) {
+}  // namespace
+
+cuda::StridedHeads strided(const at::Tensor& heads) {
   check(heads.select(0, 0).is_contiguous(), "a token's heads are not contiguous");
   return {heads.data_ptr(), heads.stride(0)};
 }
-
-}  // namespace
 
 cuda::NormArgs Norm::args() const { return {kind, eps, buffer_of(weight), buffer_of(bias)}; }
 
@@ -63,7 +63,8 @@ void rope(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation
   if (!from.is_cuda()) {
     reference::rope(to, from, rotation);
   } else if constexpr (cuda::kBuilt) {
-    const cuda::RopeShape shape{buffer_of(from.select(0, 0)).dtype, from.size(1), from.size(2)};
+    const cuda::RopeShape shape{buffer_of(from.select(0, 0)).dtype, from.size(1), from.size(2),
+                                rotation.table.size(1)};
     cuda::rope(shape, strided(to), strided(from), buffer_of(rotation.table),
                buffer_of(rotation.positions), rotation.inverse);
   }
@@ -100,12 +101,12 @@ void dropout(const at::Tensor& values, const Dropout& mask) {
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights) {
-  if (!logits.is_cuda()) return reference::cross_entropy(logits, vocabulary, targets, weights);
+                         const at::Tensor& weights, double cap) {
+  if (!logits.is_cuda()) return reference::cross_entropy(logits, vocabulary, targets, weights, cap);
   at::Tensor log_probabilities = fp32_scratch(logits, {logits.size(0)});
   if constexpr (cuda::kBuilt) {
-    cuda::cross_entropy(buffer_of(logits), vocabulary, buffer_of(targets), buffer_of(weights),
-                        buffer_of(log_probabilities));
+    cuda::cross_entropy(buffer_of(logits), vocabulary, static_cast<float>(cap), buffer_of(targets),
+                        buffer_of(weights), buffer_of(log_probabilities));
   }
   return log_probabilities;
 }
@@ -117,6 +118,10 @@ void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b
   } else {
     sum.addmm_(a.to(at::kFloat), b.to(at::kFloat));
   }
+}
+
+void add_column_sums(const at::Tensor& sum, const at::Tensor& rows) {
+  sum.add_(rows.sum(0, /*keepdim=*/false, at::kFloat));
 }
 
 void add_rows(const at::Tensor& sum, const at::Tensor& indices, const at::Tensor& rows) {

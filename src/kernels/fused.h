@@ -34,14 +34,17 @@ Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor&
 at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const at::Tensor& sum,
                          const at::Tensor& grad_residual, const at::Tensor& grad_weight);
 
+// [tokens, heads, head_dim], as the kernels take it.
+cuda::StridedHeads strided(const at::Tensor& heads);
+
 struct Rotation {
-  at::Tensor table;      // fp32 [positions, head_dim / 2, 2]: cosine and sine
+  at::Tensor table;      // fp32 [positions, pairs, 2]: cosine and sine
   at::Tensor positions;  // int32 [tokens]
   bool inverse = false;  // the backward
 };
 
-// Rotates element i of each head with element i + head_dim / 2. Both tensors are
-// [tokens, heads, head_dim] with any stride between tokens, and may be the same.
+// Rotates element i of each head with element i + pairs, and passes on those beyond 2 * pairs. Both
+// tensors are [tokens, heads, head_dim] with any stride between tokens, and may be the same.
 void rope(const at::Tensor& to, const at::Tensor& from, const Rotation& rotation);
 
 at::Tensor activation_forward(Activation kind, const at::Tensor& input);
@@ -60,12 +63,16 @@ void dropout(const at::Tensor& values, const Dropout& mask);
 
 // Returns each row's log-probability of its target as fp32, or 0 where that is kUntrained. Columns
 // from `vocabulary` on are padding. With `weights` (fp32 [tokens]), the logits are replaced by the
-// gradient of sum(weights * log-probabilities).
+// gradient of sum(weights * log-probabilities). With a `cap`, a logit counts as
+// cap * tanh(logit / cap).
 at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights = {});
+                         const at::Tensor& weights = {}, double cap = 0);
 
 // sum += a b, with an fp32 `sum` whatever the factors are. On a GPU the GEMM itself adds.
 void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);
+
+// sum += each of the rows, with an fp32 `sum`.
+void add_column_sums(const at::Tensor& sum, const at::Tensor& rows);
 
 // sum[indices[i]] += rows[i], with an fp32 `sum`, in an order that does not vary.
 void add_rows(const at::Tensor& sum, const at::Tensor& indices, const at::Tensor& rows);

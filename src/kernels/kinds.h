@@ -3,17 +3,25 @@
 
 #include <cstdint>
 
-namespace sluice {
+namespace sluice::kernels {
 
-enum class NormKind : uint8_t { kRms, kLayer };
+enum class NormKind : uint8_t {
+  kRms,
+  kOffsetRms,  // its gain is 1 + weight
+  kLayer,
+};
 
 enum class Activation : uint8_t {
-  kSwiGlu,    // silu(gate) * up, where a row is the gate followed by up
-  kGeluTanh,  // GPT-2's approximation
+  kSwiGlu,     // silu(gate) * up, where a row is the gate followed by up
+  kGeGluTanh,  // likewise, with the next in place of silu
+  kGeluTanh,   // GPT-2's approximation
   kGelu,
 };
 
-constexpr int inputs_per_output(Activation kind) { return kind == Activation::kSwiGlu ? 2 : 1; }
+constexpr bool is_gated(Activation kind) {
+  return kind == Activation::kSwiGlu || kind == Activation::kGeGluTanh;
+}
+constexpr int inputs_per_output(Activation kind) { return is_gated(kind) ? 2 : 1; }
 
 enum class Fp8Format : uint8_t {
   kE4M3,  // for weights and activations
@@ -29,4 +37,4 @@ struct Fp8Forms {
   bool any() const { return straight || transposed; }
 };
 
-}  // namespace sluice
+}  // namespace sluice::kernels

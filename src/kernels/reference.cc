@@ -9,7 +9,7 @@
 
 #include "sluice/core/numeric.h"
 
-namespace sluice::reference {
+namespace sluice::kernels::reference {
 namespace {
 
 at::Tensor fp32(const at::Tensor& tensor) { return tensor.to(at::kFloat); }
@@ -28,14 +28,27 @@ Normalized normalize(const kernels::Norm& norm, const at::Tensor& input) {
   return {rows.mul(scale), scale};
 }
 
-const char* gelu_form(Activation kind) { return kind == Activation::kGeluTanh ? "tanh" : "none"; }
+at::Tensor gain_of(const kernels::Norm& norm) {
+  return norm.kind == NormKind::kOffsetRms ? fp32(norm.weight).add(1) : norm.weight;
+}
+
+const char* gelu_form(Activation kind) { return kind == Activation::kGelu ? "none" : "tanh"; }
+
+at::Tensor curve(Activation kind, const at::Tensor& input) {
+  return kind == Activation::kSwiGlu ? at::silu(input) : at::gelu(input, gelu_form(kind));
+}
+
+at::Tensor curve_backward(Activation kind, const at::Tensor& grad, const at::Tensor& input) {
+  return kind == Activation::kSwiGlu ? at::silu_backward(grad, input)
+                                     : at::gelu_backward(grad, input, gelu_form(kind));
+}
 
 }  // namespace
 
 kernels::Normed norm_forward(const kernels::Norm& norm, const at::Tensor& input,
                              const at::Tensor& residual) {
   const at::Tensor sum = residual.defined() ? input.add(residual) : input;
-  const at::Tensor output = normalize(norm, sum).rows.mul_(norm.weight);
+  const at::Tensor output = normalize(norm, sum).rows.mul_(gain_of(norm));
   if (norm.bias.defined()) output.add_(norm.bias);
   return {sum, output.to(input.scalar_type())};
 }
@@ -47,7 +60,7 @@ at::Tensor norm_backward(const kernels::Norm& norm, const at::Tensor& grad_outpu
   grad_weight.add_(rows.mul(grad_output).sum(0));
 
   // Normalizing discards the gradient's components along the row itself and along a constant row.
-  const at::Tensor grad = fp32(grad_output).mul(norm.weight);
+  const at::Tensor grad = fp32(grad_output).mul(gain_of(norm));
   const at::Tensor along_row = row_mean(grad.mul(rows));
   if (norm.kind == NormKind::kLayer) grad.sub_(row_mean(grad));
   grad.sub_(rows.mul_(along_row)).mul_(scale);
@@ -59,24 +72,26 @@ void rope(const at::Tensor& to, const at::Tensor& from, const kernels::Rotation&
   const at::Tensor angles = rotation.table.index_select(0, rotation.positions).unsqueeze(1);
   const at::Tensor cosine = angles.select(-1, 0);
   const at::Tensor sine = angles.select(-1, 1).mul(rotation.inverse ? -1 : 1);
-  const std::vector<at::Tensor> halves = fp32(from).chunk(2, -1);
+  const int64_t turned = 2 * rotation.table.size(1);
+  const at::Tensor whole = fp32(from);
+  const std::vector<at::Tensor> halves = whole.slice(-1, 0, turned).chunk(2, -1);
   to.copy_(at::cat({halves[0].mul(cosine).sub_(halves[1].mul(sine)),
-                    halves[1].mul(cosine).add_(halves[0].mul(sine))},
+                    halves[1].mul(cosine).add_(halves[0].mul(sine)), whole.slice(-1, turned)},
                    -1));
 }
 
 at::Tensor activation_forward(Activation kind, const at::Tensor& input) {
-  if (kind != Activation::kSwiGlu) return at::gelu(input, gelu_form(kind));
+  if (!is_gated(kind)) return curve(kind, input);
   const std::vector<at::Tensor> halves = fp32(input).chunk(2, -1);
-  return at::silu(halves[0]).mul_(halves[1]).to(input.scalar_type());
+  return curve(kind, halves[0]).mul_(halves[1]).to(input.scalar_type());
 }
 
 at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
                                const at::Tensor& input) {
-  if (kind != Activation::kSwiGlu) return at::gelu_backward(grad_output, input, gelu_form(kind));
+  if (!is_gated(kind)) return curve_backward(kind, grad_output, input);
   const std::vector<at::Tensor> halves = fp32(input).chunk(2, -1);
-  const at::Tensor grad_gate = at::silu_backward(halves[1].mul(grad_output), halves[0]);
-  const at::Tensor grad_up = at::silu(halves[0]).mul_(grad_output);
+  const at::Tensor grad_gate = curve_backward(kind, halves[1].mul(grad_output), halves[0]);
+  const at::Tensor grad_up = curve(kind, halves[0]).mul_(grad_output);
   return at::cat({grad_gate, grad_up}, -1).to(input.scalar_type());
 }
 
@@ -99,18 +114,20 @@ void dropout(const at::Tensor& values, const kernels::Dropout& mask) {
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights) {
+                         const at::Tensor& weights, double cap) {
   const at::Tensor untrained = targets.eq(kUntrained).unsqueeze(1);
   const at::Tensor columns = targets.clamp_min(0).to(at::kLong).unsqueeze(1);
   const at::Tensor real = logits.narrow(1, 0, vocabulary);
-  const at::Tensor all = real.log_softmax(1, at::kFloat);
+  const at::Tensor bent = cap > 0 ? fp32(real).div(cap).tanh_() : at::Tensor();
+  const at::Tensor all = (cap > 0 ? bent.mul(cap) : real).log_softmax(1, at::kFloat);
   const at::Tensor chosen = all.gather(1, columns).masked_fill_(untrained, 0);
   if (weights.defined()) {
     const at::Tensor weight = weights.unsqueeze(1).masked_fill(untrained, 0);
-    real.copy_(all.exp_().mul_(weight.neg()).scatter_add_(1, columns, weight));
+    all.exp_().mul_(weight.neg()).scatter_add_(1, columns, weight);
+    real.copy_(cap > 0 ? all.mul_(bent.square_().neg_().add_(1)) : all);
     logits.slice(1, vocabulary).zero_();
   }
   return chosen.squeeze(1);
 }
 
-}  // namespace sluice::reference
+}  // namespace sluice::kernels::reference

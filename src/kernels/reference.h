@@ -4,7 +4,7 @@
 
 #include "src/kernels/fused.h"
 
-namespace sluice::reference {
+namespace sluice::kernels::reference {
 
 kernels::Normed norm_forward(const kernels::Norm& norm, const at::Tensor& input,
                              const at::Tensor& residual);
@@ -23,6 +23,6 @@ at::Tensor dropout_factors(const kernels::Dropout& mask, int64_t first_column, i
 void dropout(const at::Tensor& values, const kernels::Dropout& mask);
 
 at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights);
+                         const at::Tensor& weights, double cap = 0);
 
-}  // namespace sluice::reference
+}  // namespace sluice::kernels::reference

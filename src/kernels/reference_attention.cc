@@ -7,7 +7,7 @@
 #include "src/kernels/attention.h"
 #include "src/kernels/reference.h"
 
-namespace sluice::reference {
+namespace sluice::kernels::reference {
 namespace {
 
 using kernels::Attention;
@@ -51,9 +51,22 @@ class Tile {
   }
 
   // [key heads, group * queries, keys]
-  at::Tensor probabilities() const {
-    const at::Tensor scores =
+  at::Tensor scores() const {
+    const at::Tensor raw =
         per_query(heads_.queries).bmm(per_key(heads_.keys).transpose(1, 2)).mul_(attention_.scale);
+    const double cap = attention_.soft_cap;
+    return cap > 0 ? raw.div_(cap).tanh_().mul_(cap) : raw;
+  }
+
+  // The gradient of the products of queries and keys, from that of the scores.
+  at::Tensor scores_backward(const at::Tensor& grad) const {
+    const double cap = attention_.soft_cap;
+    if (cap > 0) grad.mul_(scores().div_(cap).square_().neg_().add_(1));
+    return grad.mul_(attention_.scale);
+  }
+
+  at::Tensor probabilities() const {
+    const at::Tensor scores = this->scores();
     const int64_t queries = end_ - first_query_;
     const int64_t diagonal = keys_ - queries;
     const at::Tensor hide =
@@ -132,9 +145,8 @@ Heads attention_backward(const Attention& attention, const Heads& heads,
 
     const at::Tensor grad_probabilities =
         tile.dropped(grad.bmm(tile.per_key(heads.values).transpose(1, 2)));
-    const at::Tensor grad_scores =
-        at::_softmax_backward_data(grad_probabilities, probabilities, -1, at::kFloat)
-            .mul_(attention.scale);
+    const at::Tensor grad_scores = tile.scores_backward(
+        at::_softmax_backward_data(grad_probabilities, probabilities, -1, at::kFloat));
     tile.store_per_query(grad_queries, grad_scores.bmm(tile.per_key(heads.keys)));
     tile.per_key(grad_keys).add_(grad_scores.transpose(1, 2).bmm(tile.per_query(heads.queries)));
   });
@@ -142,4 +154,4 @@ Heads attention_backward(const Attention& attention, const Heads& heads,
   return {grad_queries, grad_keys.to(type), grad_values.to(type)};
 }
 
-}  // namespace sluice::reference
+}  // namespace sluice::kernels::reference

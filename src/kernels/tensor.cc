@@ -19,7 +19,7 @@
 #include "core/cuda_device.h"
 #endif
 
-namespace sluice {
+namespace sluice::kernels {
 namespace {
 
 // In the order of DType.
@@ -85,4 +85,4 @@ ComputeScope::~ComputeScope() = default;
 CUstream_st* cuda::current_stream() { return c10::cuda::getCurrentCUDAStream().stream(); }
 #endif
 
-}  // namespace sluice
+}  // namespace sluice::kernels

@@ -9,7 +9,7 @@
 #include "sluice/core/buffer.h"
 #include "sluice/core/device.h"
 
-namespace sluice {
+namespace sluice::kernels {
 
 at::ScalarType scalar_type(DType dtype);
 at::Device torch_device(const Device& device);
@@ -48,4 +48,4 @@ class ComputeScope {
   std::unique_ptr<Guards> guards_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::kernels

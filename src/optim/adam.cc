@@ -9,7 +9,7 @@
 #include "src/optim/adam_kernel.h"
 #include "src/optim/compact_kernel.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 AdamScalars scalars_of(const AdamStep& step) {
@@ -77,4 +77,4 @@ void adam_update(const AdamStep& step, const AdamSlices& slices, Stream& stream)
       [=] { (compact ? compact_update_simd : adam_update_simd)(scalars, slices); });
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -8,7 +8,7 @@
 #include "sluice/core/stream.h"
 #include "sluice/optim/config.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 // What all the parameters of one update share.
 struct AdamStep {
@@ -39,4 +39,4 @@ struct AdamSlices {
 // set gives the same bits, however a shard is cut into slices.
 void adam_update(const AdamStep& step, const AdamSlices& slices, Stream& stream);
 
-}  // namespace sluice
+}  // namespace sluice::optim

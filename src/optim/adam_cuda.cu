@@ -5,7 +5,7 @@
 #include "sluice/core/error.h"
 #include "src/optim/adam_kernel.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr int kThreads = 256;
@@ -64,4 +64,4 @@ void adam_update_cuda(const AdamScalars& scalars, const AdamSlices& slices, Stre
   });
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

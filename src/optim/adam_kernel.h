@@ -15,7 +15,7 @@
 #include "src/optim/adam.h"
 #include "src/optim/elements.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 // Both kinds of weight decay in one form, so that no loop branches. The default is no decay.
 struct Decay {
@@ -78,4 +78,4 @@ void adam_update_simd(const AdamScalars& scalars, const AdamSlices& slices);
 // Only in builds with SLUICE_WITH_CUDA.
 void adam_update_cuda(const AdamScalars& scalars, const AdamSlices& slices, Stream& stream);
 
-}  // namespace sluice
+}  // namespace sluice::optim

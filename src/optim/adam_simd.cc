@@ -13,7 +13,7 @@
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace sluice::HWY_NAMESPACE {
+namespace sluice::optim::HWY_NAMESPACE {
 namespace {
 
 // Elsewhere Highway's MulAdd rounds twice, which would give other bits. Those targets take the
@@ -123,11 +123,11 @@ void update(const AdamScalars& scalars, const AdamSlices& slices) {
 }
 
 }  // namespace
-}  // namespace sluice::HWY_NAMESPACE
+}  // namespace sluice::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace sluice {
+namespace sluice::optim {
 
 HWY_EXPORT(update);
 
@@ -135,5 +135,5 @@ void adam_update_simd(const AdamScalars& scalars, const AdamSlices& slices) {
   HWY_DYNAMIC_DISPATCH(update)(scalars, slices);
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim
 #endif

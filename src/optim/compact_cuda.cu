@@ -2,7 +2,7 @@
 #include "sluice/core/error.h"
 #include "src/optim/compact_kernel.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr int kCompactThreads = 256;
@@ -38,4 +38,4 @@ void compact_update_cuda(const AdamScalars& scalars, const AdamSlices& slices, S
   check_launch("the update of compact state");
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -15,7 +15,7 @@
 #include "src/optim/adam_kernel.h"
 #include "src/optim/state.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 // `bits` without their last kDropped, rounded up with the probability that those stand for.
 template <uint32_t kDropped>
@@ -236,4 +236,4 @@ void with_compact_update(const AdamScalars& scalars, const AdamSlices& slices,
 void compact_update_simd(const AdamScalars& scalars, const AdamSlices& slices);
 void compact_update_cuda(const AdamScalars& scalars, const AdamSlices& slices, Stream& stream);
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -10,7 +10,7 @@
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace sluice::HWY_NAMESPACE {
+namespace sluice::optim::HWY_NAMESPACE {
 namespace {
 
 // Flattened, so that all that it calls is compiled for this instruction set too.
@@ -26,11 +26,11 @@ void update_compact(const AdamScalars& scalars, const AdamSlices& slices) {
 }
 
 }  // namespace
-}  // namespace sluice::HWY_NAMESPACE
+}  // namespace sluice::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace sluice {
+namespace sluice::optim {
 
 HWY_EXPORT(update_compact);
 
@@ -38,5 +38,5 @@ void compact_update_simd(const AdamScalars& scalars, const AdamSlices& slices) {
   HWY_DYNAMIC_DISPATCH(update_compact)(scalars, slices);
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim
 #endif

@@ -13,7 +13,7 @@
 #include <cuda_fp16.h>
 #endif
 
-namespace sluice {
+namespace sluice::optim {
 
 using Bf16 = uint16_t;          // its bits
 enum class Fp16 : uint16_t {};  // likewise, as a type of its own
@@ -80,4 +80,4 @@ SLUICE_HOST_DEVICE inline void store_master(float master, Fp16* weights, float* 
 #endif
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -7,7 +7,7 @@
 #include "sluice/core/error.h"
 #include "src/optim/gradient_kernel.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 void check_accumulation(const GradientAccumulation& work) {
@@ -42,4 +42,4 @@ float clip_scale(float norm, double clip_norm) {
   return std::min(static_cast<float>(clip_norm) / (norm + 1e-6F), 1.0F);
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

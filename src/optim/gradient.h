@@ -4,7 +4,7 @@
 #include "sluice/core/buffer.h"
 #include "sluice/core/stream.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 // One pass over equally long buffers, all in the memory of the stream that runs it.
 struct GradientAccumulation {
@@ -21,4 +21,4 @@ void accumulate_gradient(const GradientAccumulation& work, Stream& stream);
 // What torch.nn.utils.clip_grad_norm_ multiplies gradients by. 1 if `clip_norm` is 0.
 float clip_scale(float norm, double clip_norm);
 
-}  // namespace sluice
+}  // namespace sluice::optim

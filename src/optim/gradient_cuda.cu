@@ -6,7 +6,7 @@
 #include "core/pack.h"
 #include "src/optim/gradient_kernel.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr int kThreads = 256;
@@ -61,4 +61,4 @@ void accumulate_gradient_cuda(const GradientAccumulation& work, Stream& stream) 
   });
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

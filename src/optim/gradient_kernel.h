@@ -6,7 +6,7 @@
 #include "src/optim/elements.h"
 #include "src/optim/gradient.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 enum class AccumulateMode : uint8_t {
   kMeasure,  // the part is the sum already, so nothing is written
@@ -40,4 +40,4 @@ double accumulate_gradient_simd(const GradientAccumulation& work);
 // Only in builds with SLUICE_WITH_CUDA.
 void accumulate_gradient_cuda(const GradientAccumulation& work, Stream& stream);
 
-}  // namespace sluice
+}  // namespace sluice::optim

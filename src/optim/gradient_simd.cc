@@ -12,7 +12,7 @@
 #include <hwy/highway.h>
 
 HWY_BEFORE_NAMESPACE();
-namespace sluice::HWY_NAMESPACE {
+namespace sluice::optim::HWY_NAMESPACE {
 namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
@@ -73,11 +73,11 @@ double accumulate_all(const GradientAccumulation& work) {
 }
 
 }  // namespace
-}  // namespace sluice::HWY_NAMESPACE
+}  // namespace sluice::optim::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace sluice {
+namespace sluice::optim {
 
 HWY_EXPORT(accumulate_all);
 
@@ -85,5 +85,5 @@ double accumulate_gradient_simd(const GradientAccumulation& work) {
   return HWY_DYNAMIC_DISPATCH(accumulate_all)(work);
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim
 #endif

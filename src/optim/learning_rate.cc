@@ -8,7 +8,7 @@
 #include "core/fields.h"
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 bool is_deepspeeds(LrShape shape) {
@@ -81,4 +81,4 @@ double learning_rate(const LrConfig& config, double peak, int64_t updates_done,
   return peak;
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -5,8 +5,10 @@
 #include <optional>
 
 namespace sluice {
-
 class Fields;
+}  // namespace sluice
+
+namespace sluice::optim {
 
 // Three of transformers' schedules, and their like in DeepSpeed, which counts steps otherwise.
 enum class LrShape : uint8_t {
@@ -44,4 +46,4 @@ struct LrConfig {
 double learning_rate(const LrConfig& config, double peak, int64_t updates_done,
                      int64_t total_steps);
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -4,7 +4,7 @@
 #include "src/optim/compact_kernel.h"
 #include "src/optim/elements.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr uint32_t kToNearest = 0x80000000;  // as noise
@@ -121,4 +121,4 @@ void join_master(Buffer master, Buffer weights, Buffer remainder) {
   });
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -15,7 +15,7 @@
 #include "sluice/core/buffer.h"
 #include "sluice/optim/config.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 // Neighbouring elements that share a scale. Parameters and shards start at multiples of it.
 inline constexpr int kGroupElements = 32;
@@ -72,4 +72,4 @@ void join_master(Buffer master, Buffer weights, Buffer remainder);
 // Throws unless `weights` and `remainder` together hold `elements` masters.
 void check_master(Buffer weights, Buffer remainder, int64_t elements);
 
-}  // namespace sluice
+}  // namespace sluice::optim

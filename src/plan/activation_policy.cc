@@ -7,7 +7,7 @@
 
 #include "src/plan/step_time.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // An activation that is recomputed, and the time that keeping it would save.
@@ -171,4 +171,4 @@ void reduce_recomputation(const ModelLayout& model, const Machine& machine,
   spender.keep(0);
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

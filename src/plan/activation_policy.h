@@ -5,7 +5,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // Gives `recomputable` to the entries that can be recomputed, and `other` to the rest.
 void set_activation_policies(const ModelLayout& model, StashPolicy recomputable, StashPolicy other,
@@ -20,4 +20,4 @@ void keep_all_but_the_cheap(const ModelLayout& model, Plan& plan);
 void reduce_recomputation(const ModelLayout& model, const Machine& machine,
                           std::optional<StashPolicy> only, Plan& plan);
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -11,7 +11,7 @@
 #include "src/plan/lanes.h"
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // Backward moves 6 bytes a parameter and computes 4 FLOPs a token with it. Between typical nodes,
@@ -307,4 +307,4 @@ std::vector<Plan> candidate_plans(const ModelLayout& model, const Machine& machi
   return Placer(model, machine, request, gathered).candidates();
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -7,7 +7,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // The least n in [low, high] for which `holds`, or `high` if there is none.
 template <class Predicate>
@@ -38,4 +38,4 @@ std::vector<BatchSplit> with_fallbacks(const BatchSplit& split, const PlanReques
 std::vector<Plan> candidate_plans(const ModelLayout& model, const Machine& machine,
                                   const PlanRequest& request, bool gathered = false);
 
-}  // namespace sluice
+}  // namespace sluice::plan

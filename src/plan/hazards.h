@@ -6,7 +6,7 @@
 
 #include "src/plan/schedule.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // Works out what each operation must wait for: the last write to whatever it touches, and every
 // read since of whatever it writes. No wait is written by hand, so none can be forgotten. It
@@ -89,4 +89,4 @@ class Hazards {
   std::map<std::pair<Space, int>, std::vector<Access>> accesses_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

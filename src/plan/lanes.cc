@@ -4,7 +4,7 @@
 
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // Large enough that a copy's or a request's fixed cost does not show.
@@ -93,4 +93,4 @@ void choose_lanes(const ModelLayout& model, const Machine& machine, Plan& plan) 
   fit(plan.transfer_lanes, model, machine);
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -3,7 +3,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // Where a unit is updated. State on the device stays there. Other state is shared, chunk by chunk,
 // between the cores and the device, unless the cores would only slow the device down.
@@ -13,4 +13,4 @@ Job::Sites update_sites(const ModelLayout& model, const Plan& plan, int unit);
 // Their staging takes at most an eighth of a budget, or one smallest lane each.
 void choose_lanes(const ModelLayout& model, const Machine& machine, Plan& plan);
 
-}  // namespace sluice
+}  // namespace sluice::plan

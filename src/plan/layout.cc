@@ -9,10 +9,11 @@
 #include "sluice/core/numeric.h"
 #include "src/optim/state.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
-static_assert(kAlignment % kGroupElements == 0, "a group must lie within a parameter and a shard");
+static_assert(kAlignment % optim::kGroupElements == 0,
+              "a group must lie within a parameter and a shard");
 
 int64_t product(const std::vector<int64_t>& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
@@ -125,4 +126,4 @@ double ModelLayout::training_flops(int64_t segment_length) const {
          (forward.flops + forward.backward_flops() + (3 * forward.attention_flops * share_of_row));
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

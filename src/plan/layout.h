@@ -11,7 +11,7 @@
 #include "sluice/core/numeric.h"
 #include "sluice/optim/config.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // Parameters and shards start at multiples of this many elements, which suits GEMM and SIMD.
 inline constexpr int64_t kAlignment = 128;
@@ -159,4 +159,4 @@ struct ModelLayout {
   double training_flops(int64_t segment_length) const;
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -6,7 +6,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 Fields fields_of(Rates& rates) {
@@ -68,4 +68,4 @@ Json Rates::to_json() const {
   return fields_of(copy).to_json();
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -11,7 +11,7 @@
 #include "sluice/core/stream.h"
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // How fast a machine is, each in units a second. Rates steer the plan but never the result.
 struct Rates {
@@ -63,4 +63,4 @@ struct Machine {
   }
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

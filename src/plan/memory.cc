@@ -11,7 +11,7 @@
 #include "src/optim/state.h"
 #include "src/plan/workspace.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // cuBLAS's and cuDNN's workspaces, and what the caching allocator cannot reuse.
@@ -104,11 +104,12 @@ Json TierBytes::to_json() const {
 
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit) {
   Place place{space, unit, 0, model.units.at(unit).shard_elements(plan.ranks), DType::kFp32, unit};
-  const StatePart weights = holds_shadow(space) ? StatePart::kShadow : StatePart::kMaster;
-  const StatePart part = holds_moments(space) ? StatePart::kFirstMoment : weights;
+  const optim::StatePart weights =
+      holds_shadow(space) ? optim::StatePart::kShadow : optim::StatePart::kMaster;
+  const optim::StatePart part = holds_moments(space) ? optim::StatePart::kFirstMoment : weights;
   const UnitFormat& format = model.units[unit].format;
-  const StoredTypes types =
-      stored_types(part, format.state.value_or(StateFormat::kFp32), format.weights);
+  const optim::StoredTypes types =
+      optim::stored_types(part, format.state.value_or(StateFormat::kFp32), format.weights);
   place.dtype = space == Space::kGradients ? plan.gradient_type(model) : types.values;
   if (is_companion(space)) {
     place.dtype = types.companion.value_or(DType::kByte);
@@ -234,4 +235,4 @@ std::string memory_table(const ModelLayout& model, const Plan& plan, const TierB
   return table.str();
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -9,7 +9,7 @@
 #include "sluice/core/buffer.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // The kinds of allocation. An `id` tells those of one kind apart.
 enum class Space : uint8_t {
@@ -102,4 +102,4 @@ TierBytes predict_bytes(const ModelLayout& model, const Plan& plan);
 // Rows of bytes by tier, for people.
 std::string memory_table(const ModelLayout& model, const Plan& plan, const TierBytes& budgets);
 
-}  // namespace sluice
+}  // namespace sluice::plan

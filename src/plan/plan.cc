@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // The name of the one choice that was made, or else each choice's share of the bytes.
@@ -86,4 +86,4 @@ Json describe(const Plan& plan, const ModelLayout& model) {
   return choices;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

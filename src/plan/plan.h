@@ -11,7 +11,7 @@
 #include "sluice/plan/config.h"
 #include "src/plan/layout.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 struct GenerationRequest {
   int64_t sequences = 0;           // over all ranks, in one call
@@ -84,4 +84,4 @@ struct Plan {
 // What each "auto" became, for summary.json and `sluice plan`.
 Json describe(const Plan& plan, const ModelLayout& model);
 
-}  // namespace sluice
+}  // namespace sluice::plan

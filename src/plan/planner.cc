@@ -15,7 +15,7 @@
 #include "src/plan/plan.h"
 #include "src/plan/step_time.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max() / 4;
@@ -140,4 +140,4 @@ bool has_room_to_gather(const ModelLayout& model, const Machine& machine, Plan p
   return machine.holds(predict_bytes(model, plan));
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

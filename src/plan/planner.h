@@ -3,7 +3,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // A plan within the machine's budgets that offloads only what does not fit. If there is none, an
 // InputError gives the shortfall and the settings that would fit. A pure function.
@@ -13,4 +13,4 @@ bool has_plan(const ModelLayout& model, const Machine& machine, const PlanReques
 // Whether the plan leaves room for all weights to be whole on the device, while nothing trains.
 bool has_room_to_gather(const ModelLayout& model, const Machine& machine, Plan plan);
 
-}  // namespace sluice
+}  // namespace sluice::plan

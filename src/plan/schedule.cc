@@ -8,7 +8,7 @@
 #include "src/plan/memory.h"
 #include "src/plan/workspace.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 using Holds = Lease::Holds;
@@ -335,4 +335,4 @@ const Schedule& Schedules::sweep(int index) const {
   return index == 0 ? first_ : middle_;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

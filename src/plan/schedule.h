@@ -14,7 +14,7 @@
 #include "src/plan/memory.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 enum class Queue : uint8_t {
   kCompute,
@@ -92,4 +92,4 @@ class Schedules {
   Schedule last_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

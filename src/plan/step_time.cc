@@ -5,7 +5,7 @@
 
 #include "src/plan/lanes.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // Seconds for which each resource is busy.
@@ -191,4 +191,4 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
   return step;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -5,7 +5,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 struct StepTime {
   double seconds = 0;
@@ -19,4 +19,4 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
 // For one token.
 double seconds_of(const Cost& cost, const Rates& rates);
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -6,7 +6,7 @@
 
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 using Holds = Lease::Holds;
@@ -99,4 +99,4 @@ const Lease* Workspace::find(Holds holds, int unit, int phase) const {
   return lease == leases.end() ? nullptr : &*lease;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

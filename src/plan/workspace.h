@@ -11,7 +11,7 @@
 #include "src/plan/memory.h"
 #include "src/plan/plan.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 class Phases {
  public:
@@ -53,4 +53,4 @@ struct Workspace {
   int64_t bytes = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -1,1 +1,1 @@
-sluice_layer(train USES engine config LIBRARIES Sluice::torch)
+sluice_layer(train USES config objectives runtime LIBRARIES Sluice::torch)

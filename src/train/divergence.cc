@@ -4,20 +4,20 @@
 #include <cmath>
 
 #include "sluice/core/log.h"
-#include "src/train/next_token.h"
+#include "src/objectives/next_token.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 constexpr int64_t kMaxSkipsInARow = 20;
 
 // The first row that has a loss, if this rank has any.
-RankBatch one_row_of(const RankBatch& batch) {
-  const auto has_loss = [](const Row& row) {
+runtime::RankBatch one_row_of(const runtime::RankBatch& batch) {
+  const auto has_loss = [](const data::Row& row) {
     return std::ranges::count(row.targets, kUntrained) < std::ssize(row.targets);
   };
   const auto row = std::ranges::find_if(batch.rows, has_loss);
-  return row == batch.rows.end() ? RankBatch() : RankBatch{{*row}};
+  return row == batch.rows.end() ? runtime::RankBatch() : runtime::RankBatch{{*row}};
 }
 
 }  // namespace
@@ -32,13 +32,13 @@ void DivergenceGuard::record_in(RunRecord& record) const {
   record.last_loss_is_finite = last_loss_is_finite_;
 }
 
-// All ranks decide alike, since they have reduced the same record.
-void DivergenceGuard::after_step(int64_t step, const Algorithm::Outcome& outcome,
+// All ranks decide alike, since they have reduced the same statistics.
+void DivergenceGuard::after_step(int64_t step, const objectives::Algorithm::Outcome& outcome,
                                  float loss_scale) {
   if (outcome.batch.trained_tokens == 0) return;
-  const StepResult& result = outcome.result;
+  const engine::StepResult& result = outcome.result;
   has_stepped_ = true;
-  last_loss_is_finite_ = std::isfinite(outcome.figures[0].second);
+  last_loss_is_finite_ = std::isfinite(outcome.metrics[0].second);
   if (last_loss_is_finite_) trial_ = one_row_of(outcome.batch.mine);
   overflowing_ = !result.applied;
   if (result.applied) skips_in_a_row_ = 0;
@@ -58,36 +58,36 @@ void DivergenceGuard::after_step(int64_t step, const Algorithm::Outcome& outcome
   log::warning(finding, ", so the step is skipped");
 }
 
-std::string DivergenceGuard::describe(int64_t step, const StepResult& result) {
+std::string DivergenceGuard::describe(int64_t step, const engine::StepResult& result) {
   if (!result.non_finite_unit) return str("the loss is not finite at step ", step);
   const int unit = *result.non_finite_unit;
   const std::string name =
-      worker_.ready.layout().units[unit].name_at(worker_.engine().shards().find_non_finite(unit));
+      runner_.layout().units[unit].name_at(store().shards().find_non_finite(unit));
   return str("the gradient of ", name, " is not finite at step ", step,
              last_loss_is_finite_ ? "" : ", nor is the loss");
 }
 
 void DivergenceGuard::require_sound_weights(int64_t step) {
-  if (!has_stepped_ || tried_after_ == worker_.engine().updates()) return;
+  if (!has_stepped_ || tried_after_ == store().updates()) return;
   if (!trial_) fail(str("no loss up to step ", step, " has been finite"));
-  worker_.note("trying the weights");
-  if (!std::isfinite(summed_next_token_loss(worker_, *trial_))) {
+  runner_.note("trying the weights");
+  if (!std::isfinite(objectives::summed_next_token_loss(runner_, *trial_))) {
     fail(str("the run has diverged: after step ", step, " the loss is not finite on data where it ",
              "was before"));
   }
-  tried_after_ = worker_.engine().updates();
+  tried_after_ = store().updates();
 }
 
 void DivergenceGuard::require_sound_ending(int64_t step) {
   require_sound_weights(step);
   if (!last_loss_is_finite_) fail(str("the loss of the last step, ", step, ", is not finite"));
-  if (worker_.engine().updates() == 0) {
+  if (store().updates() == 0) {
     fail(str("all ", step, " steps were skipped, so the model is as it was"));
   }
 }
 
-void DivergenceGuard::require_finite(const Metrics& evaluation) {
-  const bool has_loss = worker_.ready.config.objective.type != ObjectiveType::kGrpo;
+void DivergenceGuard::require_finite(const objectives::Metrics& evaluation) {
+  const bool has_loss = objective_ != objectives::ObjectiveType::kGrpo;
   if (has_loss && !std::isfinite(evaluation[0].second)) {
     fail("the loss on data.eval is not finite");
   }
@@ -95,12 +95,12 @@ void DivergenceGuard::require_finite(const Metrics& evaluation) {
 
 void DivergenceGuard::fail(const std::string& finding) {
   has_failed_ = true;
-  const bool is_fp16 = worker_.ready.layout().precision == DType::kFp16;
-  const bool has_trained = worker_.engine().updates() > 0;
-  worker_.ready.world.together([&] {
+  const bool is_fp16 = runner_.layout().precision == DType::kFp16;
+  const bool has_trained = store().updates() > 0;
+  runner_.world().together([&] {
     throw Error(finding, has_trained ? ". Try a lower optimizer.lr" : ". Check the model's weights",
                 is_fp16 ? ", or use bf16" : "");
   });
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -7,9 +7,8 @@
 #include <string_view>
 
 #include "core/fields.h"
-#include "src/train/batches.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // Free to change between the parts of a run. A name that ends in a dot is a whole section.
@@ -50,11 +49,11 @@ Json migrated(Json fingerprint) {
   return fingerprint;
 }
 
-bool may_change(const Config& config, const std::string& key) {
+bool may_change(const config::Config& config, const std::string& key) {
   return std::ranges::count(config.checkpoint.allow_changes, key) > 0;
 }
 
-Json settings_of(Config config) {
+Json settings_of(config::Config config) {
   Json settings = Json::object();
   const Fields fields = config.fields();
   for (const Fields::Field& field : fields.all()) {
@@ -67,7 +66,7 @@ Json settings_of(Config config) {
 }
 
 uint64_t files_checksum(FolderContent files) {
-  Checksum checksum;
+  checkpoint::Checksum checksum;
   for (auto& [name, text] : files) checksum.add({text.data(), std::ssize(text)});
   return checksum.value();
 }
@@ -87,15 +86,16 @@ bool is_of_first_release(const Json& fingerprint) {
   return !fingerprint.contains("data.skip_bad_records");
 }
 
-std::string model_identity(const Json& config, const InitialState& weights) {
+std::string model_identity(const Json& config, const checkpoint::InitialState& weights) {
   return "content " + weights.checksum(to_text(config));
 }
 
-std::string model_identity(const Preparation& ready) {
-  const Json& config = ready.origin.config;
-  if (ready.source.is_random()) return "content " + Checksum::to_hex(Checksum::of(to_text(config)));
-  return model_identity(config, *ready.weights) +
-         (ready.base_digest ? " " + *ready.base_digest : "");
+std::string model_identity(const runtime::LoadedModel& model,
+                           const std::optional<std::string>& base_digest) {
+  const Json& config = model.origin.config;
+  if (model.source.is_random())
+    return "content " + checkpoint::Checksum::to_hex(checkpoint::Checksum::of(to_text(config)));
+  return model_identity(config, model.weights) + (base_digest ? " " + *base_digest : "");
 }
 
 bool same_identity(const Json& one, const Json& other) {
@@ -105,46 +105,29 @@ bool same_identity(const Json& one, const Json& other) {
   return first.starts_with(second) || second.starts_with(first);
 }
 
-// The sum of a checksum for each row, so that the ranks can share the reading.
-uint64_t data_checksum(const Dataset& dataset, World& world) {
-  const Share share(dataset.counts().rows, world.rank(), world.size());
-  uint64_t sum = 0;
-  world.together([&] {
-    for (int64_t index = share.first; index < share.end; ++index) {
-      Row row = dataset.row(index);
-      Checksum checksum;
-      checksum.add({&index, 1, DType::kInt64});
-      for (std::vector<int32_t>* part : {&row.tokens, &row.targets, &row.segment_lengths}) {
-        checksum.add({part->data(), std::ssize(*part), DType::kInt32});
-      }
-      sum += checksum.value();
-    }
-  });
-  uint64_t total = 0;
-  for (const uint64_t part : world.all_gather(sum)) total += part;
-  return total;
-}
-
-Json fingerprint_of(const Preparation& ready) {
-  Json fingerprint = settings_of(ready.config);
-  fingerprint["data.sequence_length"] = ready.layout().sequence_length;
-  fingerprint["model.path"] = ready.world.on_first_rank([&] { return model_identity(ready); });
-  const std::string tokenizer = ready.world.on_first_rank([&] {
-    const FolderContent& files = ready.origin.tokenizer;
-    return files.empty() ? "auto" : "content " + Checksum::to_hex(files_checksum(files));
+Json fingerprint_of(World& world, const Workload& work,
+                    const std::optional<std::string>& base_digest) {
+  Json fingerprint = settings_of(work.config);
+  fingerprint["data.sequence_length"] = work.layout().sequence_length;
+  fingerprint["model.path"] =
+      world.on_first_rank([&] { return model_identity(work.model, base_digest); });
+  const std::string tokenizer = world.on_first_rank([&] {
+    const FolderContent& files = work.model.origin.tokenizer;
+    return files.empty() ? "auto"
+                         : "content " + checkpoint::Checksum::to_hex(files_checksum(files));
   });
   fingerprint["model.tokenizer"] = tokenizer;
-  if (!ready.config.train.precision) {
-    fingerprint["train.precision"] = str("auto: ", name_of(ready.layout().precision));
+  if (!work.config.train.precision) {
+    fingerprint["train.precision"] = str("auto: ", name_of(work.layout().precision));
   }
-  if (!ready.has_random_data()) {
-    fingerprint["data.train"] =
-        "content " + Checksum::to_hex(data_checksum(*ready.corpus.train, ready.world));
+  if (!has_random_data(work.config)) {
+    fingerprint["data.train"] = "content " + checkpoint::Checksum::to_hex(runtime::data_checksum(
+                                                 *work.data.corpus.train, world));
   }
   return fingerprint;
 }
 
-void keep_automatic_settings(Config& config, const Json& earlier) {
+void keep_automatic_settings(config::Config& config, const Json& earlier) {
   const Json was = migrated(earlier);
   const Json usual = settings_of({});
   const Fields fields = config.fields();
@@ -183,7 +166,7 @@ std::vector<std::string> changed_keys(const Json& earlier, const Json& now) {
   return keys;
 }
 
-void require_same_run(const Json& earlier, const Json& now, const Config& config,
+void require_same_run(const Json& earlier, const Json& now, const config::Config& config,
                       const std::string& source) {
   const std::vector<std::string> keys = changed_keys(earlier, now);
   if (std::ranges::count(keys, "objective.type") > 0) {
@@ -212,4 +195,4 @@ void require_same_run(const Json& earlier, const Json& now, const Config& config
                    "go on regardless set checkpoint.allow_changes='", to_text(keys), "'");
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -9,21 +9,21 @@
 
 #include "sluice/core/log.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 std::string right(int width, const std::string& text) { return str(std::setw(width), text); }
 
-Json event_of(const char* kind, int64_t step, const Metrics& figures) {
+Json event_of(const char* kind, int64_t step, const objectives::Metrics& values) {
   Json event{{"event", kind}, {"step", step}};
-  for (const auto& [name, value] : figures) event[name] = value;
+  for (const auto& [name, value] : values) event[name] = value;
   return event;
 }
 
 // The terminal has room for a few.
-std::string headline(const Metrics& figures) {
+std::string headline(const objectives::Metrics& values) {
   std::string text;
-  for (const auto& [name, value] : figures) {
+  for (const auto& [name, value] : values) {
     if (name == "margin" || name == "accuracy" || name == "reward" || name == "length" ||
         name == "kl") {
       text += str("  ", name, " ", right(6, format_fixed(value, name == "length" ? 1 : 3)));
@@ -33,17 +33,6 @@ std::string headline(const Metrics& figures) {
 }
 
 }  // namespace
-
-std::string describe_figures(const Metrics& figures, int decimals) {
-  std::vector<std::string> parts;
-  for (const auto& [name, value] : figures) {
-    if (figures.size() == 1 || !std::isnan(value))
-      parts.push_back(str(name, " ", format_fixed(value, decimals)));
-  }
-  if (figures.size() == 1)
-    parts.push_back("perplexity " + format_fixed(std::exp(figures[0].second), 2));
-  return join(parts);
-}
 
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t steps_done, int64_t total_steps)
     : file_(path, File::Mode::kUpdate),
@@ -78,9 +67,9 @@ void MetricsLog::step(const StepMetrics& metrics) {
   const double rate = static_cast<double>(metrics.tokens) / metrics.seconds;
   Json waits;
   for (size_t stall = 0; stall < metrics.stalls.size(); ++stall) {
-    waits[enum_names(Stall{}).at(stall)] = metrics.stalls.at(stall);
+    waits[enum_names(engine::Stall{}).at(stall)] = metrics.stalls.at(stall);
   }
-  Json event = event_of("step", metrics.step, metrics.figures);
+  Json event = event_of("step", metrics.step, metrics.objective);
   event.update({{"grad_norm", metrics.grad_norm},
                 {"lr", metrics.lr},
                 {"loss_scale", metrics.loss_scale},
@@ -98,20 +87,20 @@ void MetricsLog::step(const StepMetrics& metrics) {
   const auto weight = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
   typical_seconds_ += (metrics.seconds - typical_seconds_) / weight;
   const std::string total = std::to_string(total_steps_);
-  log::info(
-      "step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
-      "  loss ", right(7, format_fixed(metrics.figures[0].second, 4)), headline(metrics.figures),
-      "  norm ", right(7, format_fixed(metrics.grad_norm, 3)), "  lr ", std::scientific,
-      std::setprecision(2), metrics.lr, "  ", right(9, format_count(std::llround(rate))),
-      " tokens/s", "  MFU ", right(4, format_fixed(100 * metrics.mfu, 1)), "%", "  ",
-      right(6,
-            format_duration(typical_seconds_ * static_cast<double>(total_steps_ - metrics.step))),
-      " left", metrics.skipped ? "  skipped" : "");
+  log::info("step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
+            "  loss ", right(7, format_fixed(metrics.objective[0].second, 4)),
+            headline(metrics.objective), "  norm ", right(7, format_fixed(metrics.grad_norm, 3)),
+            "  lr ", std::scientific, std::setprecision(2), metrics.lr, "  ",
+            right(9, format_count(std::llround(rate))), " tokens/s", "  MFU ",
+            right(4, format_fixed(100 * metrics.mfu, 1)), "%", "  ",
+            right(6, format_duration(typical_seconds_ *
+                                     static_cast<double>(total_steps_ - metrics.step))),
+            " left", metrics.skipped ? "  skipped" : "");
 }
 
-void MetricsLog::evaluation(int64_t step, const Metrics& figures) {
-  append(event_of("eval", step, figures));
-  log::info("eval at step ", step, ": ", describe_figures(figures, 4));
+void MetricsLog::evaluation(int64_t step, const objectives::Metrics& values) {
+  append(event_of("eval", step, values));
+  log::info("eval at step ", step, ": ", objectives::describe_metrics(values, 4));
 }
 
 // As JSON on the terminal too, which keeps a model's control characters from it.
@@ -128,4 +117,4 @@ void MetricsLog::append(const Json& event) {
   tensorboard_.add(event);
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -5,24 +5,17 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include "sluice/core/file.h"
 #include "src/engine/timeline.h"
+#include "src/objectives/algorithm.h"
 #include "src/train/report/tensorboard.h"
 
-namespace sluice {
-
-// What an objective says of a step or an evaluation. The first is the loss.
-using Metrics = std::vector<std::pair<std::string, double>>;
-
-// "loss 0.6931, margin 0.0000", with the perplexity if the loss is all there is.
-std::string describe_figures(const Metrics& figures, int decimals);
+namespace sluice::train {
 
 struct StepMetrics {
   int64_t step = 0;
-  Metrics figures;
+  objectives::Metrics objective;
   double grad_norm = 0;
   double lr = 0;
   double loss_scale = 1;
@@ -32,7 +25,7 @@ struct StepMetrics {
   double seconds = 0;
   double mfu = 0;
   int64_t collective_bytes = 0;
-  Stalls stalls{};
+  engine::Stalls stalls{};
 };
 
 // Only the first rank has one.
@@ -48,7 +41,7 @@ class MetricsLog {
   std::optional<double> last_lr() const { return last_lr_; }
 
   void step(const StepMetrics& metrics);
-  void evaluation(int64_t step, const Metrics& figures);
+  void evaluation(int64_t step, const objectives::Metrics& values);
   void sample(int64_t step, const std::string& prompt, const std::string& completion);
   void sync() const {
     file_.sync();
@@ -68,4 +61,4 @@ class MetricsLog {
   double typical_seconds_ = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

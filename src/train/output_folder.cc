@@ -13,9 +13,9 @@
 #include "sluice/core/numeric.h"
 #include "src/checkpoint/directory.h"
 #include "src/checkpoint/staged_folder.h"
-#include "src/train/saving.h"
+#include "src/runtime/export.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 namespace fs = std::filesystem;
@@ -30,7 +30,7 @@ bool lies_within(const fs::path& path, const fs::path& folder) {
 }
 
 // The cache and the swap folders. They may lie in the output, and are made before its marker is.
-std::vector<std::string> scratch_folders(const Config& config) {
+std::vector<std::string> scratch_folders(const config::Config& config) {
   std::vector<std::string> folders = config.memory.nvme_paths;
   if (config.data.cache) folders.push_back(*config.data.cache);
   for (const std::string& folder : folders) {
@@ -50,7 +50,7 @@ std::set<fs::path> strangers_in(const fs::path& output, const std::vector<std::s
   for (const fs::path& entry : fs::directory_iterator(output)) {
     const fs::path name = entry.filename();
     const bool is_prepared =
-        (name == "model" || name == "checkpoints") && StagedFolder::is_vacant(entry);
+        (name == "model" || name == "checkpoints") && checkpoint::StagedFolder::is_vacant(entry);
     const auto is_in_it = [&](const fs::path& folder) { return lies_within(folder, entry); };
     if (name != "lost+found" && !is_prepared && std::ranges::none_of(scratch, is_in_it)) {
       names.insert(name);
@@ -80,7 +80,7 @@ std::optional<std::string> first_line(const fs::path& path) {
 
 }  // namespace
 
-OutputFolder::OutputFolder(const Config& config) : path_(config.output) {
+OutputFolder::OutputFolder(const config::Config& config) : path_(config.output) {
   const fs::path existing = nearest_existing(path_);
   if (!fs::is_directory(existing) || access(existing.c_str(), W_OK | X_OK) != 0) {
     throw InputError("output is ", path_, ", but ", existing,
@@ -121,7 +121,7 @@ std::optional<std::string> OutputFolder::last_saved_step() const {
   return first_line(path_ / kLastSaved);
 }
 
-std::optional<std::string> OutputFolder::last_setting(const Config& config,
+std::optional<std::string> OutputFolder::last_setting(const config::Config& config,
                                                       const std::string& key) {
   std::string pointer = "/" + key;
   std::ranges::replace(pointer, '.', '/');
@@ -133,8 +133,8 @@ std::optional<std::string> OutputFolder::last_setting(const Config& config,
 
 void OutputFolder::clear_leftovers() const {
   if (!lock_) return;
-  CheckpointDirectory(path_).clear_partials();
-  clear_export_leftovers(model());
+  checkpoint::CheckpointDirectory(path_).clear_partials();
+  runtime::clear_export_leftovers(model());
 }
 
 void OutputFolder::begin(const Json& config, const std::string& dropped) {
@@ -186,4 +186,4 @@ std::string OutputFolder::holder(const fs::path& path) {
   return first_line(path / kHolder).value_or("no one");
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -9,15 +10,19 @@
 
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
-#include "src/train/config.h"
+#include "src/config/config.h"
 
-namespace sluice {
+namespace sluice::train {
+
+// Of summary.json.
+enum class Status : uint8_t { kFinished, kStopped, kFailed };
+constexpr auto enum_names(Status /*tag*/) { return std::array{"finished", "stopped", "failed"}; }
 
 // A run's folder, and the lock that keeps other jobs out of it. Only the first rank has one.
 class OutputFolder {
  public:
   // Changes nothing. An InputError if the folder is someone else's, or a live job's.
-  explicit OutputFolder(const Config& config);
+  explicit OutputFolder(const config::Config& config);
 
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
@@ -29,7 +34,8 @@ class OutputFolder {
   // The step of the last checkpoint that was saved here, even if that is gone.
   std::optional<std::string> last_saved_step() const;
   // The text that the last job in the config's output had for a dotted key.
-  static std::optional<std::string> last_setting(const Config& config, const std::string& key);
+  static std::optional<std::string> last_setting(const config::Config& config,
+                                                 const std::string& key);
   // Removes the unfinished checkpoints and exports of jobs that were killed.
   void clear_leftovers() const;
 
@@ -53,4 +59,4 @@ class OutputFolder {
   std::string config_;  // the content of config.json
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -8,7 +8,7 @@
 
 #include "core/host.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // A busy shared file system.
@@ -18,7 +18,7 @@ constexpr double kWorthTimingSeconds = 0.5;
 // To leave: freeing memory, finalizing MPI.
 constexpr double kExitSeconds = 2;
 
-std::optional<double> find_deadline(const TrainSettings& train) {
+std::optional<double> find_deadline(const config::TrainSettings& train) {
   std::optional<double> deadline;
   if (train.max_time) deadline = seconds_now() - process_age_seconds() + *train.max_time;
   // Slurm sets this from version 23.02 on, and Sluice's batch script does before that.
@@ -33,7 +33,7 @@ std::optional<double> find_deadline(const TrainSettings& train) {
 
 }  // namespace
 
-Pacing::Pacing(World& world, const Config& config, const StopSignals* signals,
+Pacing::Pacing(World& world, const config::Config& config, const StopSignals* signals,
                int64_t checkpoint_bytes, std::optional<double> save_seconds)
     : world_(world),
       saving_(config.checkpoint),
@@ -50,7 +50,8 @@ Pacing::Decision Pacing::after_step(int64_t step) {
   longest_step_ = std::max(longest_step_, now - std::exchange(last_step_, now));
   // One more step and a save must fit, with half as much again to spare.
   const double needed = (1.5 * (longest_step_ + save_seconds_)) + kExitSeconds;
-  const CheckpointConfig::Interval every = saving_.every.value_or(CheckpointConfig::Interval{});
+  const checkpoint::CheckpointConfig::Interval every =
+      saving_.every.value_or(checkpoint::CheckpointConfig::Interval{});
 
   const auto flag = [](bool raised) { return raised ? 1.0 : 0.0; };
   const auto caught = signals_ != nullptr ? signals_->caught() : std::nullopt;
@@ -74,4 +75,4 @@ void Pacing::saved(std::optional<double> seconds) {
   last_step_ = last_save_ = seconds_now();
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

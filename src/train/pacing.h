@@ -6,9 +6,9 @@
 
 #include "dist/stop_signals.h"
 #include "sluice/dist/world.h"
-#include "src/train/config.h"
+#include "src/config/config.h"
 
-namespace sluice {
+namespace sluice::train {
 
 // When to save and when to stop. Signals and clocks differ between ranks, so what each rank sees is
 // reduced before any acts on it.
@@ -26,8 +26,8 @@ class Pacing {
 
   // `save_seconds` is what an earlier job has measured. Else `checkpoint_bytes` stands in for it,
   // and a job with a deadline saves after its first step to find out.
-  Pacing(World& world, const Config& config, const StopSignals* signals, int64_t checkpoint_bytes,
-         std::optional<double> save_seconds);
+  Pacing(World& world, const config::Config& config, const StopSignals* signals,
+         int64_t checkpoint_bytes, std::optional<double> save_seconds);
 
   // Collective. Other long work asks after each of its batches too.
   Decision after_step(int64_t step);
@@ -36,7 +36,7 @@ class Pacing {
 
  private:
   World& world_;
-  const CheckpointConfig& saving_;
+  const checkpoint::CheckpointConfig& saving_;
   const StopSignals* signals_;      // may be null
   std::optional<double> deadline_;  // on the clock of seconds_now(), like the next two
   double last_step_;
@@ -46,4 +46,4 @@ class Pacing {
   bool must_time_a_save_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -6,20 +6,18 @@
 #include <optional>
 #include <vector>
 
-#include "src/checkpoint/checkpoint.h"
-#include "src/engine/resume_point.h"
-#include "src/train/preparation.h"
+#include "src/config/config.h"
+#include "src/runtime/checkpointer.h"
 
-namespace sluice {
+namespace sluice::train {
 
-// A manifest's "run". Dropout and the data's order follow from the seed and these counts, so there
-// is no generator to save.
+// The trainer's part of a manifest's "run". Dropout and the data's order follow from the seed and
+// these counts, so there is no generator to save.
 struct RunRecord {
   // An InputError if the checkpoint's is not valid.
-  static RunRecord of(const Checkpoint& checkpoint);
+  static RunRecord of(const checkpoint::Checkpoint& checkpoint);
   Json to_json() const;
 
-  int64_t updates = 0;  // the place in the learning-rate schedule, and Adam's count
   int64_t skips_in_a_row = 0;
   bool last_loss_is_finite = true;
   std::optional<double> save_seconds;  // that this checkpoint took
@@ -31,7 +29,6 @@ struct RunRecord {
   int64_t micro_batch = 1;
   int64_t sweep = 1;
   Json hardware;  // as from hardware_of()
-  Json scaler;
   Json fingerprint;
 
  private:
@@ -39,16 +36,16 @@ struct RunRecord {
 };
 
 // What the automatic batch split follows from, as far as the user decides it.
-Json hardware_of(const Preparation& ready);
+Json hardware_of(const config::Config& config, DeviceKind device, int ranks);
 
 // Whether the checkpoint in `folder` is one of the output's own.
-bool is_in_output(const std::filesystem::path& folder, const Config& config);
+bool is_in_output(const std::filesystem::path& folder, const config::Config& config);
 
 // The checkpoints to try in turn: checkpoint.resume's, or the output's own if that is not set or
 // has been obeyed by the output's last job.
-std::vector<std::filesystem::path> list_resume_points(const Config& config);
+std::vector<std::filesystem::path> list_resume_points(const config::Config& config);
 
 // The refusal of a checkpoint.resume that would take a run back, or put another in its place.
-[[noreturn]] void refuse_to_go_back(const Config& config);
+[[noreturn]] void refuse_to_go_back(const config::Config& config);
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -1,315 +1,256 @@
 #include "src/train/run.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "sluice/core/log.h"
-#include "src/checkpoint/writer.h"
-#include "src/optim/learning_rate.h"
-#include "src/train/data_use.h"
-#include "src/train/saving.h"
-#include "src/train/trace.h"
+#include "src/checkpoint/staged_folder.h"
+#include "src/runtime/first_rank.h"
+#include "src/train/announce.h"
+#include "src/train/disk_space.h"
+#include "src/train/fingerprint.h"
 
-namespace sluice {
+namespace sluice::train {
 
-Run::Run(Worker& worker, OutputFolder* output, const RewardFunction& reward)
-    : worker_(worker),
-      ready_(worker.ready),
-      config_(ready_.config),
-      output_(output),
-      method_(Algorithm::make(worker, reward)),
-      guard_(worker),
-      checkpointer_(worker, output, *method_, guard_, [this] {
-        metrics_->sync();  // a resume relies on the lines up to its checkpoint
-        return record();
-      }) {
-  const SamplesConfig& samples = config_.samples;
-  if (samples.prompts.empty()) return;
-  const Prompting prompting =
-      ready_.tokenize(samples.prompts, !samples.raw && ready_.has_chat_template());
-  ready_.world.together([&] {
-    require_room_to_complete(prompting.prompts, ready_.layout().sequence_length,
-                             "data.sequence_length");
+namespace fs = std::filesystem;
+
+struct Run::Start {
+  runtime::ResumePoint point;
+  RunRecord earlier;  // the checkpoint's
+  Json fingerprint;
+
+  int64_t steps_done() const { return point.checkpoint ? point.checkpoint->manifest().step : 0; }
+};
+
+Run::Run(World& world, config::Config config, RewardFunction reward)
+    : world_(world), config_(std::move(config)), reward_(std::move(reward)) {}
+
+Run::~Run() = default;
+
+Ending Run::train(StopSignals* signals) {
+  world_.require_same(to_text(config_.to_json(), 1), "the config");
+  std::optional<Start> start = prepare();
+  if (!start) {
+    log::info("The run in ", config_.output, " has finished already");
+    return Ending::kDone;
+  }
+  if (signals != nullptr) signals->catch_all();
+  announce(*setup_, *device_, start->steps_done());
+
+  runner_.emplace(world_, *device_, setup_->model, setup_->plan, runtime_settings(setup_->config));
+  trainer_.emplace(*setup_, *runner_, output_.get(), reward_);
+  std::shared_ptr<const checkpoint::Checkpoint>& checkpoint = start->point.checkpoint;
+  checkpoint ? runner_->resume(start->point) : runner_->load_initial();
+  // Only now have all of the model's weights been seen.
+  const std::string& digest = runner_->base_digest();
+  start->fingerprint["model.path"] =
+      world_.on_first_rank([&] { return model_identity(setup_->model, digest); });
+  if (checkpoint) runtime::on_first_rank(world_, [&] { require_resumable(*start); });
+
+  trainer_->begin(std::move(checkpoint), std::move(start->fingerprint));
+  begun_ = true;
+  return trainer_->train(signals);
+}
+
+runtime::FoundModel Run::find_given_model() const {
+  return runtime::find_model(world_, config_.model.path.value(), config_.model.tokenizer);
+}
+
+std::optional<Run::Start> Run::prepare() {
+  // With no notes it minds only silence: a download or a large corpus may take any time.
+  const Watchdog watchdog(world_, std::chrono::duration<double>(config_.train.timeout));
+  const Json summary = runtime::on_first_rank(world_, [&] { return open_output(); });
+  const bool was_finished = summary.value("status", Json()) == name_of(Status::kFinished);
+  const std::vector<fs::path> checkpoints = runtime::on_first_rank(world_, [&] {
+    const std::vector<fs::path> own = checkpoint::CheckpointDirectory(config_.output).paths();
+    std::vector<fs::path> listed = list_resume_points(config_);
+    const bool is_other = own.empty()
+                              ? was_finished && !listed.empty() &&
+                                    OutputFolder::last_setting(config_, "checkpoint.resume") !=
+                                        config_.checkpoint.resume.from
+                              : !checkpoint::is_same_place(listed.at(0), own[0]);
+    if (is_other) refuse_to_go_back(config_);
+    return listed;
   });
-  sample_prompts_ = prompting.prompts;
-  sample_generator_.emplace(worker, samples.sampling, prompting);
-}
 
-Run::~Run() { worker_.watchdog().set_last_action(nullptr); }
-
-void Run::begin(ResumePoint point, Json fingerprint) {
-  fingerprint_ = std::move(fingerprint);
-  resumed_from_ = std::move(point.checkpoint);
-  if (resumed_from_) restore(*resumed_from_);
-  worker_.on_first_rank([&] {
-    output_->begin(config_.to_json(), ready_.dropped);
-    for (const std::filesystem::path& folder : point.damaged) {
-      if (is_in_output(folder, config_)) set_aside(folder, "damaged");
-    }
-    open_metrics();
-  });
-  owes_evaluation_ =
-      worker_.first_rank_finds([&] { return metrics_->ends_unevaluated(); }) && is_evaluation_due();
-  ready_.world.require_same(OutputFolder::holder(config_.output),
-                            "the output folder, which all nodes must share,");
-  worker_.watchdog().set_last_action([this](const std::string& why) { record_failure(why); });
-}
-
-void Run::restore(const Checkpoint& checkpoint) {
-  log::info("Resuming from ", checkpoint.folder().string());
-  const RunRecord record = RunRecord::of(checkpoint);
-  ready_.world.together([&] { worker_.engine().scaler().load_state(record.scaler); });
-  worker_.engine().set_updates(record.updates);
-  guard_.resume(record);
-  step_ = checkpoint.manifest().step;
-  checkpointer_.resume(checkpoint, record);
-  const int64_t batches = (record.epoch * ready_.sampler->steps_per_epoch()) +
-                          ceil_div(record.row, config_.rows_per_batch());
-  const int64_t repeats = config_.objective.updates_per_rollout;
-  turns_ = (batches * repeats) + std::min(record.repeat, repeats);
-}
-
-void Run::open_metrics() {
-  const std::filesystem::path path = output_->metrics();
-  if (!checkpointer_.has_saved_in_output() && std::filesystem::exists(path) &&
-      !std::filesystem::is_empty(path)) {
-    log::warning("the last job in ", output_->path(), " saved no checkpoint, so its steps are ",
-                 "taken again. Its metrics are now ", set_aside(path, "earlier"));
-  }
-  metrics_.emplace(path, step_, ready_.total_steps);
-
-  // What the last step's rate would have been under today's settings.
-  const std::optional<double> last = metrics_->last_lr();
-  const int64_t updates = worker_.engine().updates();
-  if (!last || updates == 0 || step_ >= ready_.total_steps) return;
-  const double now =
-      learning_rate(config_.schedule, config_.optimizer.lr, updates - 1, ready_.total_steps);
-  if (now > 1.1 * *last && !guard_.is_skipping()) {
-    log::warning("with these settings the learning rate jumps from ", *last, " to ", current_lr(),
-                 ", since the schedule spans all ", format_count(ready_.total_steps), " steps");
-  }
-}
-
-Ending Run::train(const StopSignals* signals) {
-  Pacing pacing(ready_.world, config_, signals,
-                checkpoint_bytes(ready_.layout(), ready_.plan.ranks),
-                checkpointer_.earlier_save_seconds());
-  try {
-    loop(pacing);
-    return finish(pacing);
-  } catch (const std::exception& error) {
-    if (!ready_.world.is_shared(error)) {
-      record_failure(error.what() + checkpointer_.way_on());
-      throw;
-    }
-    checkpointer_.rescue(step_, pacing);
-    const std::string message = error.what() + checkpointer_.way_on();
-    if (output_ != nullptr) record_failure(message);
-    ready_.world.together([&] { throw Error(message); });
-    throw;
-  }
-}
-
-void Run::loop(Pacing& pacing) {
-  const int64_t last =
-      std::min(ready_.total_steps, config_.train.stop_after.value_or(ready_.total_steps));
-  const int64_t last_traced = std::min(last, step_ + config_.train.trace_steps);
-  prepare_method(pacing);
-  // It keeps no progress, so if it could be stopped again, the run might never get past it.
-  if (owes_evaluation_ && !interruption_) evaluate(nullptr);
-  std::optional<Trace> trace;
-  if (last_traced > step_)
-    trace.emplace(worker_.engine().timeline(), ready_.layout(), ready_.world.rank());
-
-  step_began_ = seconds_now();
-  while (step_ < last && !interruption_) {
-    take_step();
-    mix_reference_if_due();
-    if (step_ == last_traced) {
-      worker_.engine().drain();
-      checkpointer_.follow_output();
-      trace->save(std::filesystem::path(config_.output) / "trace");
-      trace.reset();
-    }
-    const Pacing::Decision decision = pacing.after_step(step_);
-    if (step_ < last) interruption_ = decision.interruption;
-    // An evaluation may take long or fail, so the step's work is made safe first. A run that is to
-    // end with no checkpoint may have no room for one, and so cannot stop any more.
-    const bool ends_unsaved = step_ == ready_.total_steps && !config_.checkpoint.at_end;
-    if (ends_unsaved) {
-      export_once();
-    } else if (step_ == last) {
-      checkpointer_.save(step_, pacing);
-    } else if (const auto seconds = checkpointer_.save_if_due(step_, pacing, decision.save)) {
-      step_began_ += *seconds;
-      // Now that a save has been timed, there may be more time left than it seemed, or less.
-      interruption_ = pacing.after_step(step_).interruption;
-    }
-    if (is_evaluation_due() && !interruption_)
-      evaluate(ends_unsaved ? nullptr : stop_check(pacing));
-  }
-}
-
-Ending Run::finish(Pacing& pacing) {
-  const bool finished = step_ >= ready_.total_steps && !interruption_;
-  if (!finished || config_.checkpoint.at_end) checkpointer_.save(step_, pacing);
-  if (finished) export_once();
-  conclude(finished ? Status::kFinished : Status::kStopped);
-  if (!finished) {
-    log::info("Stopped after step ", step_.load(), " for ",
-              interruption_.value_or("train.stop_after"), ". Run it again",
-              interruption_ ? "" : " without that", " to go on");
-  }
-  return interruption_ ? Ending::kInterrupted : Ending::kDone;
-}
-
-StopCheck Run::stop_check(Pacing& pacing) {
-  return [this, &pacing] {
-    interruption_ = pacing.after_step(step_).interruption;
-    return interruption_.has_value();
+  Start start;
+  const auto find_checkpoint = [&] {
+    start.point = runtime::first_whole(world_, checkpoints);
+    if (!start.point.checkpoint) return;
+    world_.together([&] { start.earlier = RunRecord::of(*start.point.checkpoint); });
   };
-}
+  // Verifying a checkpoint takes long, and a finished run may have no need of it.
+  if (!was_finished) find_checkpoint();
+  const Json earlier =
+      was_finished ? summary.value("fingerprint", Json()) : start.earlier.fingerprint;
+  if (earlier.is_object()) keep_automatic_settings(config_, earlier);
+  device_ = world_.open_device(config_.train.device);
+  runtime::LoadedModel model = load_model_for(world_, *device_, config_, find_given_model());
+  if (was_finished && has_finished(summary, model)) return std::nullopt;
+  if (was_finished) find_checkpoint();
 
-void Run::prepare_method(Pacing& pacing) {
-  std::shared_ptr<const Checkpoint> checkpoint = std::move(resumed_from_);
-  const int64_t steps_left = ready_.total_steps - step_;
-  if (steps_left <= 0 && !owes_evaluation_) return;
-  const int64_t batches =
-      steps_left > 0 ? ceil_div(turns_ + steps_left, config_.objective.updates_per_rollout) : 0;
-  method_->prepare({std::move(checkpoint), batches, /*may_write=*/true, stop_check(pacing)});
-}
-
-double Run::current_lr() const {
-  return learning_rate(config_.schedule, config_.optimizer.lr, worker_.engine().updates(),
-                       ready_.total_steps);
-}
-
-void Run::take_step() {
-  Engine& engine = worker_.engine();
-  worker_.note(step_ + 1, "training");
-  const double lr = current_lr();
-  const float loss_scale = engine.scaler().scale();
-  const int64_t repeats = config_.objective.updates_per_rollout;
-  const Algorithm::Outcome outcome =
-      method_->step({.batch = turns_ / repeats,
-                     .repeat = turns_ % repeats,
-                     .lr = lr,
-                     .dropout = RandomKey(config_.train.seed).with("dropout").with(step_.load())});
-  const auto& [batch, result, figures] = outcome;
-  ++step_;
-  ++turns_;
-  if (result.applied) checkpointer_.note_update();
-
-  const double now = seconds_now();
-  const double seconds = now - std::exchange(step_began_, now);
-  // A peak that was measured on a busy machine is too low, which a faster step shows.
-  worker_.peak_flops = std::max(worker_.peak_flops, batch.flops / seconds);
-  if (metrics_) {
-    metrics_->step({.step = step_,
-                    .figures = figures,
-                    .grad_norm = result.grad_norm,
-                    .lr = lr,
-                    .loss_scale = loss_scale,
-                    .skipped = !result.applied,
-                    .tokens = batch.tokens,
-                    .trained_tokens = batch.trained_tokens,
-                    .seconds = seconds,
-                    .mfu = batch.flops / seconds / worker_.peak_flops,
-                    .collective_bytes = result.collective_bytes,
-                    .stalls = result.stalls});
+  std::optional<plan::BatchSplit> split;
+  if (start.earlier.hardware == hardware_of(config_, device_->kind(), world_.size())) {
+    split = {.micro_batch = start.earlier.micro_batch, .sweep = narrow<int>(start.earlier.sweep)};
   }
-  guard_.after_step(step_, outcome, loss_scale);
+  setup_ = set_up(world_, *device_, config_, std::move(model), split);
+  start.fingerprint = fingerprint_of(world_, *setup_);
+  runtime::on_first_rank(world_, [&] {
+    if (start.point.checkpoint) require_resumable(start);
+    output_->clear_leftovers();
+    require_disk_space(*setup_, start.steps_done());
+  });
+  return start;
 }
 
-void Run::mix_reference_if_due() {
-  const ObjectiveConfig& objective = config_.objective;
-  if (objective.mixup_alpha == 0) return;
-  const bool due = objective.mixup_every
-                       ? step_ % *objective.mixup_every == 0
-                       : turns_ % steps_per_epoch(config_, *ready_.corpus.train) == 0;
-  if (!due) return;
-  worker_.note("mixing the reference model");
-  worker_.engine().shards().mix_reference(objective.mixup_alpha);
-}
+void Run::require_resumable(const Start& start) const {
+  const fs::path& folder = start.point.checkpoint->folder();
+  const Json& earlier = start.earlier.fingerprint;
+  if (config_.lora.enabled) runtime::require_base_of(folder, setup_->model.weights);
+  require_same_run(earlier, start.fingerprint, config_, str(folder));
+  setup_->model.state_at(start.point.checkpoint);  // refuses tensors that are not this model's
 
-bool Run::is_evaluation_due() const {
-  if (!ready_.corpus.eval && !sample_generator_) return false;
-  const std::optional<int64_t> every = config_.train.eval_every;
-  return step_ == ready_.total_steps || (every && step_ % *every == 0);
-}
-
-// It logs all or nothing, since the log tells a resumed run whether it has been done.
-void Run::evaluate(const StopCheck& should_stop) {
-  worker_.engine().drain();  // the pending update belongs to the next step's time
-  const double began = seconds_now();
-  std::optional<Metrics> figures;
-  if (ready_.corpus.eval) figures = method_->evaluate(should_stop);
-  if (interruption_) return;
-  if (figures && step_ == ready_.total_steps) guard_.require_finite(*figures);
-  std::vector<Completion> completions;
-  if (sample_generator_) {
-    completions =
-        sample_generator_->complete(sample_prompts_, RandomKey(config_.train.seed).with("samples"));
+  std::vector<std::string> changed = changed_keys(earlier, start.fingerprint);
+  // The same command goes on with its own run. With other settings it is meant as a second try.
+  const std::optional<std::string>& from = config_.checkpoint.resume.from;
+  if (from && is_in_output(*from, config_) && !checkpoint::is_same_place(*from, folder) &&
+      !changed.empty()) {
+    refuse_to_go_back(config_);
   }
-  if (metrics_ && figures) metrics_->evaluation(step_, *figures);
-  for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
-    metrics_->sample(step_, config_.samples.prompts[i],
-                     sample_generator_->detokenizer().text(completions[i].tokens));
+  // A run may be cut short to where it is, but else no change can take effect without a step.
+  std::erase_if(changed,
+                [](const auto& key) { return key == "train.steps" || key == "train.epochs"; });
+  const int64_t steps_left = setup_->total_steps - start.steps_done();
+  if (steps_left < 0 || (steps_left == 0 && (!changed.empty() || !is_in_output(folder, config_)))) {
+    throw InputError(
+        str(folder), " is of step ", start.steps_done(), ", and this run ends at step ",
+        setup_->total_steps, ", so it would train nothing. Raise train.steps or ",
+        "train.epochs, which count the earlier steps too. To start a new run from its ",
+        "weights, give it as model.path; `sluice export` writes them as they are");
   }
-  step_began_ += seconds_now() - began;
 }
 
-RunRecord Run::record() const {
-  const int64_t per_epoch = ready_.sampler->steps_per_epoch();
-  const int64_t batches = turns_ / config_.objective.updates_per_rollout;
-  RunRecord record;
-  guard_.record_in(record);
-  record.updates = worker_.engine().updates();
-  record.epoch = batches / per_epoch;
-  record.row = batches % per_epoch * config_.rows_per_batch();
-  record.repeat = turns_ % config_.objective.updates_per_rollout;
-  record.has_reference = ready_.layout().shadow == ShadowWeights::kMixed;
-  record.precision = ready_.layout().precision;
-  record.micro_batch = ready_.plan.split.micro_batch;
-  record.sweep = ready_.plan.split.sweep;
-  record.hardware = hardware_of(ready_);
-  record.scaler = worker_.engine().scaler().state();
-  record.fingerprint = fingerprint_;
-  return record;
+// Returns the summary of the output's last job, which is empty if there is none.
+Json Run::open_output() {
+  config_.require_utf8();
+  output_ = std::make_unique<OutputFolder>(config_);
+  if (output_->used() && !config_.checkpoint.resume.allowed) {
+    throw InputError("checkpoint.resume is false, but ", output_->path(),
+                     " holds a run already. Name another output, or remove that one");
+  }
+  Json summary = output_->summary();
+  const Json status = summary.value("status", Json());
+  const std::optional<std::string> saved =
+      status == name_of(Status::kStopped) ? to_text(summary["step"]) : output_->last_saved_step();
+  if (saved && status != name_of(Status::kFinished) &&
+      checkpoint::CheckpointDirectory(config_.output).steps().empty()) {
+    throw InputError(
+        "the run in ", output_->path(),
+        status == name_of(Status::kStopped) ? " stopped after step " : " had saved step ", *saved,
+        ", but its checkpoints are gone. Restore them, or name another output");
+  }
+  return summary;
 }
 
-void Run::export_once() {
-  guard_.require_sound_ending(step_);
-  if (exported_ || !config_.exported.at_end) return;
-  checkpointer_.follow_output();
-  const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
-  const DType dtype = config_.exported.dtype.value_or(ready_.layout().precision);
-  export_model(worker_, dtype, folder);
-  exported_ = dtype;
-  log::info("Saved the model to ", folder.string());
-}
-
-void Run::conclude(Status status) {
-  worker_.engine().drain();
-  checkpointer_.follow_output();
-  Json summary = summarize(worker_, status, step_);
-  summary["exported"] = exported_ ? Json(name_of(*exported_)) : Json();
-  if (exported_) summary["exported_as"] = name_of(export_kind(ready_.source, config_));
-  summary["fingerprint"] = fingerprint_;
-  worker_.on_first_rank([&] {
-    metrics_->sync();
-    OutputFolder::write_summary(config_.output, 0, summary);
+// Whether the output holds this very run, with all that it should leave. A finished run that needs
+// more, an export or further steps, goes on from its last checkpoint like any other.
+bool Run::has_finished(const Json& summary, const runtime::LoadedModel& model) {
+  const Workload work = open_workload(world_, config_, model);
+  const Json earlier = summary.value("fingerprint", Json::object());
+  const Json now = fingerprint_of(world_, work, runtime::digest_of(world_, model));
+  return runtime::on_first_rank(world_, [&] {
+    require_same_run(earlier, now, config_, str(output_->path()));
+    const Json dtype = summary.value("exported", Json());
+    const bool current =
+        (config_.exported.dtype ? dtype == name_of(*config_.exported.dtype) : !dtype.is_null()) &&
+        summary.value("exported_as", Json("model")) == name_of(export_kind(model.source, config_));
+    const bool exported = !config_.exported.at_end ||
+                          (current && !checkpoint::StagedFolder::is_vacant(output_->model()));
+    if (exported && changed_keys(earlier, now).empty()) return true;
+    if (!checkpoint::CheckpointDirectory(config_.output).steps().empty()) return false;
+    throw InputError("the run in ", output_->path(), " has finished, and kept no checkpoint to ",
+                     exported ? "go on" : "export", " from. Name another output");
   });
 }
 
-void Run::record_failure(const std::string& message) {
-  try {
-    Json summary = summarize(worker_, Status::kFailed, step_);
-    summary["error"] = message;
-    OutputFolder::write_summary(config_.output, ready_.world.rank(), summary);
-  } catch (const std::exception& second) {
-    log::warning("the summary could not be written either: ", second.what());
+void Run::evaluate() {
+  world_.together([&] {
+    if (config_.data.eval.given()) return;
+    throw InputError("data.eval is not set; expected files, or a share of data.train such as 0.02");
+  });
+  if (config_.data.eval.held_out == 0) {  // then data.train is not needed, and need not exist
+    const bool lm = config_.objective.type == objectives::ObjectiveType::kLm;
+    config_.data.train = lm ? std::vector<std::string>{"random"} : config_.data.eval.paths;
   }
+  const runtime::ResumePoint point = find_evaluated();
+  const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint = point.checkpoint;
+  // A checkpoint stands in for the `lora` settings, or else for model.path, unless that is the
+  // reference model.
+  bool stands_in = false;
+  world_.together([&] {
+    if (!checkpoint) return;
+    const std::optional<checkpoint::AdapterConfig> saved =
+        checkpoint::AdapterConfig::find(checkpoint->folder());
+    config_.lora = saved ? saved->lora : checkpoint::LoraConfig();
+    stands_in = !saved && !config_.objective.has_reference();
+    if (stands_in) config_.model.path = checkpoint->folder();
+  });
+  device_ = world_.open_device(config_.train.device);
+  runtime::FoundModel found = find_given_model();
+  if (stands_in) found.verified = checkpoint;
+  setup_ =
+      set_up(world_, *device_, config_, load_model_for(world_, *device_, config_, std::move(found)));
+  log::info(
+      "Evaluating ",
+      checkpoint ? checkpoint->folder().string() : describe_weights(config_, setup_->model.source),
+      " on ", format_count(setup_->data.corpus.eval->counts().rows), " rows");
+
+  runner_.emplace(world_, *device_, setup_->model, setup_->plan, runtime_settings(setup_->config));
+  const std::unique_ptr<objectives::Algorithm> algorithm =
+      make_algorithm(*runner_, *setup_, reward_);
+  checkpoint ? runner_->load_weights(checkpoint) : runner_->load_initial();
+  algorithm->prepare({.checkpoint = checkpoint, .output = config_.output});
+  const objectives::Metrics metrics = algorithm->evaluate(nullptr).value();
+  DivergenceGuard(*runner_, config_.objective.type).require_finite(metrics);
+  log::info(objectives::describe_metrics(metrics, 6));
 }
 
-}  // namespace sluice
+runtime::ResumePoint Run::find_evaluated() {
+  const std::string given = config_.model.path.value_or("");
+  const std::string began_with = world_.on_first_rank(
+      [&] { return OutputFolder::last_setting(config_, "model.path").value_or(given); });
+  const std::vector<fs::path> checkpoints = runtime::on_first_rank(world_, [&] {
+    std::vector<fs::path> listed = list_resume_points(config_);
+    const std::optional<std::string>& from = config_.checkpoint.resume.from;
+    if (from && is_in_output(*from, config_)) listed = {checkpoint::require_checkpoint(*from)};
+    if (listed.empty() || given == began_with) return listed;
+    std::vector<fs::path> named = checkpoint::find_checkpoints(given);
+    if (!named.empty() && is_in_output(named[0], config_)) return named;
+    return is_runs_own_model(listed[0]) ? listed : std::vector<fs::path>();
+  });
+  runtime::ResumePoint point = runtime::first_whole(world_, checkpoints);
+  if (!point.checkpoint) return point;
+  world_.together([&] {
+    keep_automatic_settings(config_, RunRecord::of(*point.checkpoint).fingerprint);
+    // The run's own start is still the base of its adapters, and its reference.
+    const std::optional<fs::path> named = checkpoint::find_checkpoint(given);
+    if (named && is_in_output(*named, config_)) config_.model.path = began_with;
+  });
+  return point;
+}
+
+// Whether model.path is the one that the checkpoint's run began with, and has only moved. A bare
+// config has no weights to evaluate.
+bool Run::is_runs_own_model(const fs::path& checkpoint) const {
+  const runtime::ModelSource source = runtime::ModelSource::locate(
+      config_.model.path.value(), config_.model.tokenizer, data::HubFiles::kAll);
+  if (source.is_random()) return true;
+  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const nn::Decoder decoder(architecture, {.sequence_length = 1});
+  const std::string identity =
+      model_identity(read_json_object(source.config_json),
+                     source.open(decoder.layout(), architecture.wrapper, config_.train.seed));
+  return same_identity(RunRecord::of(checkpoint::Checkpoint(checkpoint)).fingerprint["model.path"],
+                       identity);
+}
+
+}  // namespace sluice::train

@@ -1,73 +1,54 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
+#include <filesystem>
+#include <memory>
 #include <optional>
 
-#include "src/train/checkpointer.h"
-#include "src/train/divergence.h"
-#include "src/train/generator.h"
-#include "src/train/method.h"
-#include "src/train/metrics.h"
-#include "src/train/output_folder.h"
-#include "src/train/pacing.h"
-#include "src/train/resume.h"
-#include "src/train/summary.h"
+#include "dist/stop_signals.h"
+#include "sluice/dist/world.h"
+#include "sluice/train/reward_function.h"
 #include "src/train/trainer.h"
-#include "src/train/worker.h"
 
-namespace sluice {
+namespace sluice::train {
 
-// The training loop. Every rank has one, and all of it is collective.
+// The `train` and `eval` commands, from the config on. Every rank has one, and calls one of them.
 class Run {
  public:
-  // Only the first rank has an `output`.
-  Run(Worker& worker, OutputFolder* output, const RewardFunction& reward);
-  Run(const Run&) = delete;
-  Run& operator=(const Run&) = delete;
+  // `reward`, if given, stands in for objective.reward.
+  Run(World& world, config::Config config, RewardFunction reward = {});
+  // After a failure that the other ranks do not know of, abort instead: this would wait for them.
   ~Run();
 
-  // Takes over the output, once the worker has loaded `point`.
-  void begin(ResumePoint point, Json fingerprint);
-  Ending train(const StopSignals* signals);
+  // Starts, resumes, or finds that there is nothing left to do. `signals` may be null; it catches
+  // all of them from when the data is prepared.
+  Ending train(StopSignals* signals);
+  // Evaluates the checkpoint that a run would go on from, or model.path if there is none or that is
+  // another model than the run began with. It writes nothing.
+  void evaluate();
+
+  // Whether the output has been changed, so that no error counts as bad input any more.
+  bool has_begun() const { return begun_; }
 
  private:
-  void restore(const Checkpoint& checkpoint);
-  void open_metrics();
-  void loop(Pacing& pacing);
-  Ending finish(Pacing& pacing);
-  StopCheck stop_check(Pacing& pacing);
-  void prepare_method(Pacing& pacing);
-  double current_lr() const;
-  void take_step();
-  void mix_reference_if_due();
-  bool is_evaluation_due() const;
-  void evaluate(const StopCheck& should_stop);
-  RunRecord record() const;
-  void export_once();
-  void conclude(Status status);
-  void record_failure(const std::string& message);
+  struct Start;
+  std::optional<Start> prepare();  // nothing, if the run has finished
+  Json open_output();
+  bool has_finished(const Json& summary, const runtime::LoadedModel& model);
+  void require_resumable(const Start& start) const;
+  runtime::FoundModel find_given_model() const;
+  runtime::ResumePoint find_evaluated();
+  bool is_runs_own_model(const std::filesystem::path& checkpoint) const;
 
-  Worker& worker_;
-  const Preparation& ready_;
-  const Config& config_;
-  OutputFolder* output_;
-  std::optional<MetricsLog> metrics_;  // on the first rank
-  Json fingerprint_;
-  std::unique_ptr<Algorithm> method_;
-  DivergenceGuard guard_;
-  Checkpointer checkpointer_;
-  std::vector<Tokens> sample_prompts_;
-  std::optional<Generator> sample_generator_;
-  // Until the method has seen it. NFS could not prune it while its files are open.
-  std::shared_ptr<const Checkpoint> resumed_from_;
-
-  std::atomic<int64_t> step_ = 0;  // steps done; the watchdog's thread reads it
-  int64_t turns_ = 0;  // the place in the data: as step_, unless the batch size has been changed
-  bool owes_evaluation_ = false;             // of the step that it has resumed from
-  std::optional<std::string> interruption_;  // why it stops early, once it must
-  std::optional<DType> exported_;
-  double step_began_ = 0;
+  World& world_;
+  config::Config config_;  // as it was given; the setup has the run's
+  RewardFunction reward_;
+  std::unique_ptr<OutputFolder> output_;  // on the first rank
+  std::unique_ptr<Device> device_;
+  std::optional<Setup> setup_;
+  std::optional<runtime::ModelRunner> runner_;
+  std::optional<Trainer> trainer_;
+  bool begun_ = false;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

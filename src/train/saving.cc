@@ -1,86 +1,98 @@
 #include "src/train/saving.h"
 
-#include <optional>
+#include <algorithm>
+#include <utility>
 
-#include <c10/util/ScopeExit.h>
+#include "sluice/core/log.h"
+#include "src/runtime/first_rank.h"
+#include "src/train/disk_space.h"
 
-#include "src/engine/state_out.h"
-#include "src/train/method.h"
-#include "src/train/worker.h"
+namespace sluice::train {
 
-namespace sluice {
-namespace {
-
-constexpr auto kSetAside = StagedFolder::IfOccupied::kSetAside;
-
-// Where adapters wait to be merged into `folder`.
-std::filesystem::path unmerged_beside(const std::filesystem::path& folder) {
-  return folder.string() + ".sluice-adapters";
+void SavePolicy::resume(const checkpoint::Checkpoint& checkpoint,
+                        std::optional<double> its_save_seconds) {
+  resumed_from_ = checkpoint.folder();
+  const int64_t step = checkpoint.manifest().step;
+  const auto is_own = [&] {
+    return checkpoint::is_same_place(*resumed_from_,
+                                     checkpoint::CheckpointDirectory(config_.output).path(step));
+  };
+  if (!runtime::on_first_rank(runner_.world(), is_own)) return;
+  saved_step_ = step;
+  earlier_save_seconds_ = its_save_seconds;
 }
 
-// The whole model, or under LoRA the adapters.
-void export_trained(Worker& worker, DType dtype, const std::filesystem::path& folder) {
-  const Preparation& ready = worker.ready;
-  const TensorMap tensors = TensorMap::of_trained(ready.layout());
-  std::optional<ModelWriter> writer;
-  worker.on_first_rank(
-      [&] { writer.emplace(tensors.specs(dtype), folder, kSetAside, ready.adapter); });
-  const auto write = [&](const NamedTensor& tensor, int64_t first, Buffer part) {
-    writer->write(tensor.name, first, part);
+std::optional<double> SavePolicy::save(int64_t step, Pacing& pacing) {
+  if (saved_step_ == step) return std::nullopt;
+  has_unsaved_updates_ = false;
+  runner_.runtime().store().drain();
+  const double began = seconds_now();
+  guard_.require_sound_weights(step);
+  follow_output();
+  const auto timed_record = [&] {
+    Json record = extras_.record();
+    record["save_seconds"] = seconds_now() - began;
+    return record;
   };
-  for (const int unit : ready.layout().trained_units()) {
-    gather_master(worker.engine(), unit, [&](std::span<const UnitPiece> pieces) {
-      worker.note("exporting the model");
-      worker.on_first_rank([&] {
-        for (const auto& [first, values] : pieces) tensors.for_each_in(unit, first, values, write);
-      });
-    });
-    worker.on_first_rank([&] { writer->sync(); });  // so that no one wait is long
+  runner_.checkpointer().save(config_.output, step, {timed_record, extras_.add_files});
+  saved_step_ = step;
+  resumed_from_.reset();
+  // While gradients overflow, the older checkpoints may be the only ones that can be trained.
+  if (!guard_.is_overflowing()) runner_.checkpointer().prune(config_.output, config_.checkpoint);
+  runtime::on_first_rank(runner_.world(), [&] { output_->note_saved(step); });
+
+  const double seconds = seconds_now() - began;
+  log::info("Saved ", checkpoint::CheckpointDirectory(config_.output).path(step).string(), " in ",
+            format_fixed(seconds, 1), " s");
+  pacing.saved(seconds);
+  return seconds;
+}
+
+std::optional<double> SavePolicy::save_if_due(int64_t step, Pacing& pacing, Pacing::Save due) {
+  // A skipped step has nothing to add, so its save waits for the next that has.
+  owed_ = std::max(owed_, due);
+  if (owed_ == Pacing::Save::kNo || guard_.is_skipping()) return std::nullopt;
+  if (std::exchange(owed_, Pacing::Save::kNo) == Pacing::Save::kYes) return save(step, pacing);
+
+  follow_output();
+  const auto has_room = [&] {
+    return has_room_for_another_checkpoint(config_, runner_.model(), runner_.world().size());
+  };
+  if (runtime::on_first_rank(runner_.world(), has_room)) return save(step, pacing);
+  log::warning("step ", step, " is not saved, since the disk would then have no room for the ",
+               "run's last checkpoint and its export");
+  pacing.saved(std::nullopt);
+  return std::nullopt;
+}
+
+// Such an error is thrown between two steps, where the state is whole.
+void SavePolicy::rescue(int64_t step, Pacing& pacing) {
+  if (!has_unsaved_updates_ || guard_.has_failed()) return;
+  try {
+    save(step, pacing);
+  } catch (const std::exception& second) {
+    if (!runner_.world().is_shared(second)) throw;
+    log::warning("the run could not be saved before it failed: ", second.what());
   }
-  worker.on_first_rank([&] { writer->publish(ready.origin); });
 }
 
-// From the base's own files, which the engine may hold only rounded.
-void export_merged(Worker& worker, DType dtype, const std::filesystem::path& folder) {
-  const Preparation& ready = worker.ready;
-  const std::filesystem::path adapters = unmerged_beside(folder);
-  const auto tidy_up = c10::make_scope_exit([&] {
-    std::error_code ignored;
-    if (ready.world.rank() == 0) std::filesystem::remove_all(adapters, ignored);
+void SavePolicy::follow_output() {
+  const std::string path = runner_.world().on_first_rank([&] {
+    output_->find_again();
+    return output_->path().string();
   });
-  export_trained(worker, DType::kFp32, adapters);
-  worker.on_first_rank([&] {
-    const TensorMap base = TensorMap::of_base(ready.layout());
-    const InitialState merged = ready.weights->merged_with(Adapter::from_folder(base, adapters));
-    const ModelWriter writer(base.specs(dtype), folder, kSetAside);
-    writer.write_all(merged.masters(), [&] { worker.note("merging the adapters"); });
-    writer.publish(ready.origin);
-  });
+  if (path != config_.output) config_.output = path;
 }
 
-}  // namespace
-
-void save_checkpoint(Worker& worker, const Algorithm& method, int64_t step,
-                     const std::function<Json()>& run) {
-  const Preparation& ready = worker.ready;
-  const auto add_files = [&](const std::filesystem::path& folder) {
-    ready.origin.copy_to(folder, ready.layout().precision);
-    if (ready.adapter) ready.adapter->write_to(folder);
-    method.save_to(folder);
-  };
-  write_checkpoint(worker.engine(), CheckpointDirectory(ready.config.output),
-                   {step, run, add_files}, [&] { worker.note("saving a checkpoint"); });
+std::string SavePolicy::way_on() const {
+  if (resumed_from_ && guard_.has_failed() && !guard_.has_seen_finite_loss()) {
+    return str(". The run has resumed from ", *resumed_from_, ", which may have diverged already: ",
+               "give an earlier checkpoint as checkpoint.resume, with a new output");
+  }
+  if (!saved_step_ && !resumed_from_) return "";
+  return str(". The last sound checkpoint is ",
+             saved_step_ ? checkpoint::CheckpointDirectory(config_.output).path(*saved_step_)
+                         : *resumed_from_);
 }
 
-void export_model(Worker& worker, DType dtype, const std::filesystem::path& folder) {
-  const bool merged = export_kind(worker.ready.source, worker.ready.config) == ExportKind::kMerged;
-  (merged ? export_merged : export_trained)(worker, dtype, folder);
-}
-
-void clear_export_leftovers(const std::filesystem::path& folder) {
-  StagedFolder::clear_leftovers(folder);
-  StagedFolder::clear_leftovers(unmerged_beside(folder));
-  std::filesystem::remove_all(unmerged_beside(folder));
-}
-
-}  // namespace sluice
+}  // namespace sluice::train

@@ -1,236 +1,375 @@
 #include "src/train/trainer.h"
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
+#include "core/host.h"
 #include "sluice/core/log.h"
-#include "src/checkpoint/directory.h"
-#include "src/model/model.h"
-#include "src/train/fingerprint.h"
-#include "src/train/plan_report.h"
-#include "src/train/run.h"
+#include "src/checkpoint/writer.h"
+#include "src/objectives/dpo.h"
+#include "src/objectives/grpo.h"
+#include "src/objectives/next_token.h"
+#include "src/optim/learning_rate.h"
+#include "src/runtime/first_rank.h"
+#include "src/runtime/flops.h"
+#include "src/runtime/libtorch.h"
 
-namespace sluice {
+namespace sluice::train {
 
-namespace fs = std::filesystem;
-
-struct Trainer::Start {
-  ResumePoint point;
-  RunRecord earlier;  // the checkpoint's
-  Json fingerprint;
-
-  int64_t steps_done() const { return point.checkpoint ? point.checkpoint->manifest().step : 0; }
-};
-
-Trainer::Trainer(World& world, Config config, RewardFunction reward)
-    : world_(world), config_(std::move(config)), reward_(std::move(reward)) {}
-
-Trainer::~Trainer() = default;
-
-Ending Trainer::train(StopSignals* signals) {
-  world_.require_same(to_text(config_.to_json(), 1), "the config");
-  std::optional<Start> start = prepare();
-  if (!start) {
-    log::info("The run in ", config_.output, " has finished already");
-    return Ending::kDone;
-  }
-  if (signals != nullptr) signals->catch_all();
-  ready_->announce(start->steps_done());
-
-  worker_ = std::make_unique<Worker>(*ready_);
-  run_ = std::make_unique<Run>(*worker_, output_.get(), reward_);
-  worker_->load(start->point.checkpoint, Worker::Parts::kAll);
-  // Only now have all of the model's weights been seen.
-  worker_->identify_base();
-  start->fingerprint["model.path"] = world_.on_first_rank([&] { return model_identity(*ready_); });
-  if (start->point.checkpoint) worker_->on_first_rank([&] { require_resumable(*start); });
-
-  run_->begin(std::move(start->point), std::move(start->fingerprint));
-  begun_ = true;
-  return run_->train(signals);
+std::unique_ptr<objectives::Algorithm> make_algorithm(runtime::ModelRunner& runner,
+                                                      const Workload& work,
+                                                      const RewardFunction& reward) {
+  const objectives::ObjectiveConfig& objective = work.config.objective;
+  if (objective.type == objectives::ObjectiveType::kLm)
+    return objectives::make_next_token(runner, work.data);
+  if (objective.type == objectives::ObjectiveType::kDpo)
+    return objectives::make_dpo(runner, work.data, objective);
+  const data::Prompting prompting = generate::tokenize_for(
+      runner.world(), work.model, work.config.data, Json::array(), /*as_chat=*/true);
+  return objectives::make_grpo(runner, work.data, objective, prompting, reward);
 }
 
-std::optional<Trainer::Start> Trainer::prepare() {
-  // With no notes it minds only silence: a download or a large corpus may take any time.
-  const Watchdog watchdog(world_, std::chrono::duration<double>(config_.train.timeout));
-  const Json summary = Json::parse(world_.on_first_rank([&] { return to_text(open_output()); }));
-  const bool was_finished = summary.value("status", Json()) == name_of(Status::kFinished);
-  const std::vector<fs::path> checkpoints = list_on_first_rank(world_, [&] {
-    const std::vector<fs::path> own = CheckpointDirectory(config_.output).paths();
-    std::vector<fs::path> listed = list_resume_points(config_);
-    const bool is_other = own.empty()
-                              ? was_finished && !listed.empty() &&
-                                    OutputFolder::last_setting(config_, "checkpoint.resume") !=
-                                        config_.checkpoint.resume.from
-                              : !is_same_place(listed.at(0), own[0]);
-    if (is_other) refuse_to_go_back(config_);
-    return listed;
+Trainer::Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder* output,
+                 const RewardFunction& reward)
+    : setup_(setup),
+      runner_(runner),
+      config_(setup.config),
+      output_(output),
+      algorithm_(make_algorithm(runner, setup, reward)),
+      guard_(runner, config_.objective.type),
+      saving_(runner, config_, output, guard_,
+              {[this] { return record().to_json(); },
+               std::bind_front(&Trainer::add_to_checkpoint, this)}) {
+  const Device& device = runner.runtime().device();
+  runner.world().together([&] {
+    peak_flops_ = runner.world().size() * runtime::peak_flops(device, setup.layout().precision);
+    runtime::reset_peak_tensor_bytes(device);
   });
+  const generate::SamplesConfig& samples = config_.samples;
+  if (samples.prompts.empty()) return;
+  const bool has_chats = setup.data.corpus.encode_stats.chats > 0 ||
+                         generate::has_chat_template(setup.model, config_.data);
+  const data::Prompting prompting = generate::tokenize_for(
+      runner.world(), setup.model, config_.data, samples.prompts, !samples.raw && has_chats);
+  runner_.world().together([&] {
+    generate::require_room_to_complete(prompting.prompts, setup_.layout().sequence_length,
+                                       "data.sequence_length");
+  });
+  sample_prompts_ = prompting.prompts;
+  sample_generator_.emplace(runner, samples.sampling, prompting);
+}
 
-  Start start;
-  const auto find_checkpoint = [&] {
-    start.point = first_whole(world_, checkpoints);
-    if (!start.point.checkpoint) return;
-    world_.together([&] { start.earlier = RunRecord::of(*start.point.checkpoint); });
+Trainer::~Trainer() { runner_.runtime().set_last_action(nullptr); }
+
+void Trainer::begin(std::shared_ptr<const checkpoint::Checkpoint> checkpoint, Json fingerprint) {
+  fingerprint_ = std::move(fingerprint);
+  resumed_from_ = std::move(checkpoint);
+  if (resumed_from_) restore(*resumed_from_);
+  runtime::on_first_rank(runner_.world(),
+                         [&] { output_->begin(config_.to_json(), setup_.data.dropped); });
+  runner_.checkpointer().set_aside_damaged(config_.output);
+  runtime::on_first_rank(runner_.world(), [&] { open_metrics(); });
+  owes_evaluation_ =
+      runtime::on_first_rank(runner_.world(), [&] { return metrics_->ends_unevaluated(); }) &&
+      is_evaluation_due();
+  runner_.world().require_same(OutputFolder::holder(config_.output),
+                               "the output folder, which all nodes must share,");
+  runner_.runtime().set_last_action([this](const std::string& why) { record_failure(why); });
+}
+
+void Trainer::restore(const checkpoint::Checkpoint& checkpoint) {
+  log::info("Resuming from ", checkpoint.folder().string());
+  const RunRecord record = RunRecord::of(checkpoint);
+  guard_.resume(record);
+  step_ = checkpoint.manifest().step;
+  saving_.resume(checkpoint, record.hardware == hardware() ? record.save_seconds : std::nullopt);
+  const int64_t batches = (record.epoch * setup_.data.sampler.steps_per_epoch()) +
+                          ceil_div(record.row, config_.rows_per_batch());
+  const int64_t repeats = config_.objective.updates_per_rollout;
+  position_ = (batches * repeats) + std::min(record.repeat, repeats);
+}
+
+void Trainer::open_metrics() {
+  const std::filesystem::path path = output_->metrics();
+  if (!saving_.has_saved_in_output() && std::filesystem::exists(path) &&
+      !std::filesystem::is_empty(path)) {
+    log::warning("the last job in ", output_->path(), " saved no checkpoint, so its steps are ",
+                 "taken again. Its metrics are now ", set_aside(path, "earlier"));
+  }
+  metrics_.emplace(path, step_, setup_.total_steps);
+
+  // What the last step's rate would have been under today's settings.
+  const std::optional<double> last = metrics_->last_lr();
+  const int64_t updates = store().updates();
+  if (!last || updates == 0 || step_ >= setup_.total_steps) return;
+  const double now =
+      optim::learning_rate(config_.schedule, config_.optimizer.lr, updates - 1, setup_.total_steps);
+  if (now > 1.1 * *last && !guard_.is_skipping()) {
+    log::warning("with these settings the learning rate jumps from ", *last, " to ", current_lr(),
+                 ", since the schedule spans all ", format_count(setup_.total_steps), " steps");
+  }
+}
+
+Ending Trainer::train(const StopSignals* signals) {
+  Pacing pacing(runner_.world(), config_, signals,
+                checkpoint::checkpoint_bytes(setup_.layout(), setup_.plan.ranks),
+                saving_.earlier_save_seconds());
+  try {
+    loop(pacing);
+    return finish(pacing);
+  } catch (const std::exception& error) {
+    if (!runner_.world().is_shared(error)) {
+      record_failure(error.what() + saving_.way_on());
+      throw;
+    }
+    saving_.rescue(step_, pacing);
+    const std::string message = error.what() + saving_.way_on();
+    if (output_ != nullptr) record_failure(message);
+    runner_.world().together([&] { throw Error(message); });
+    throw;
+  }
+}
+
+void Trainer::loop(Pacing& pacing) {
+  const int64_t last =
+      std::min(setup_.total_steps, config_.train.stop_after.value_or(setup_.total_steps));
+  const int64_t last_traced = std::min(last, step_ + config_.train.trace_steps);
+  prepare_algorithm(pacing);
+  // It keeps no progress, so if it could be stopped again, the run might never get past it.
+  if (owes_evaluation_ && !interruption_) evaluate(nullptr);
+  std::optional<engine::Trace> trace;
+  if (last_traced > step_)
+    trace.emplace(store().timeline(), setup_.layout(), runner_.world().rank());
+
+  step_began_ = seconds_now();
+  while (step_ < last && !interruption_) {
+    take_step();
+    if (step_ == last_traced) {
+      store().drain();
+      saving_.follow_output();
+      trace->save(std::filesystem::path(config_.output) / "trace");
+      trace.reset();
+    }
+    const Pacing::Decision decision = pacing.after_step(step_);
+    if (step_ < last) interruption_ = decision.interruption;
+    // An evaluation may take long or fail, so the step's work is made safe first. A run that is to
+    // end with no checkpoint may have no room for one, and so cannot stop any more.
+    const bool ends_unsaved = step_ == setup_.total_steps && !config_.checkpoint.at_end;
+    if (ends_unsaved) {
+      export_once();
+    } else if (step_ == last) {
+      saving_.save(step_, pacing);
+    } else if (const auto seconds = saving_.save_if_due(step_, pacing, decision.save)) {
+      step_began_ += *seconds;
+      // Now that a save has been timed, there may be more time left than it seemed, or less.
+      interruption_ = pacing.after_step(step_).interruption;
+    }
+    if (is_evaluation_due() && !interruption_)
+      evaluate(ends_unsaved ? nullptr : stop_check(pacing));
+  }
+}
+
+Ending Trainer::finish(Pacing& pacing) {
+  const bool finished = step_ >= setup_.total_steps && !interruption_;
+  if (!finished || config_.checkpoint.at_end) saving_.save(step_, pacing);
+  if (finished) export_once();
+  conclude(finished ? Status::kFinished : Status::kStopped);
+  if (!finished) {
+    log::info("Stopped after step ", step_.load(), " for ",
+              interruption_.value_or("train.stop_after"), ". Run it again",
+              interruption_ ? "" : " without that", " to go on");
+  }
+  return interruption_ ? Ending::kInterrupted : Ending::kDone;
+}
+
+objectives::StopCheck Trainer::stop_check(Pacing& pacing) {
+  return [this, &pacing] {
+    interruption_ = pacing.after_step(step_).interruption;
+    return interruption_.has_value();
   };
-  // Verifying a checkpoint takes long, and a finished run may have no need of it.
-  if (!was_finished) find_checkpoint();
-  const Json earlier =
-      was_finished ? summary.value("fingerprint", Json()) : start.earlier.fingerprint;
-  if (earlier.is_object()) keep_automatic_settings(config_, earlier);
-  ready_ = std::make_unique<Preparation>(world_, config_);
-  ready_->build_model();
-  if (was_finished && has_finished(summary)) return std::nullopt;
-  if (was_finished) find_checkpoint();
+}
 
-  std::optional<BatchSplit> split;
-  if (start.earlier.hardware == hardware_of(*ready_)) {
-    split = {.micro_batch = start.earlier.micro_batch, .sweep = narrow<int>(start.earlier.sweep)};
+void Trainer::prepare_algorithm(Pacing& pacing) {
+  std::shared_ptr<const checkpoint::Checkpoint> checkpoint = std::move(resumed_from_);
+  const int64_t steps_left = setup_.total_steps - step_;
+  if (steps_left <= 0 && !owes_evaluation_) return;
+  const int64_t batches =
+      steps_left > 0 ? ceil_div(position_ + steps_left, config_.objective.updates_per_rollout) : 0;
+  algorithm_->prepare(
+      {std::move(checkpoint), batches, config_.output, /*may_write=*/true, stop_check(pacing)});
+}
+
+double Trainer::current_lr() const {
+  return optim::learning_rate(config_.schedule, config_.optimizer.lr, store().updates(),
+                              setup_.total_steps);
+}
+
+void Trainer::take_step() {
+  runner_.runtime().note(step_ + 1, "training");
+  const double lr = current_lr();
+  const float loss_scale = runner_.loss_scale();
+  const int64_t repeats = config_.objective.updates_per_rollout;
+  const objectives::Algorithm::Outcome outcome = algorithm_->step(
+      {.batch = position_ / repeats,
+       .repeat = position_ % repeats,
+       .lr = lr,
+       .dropout = RandomKey(config_.train.seed).with("dropout").with(step_.load())});
+  ++step_;
+  ++position_;
+  if (outcome.result.applied) saving_.note_update();
+  log_step(outcome, lr, loss_scale);
+  guard_.after_step(step_, outcome, loss_scale);
+  mix_reference_if_due();
+}
+
+void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale) {
+  const auto& [batch, result, metrics] = outcome;
+  const double now = seconds_now();
+  const double seconds = now - std::exchange(step_began_, now);
+  // A peak that was measured on a busy machine is too low, which a faster step shows.
+  peak_flops_ = std::max(peak_flops_, batch.flops / seconds);
+  if (metrics_) {
+    metrics_->step({.step = step_,
+                    .objective = metrics,
+                    .grad_norm = result.grad_norm,
+                    .lr = lr,
+                    .loss_scale = loss_scale,
+                    .skipped = !result.applied,
+                    .tokens = batch.tokens,
+                    .trained_tokens = batch.trained_tokens,
+                    .seconds = seconds,
+                    .mfu = batch.flops / seconds / peak_flops_,
+                    .collective_bytes = result.collective_bytes,
+                    .stalls = result.stalls});
   }
-  ready_->choose_plan(split);
-  ready_->open_data();
-  start.fingerprint = fingerprint_of(*ready_);
-  world_.on_first_rank([&] {
-    if (start.point.checkpoint) require_resumable(start);
-    output_->clear_leftovers();
-    require_disk_space(config_, ready_->source, ready_->layout(), ready_->plan, ready_->machine,
-                       start.steps_done(), ready_->total_steps);
-    return "";
+}
+
+void Trainer::mix_reference_if_due() {
+  const objectives::ObjectiveConfig& objective = config_.objective;
+  if (objective.mixup_alpha == 0) return;
+  const bool due = objective.mixup_every
+                       ? step_ % *objective.mixup_every == 0
+                       : position_ % steps_per_epoch(config_, *setup_.data.corpus.train) == 0;
+  if (!due) return;
+  runner_.note("mixing the reference model");
+  store().shards().mix_shadow(objective.mixup_alpha);
+}
+
+bool Trainer::is_evaluation_due() const {
+  if (!setup_.data.corpus.eval && !sample_generator_) return false;
+  const std::optional<int64_t> every = config_.train.eval_every;
+  return step_ == setup_.total_steps || (every && step_ % *every == 0);
+}
+
+// It logs all or nothing, since the log tells a resumed run whether it has been done.
+void Trainer::evaluate(const objectives::StopCheck& should_stop) {
+  store().drain();  // the pending update belongs to the next step's time
+  const double began = seconds_now();
+  std::optional<objectives::Metrics> metrics;
+  if (setup_.data.corpus.eval) metrics = algorithm_->evaluate(should_stop);
+  if (interruption_) return;
+  if (metrics && step_ == setup_.total_steps) guard_.require_finite(*metrics);
+  std::vector<generate::Completion> completions;
+  if (sample_generator_) {
+    completions =
+        sample_generator_->complete(sample_prompts_, RandomKey(config_.train.seed).with("samples"));
+  }
+  if (metrics_ && metrics) metrics_->evaluation(step_, *metrics);
+  for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
+    metrics_->sample(step_, config_.samples.prompts[i],
+                     sample_generator_->detokenizer().text(completions[i].tokens));
+  }
+  step_began_ += seconds_now() - began;
+}
+
+RunRecord Trainer::record() const {
+  const int64_t per_epoch = setup_.data.sampler.steps_per_epoch();
+  const int64_t batches = position_ / config_.objective.updates_per_rollout;
+  RunRecord record;
+  guard_.record_in(record);
+  record.epoch = batches / per_epoch;
+  record.row = batches % per_epoch * config_.rows_per_batch();
+  record.repeat = position_ % config_.objective.updates_per_rollout;
+  record.has_reference = setup_.layout().shadow == plan::ShadowWeights::kMixed;
+  record.precision = setup_.layout().precision;
+  record.micro_batch = setup_.plan.split.micro_batch;
+  record.sweep = setup_.plan.split.sweep;
+  record.hardware = hardware();
+  record.fingerprint = fingerprint_;
+  return record;
+}
+
+void Trainer::add_to_checkpoint(const std::filesystem::path& folder) const {
+  metrics_->sync();  // a resume relies on the lines up to its checkpoint
+  const runtime::LoadedModel& model = setup_.model;
+  write_files(folder, model.files(model.layout().precision));
+  if (const std::optional<checkpoint::AdapterConfig> adapter =
+          model.adapter(runner_.base_digest())) {
+    adapter->write_to(folder);
+  } else {
+    model.other_parts.add_to_checkpoint(folder, [this] { runner_.note("saving a checkpoint"); });
+  }
+  algorithm_->save_to(folder);
+}
+
+void Trainer::export_once() {
+  guard_.require_sound_ending(step_);
+  if (exported_ || !config_.exported.at_end) return;
+  saving_.follow_output();
+  const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
+  const DType dtype = config_.exported.dtype.value_or(setup_.layout().precision);
+  runtime::export_model(runner_, export_kind(setup_.model.source, config_), dtype, folder);
+  exported_ = dtype;
+  log::info("Saved the model to ", folder.string());
+}
+
+Json Trainer::summarize(Status status) const {
+  const Device& device = runner_.runtime().device();
+  const engine::Storage& storage = store().storage();
+  plan::TierBytes peaks = storage.bytes();  // the same on all ranks
+  std::array measured{static_cast<double>(runtime::peak_tensor_bytes(device)),
+                      static_cast<double>(peak_resident_bytes())};
+  if (status != Status::kFailed) runner_.world().all_reduce(measured, Reduction::kMax);
+  peaks[Tier::kDevice] += static_cast<int64_t>(measured[0]);
+
+  const SwapStore* disk = storage.swap_store();
+  return {{"status", name_of(status)},
+          {"step", step_.load()},
+          {"plan", plan::describe(setup_.plan, setup_.layout())},
+          {"ranks", runner_.world().size()},
+          {"device", name_of(device.kind())},
+          {"device_name", device.name()},
+          {"collectives", device.kind() == DeviceKind::kCuda ? "nccl" : "mpi"},
+          {"io", disk != nullptr ? Json(name_of(disk->method())) : Json()},
+          {"parameters", setup_.layout().count_parameters()},
+          {"trained_parameters", setup_.layout().count_trained_parameters()},
+          {"predicted_bytes", plan::predict_bytes(setup_.layout(), setup_.plan).to_json()},
+          {"peak_bytes", peaks.to_json()},
+          {"peak_resident_bytes", static_cast<int64_t>(measured[1])}};
+}
+
+void Trainer::conclude(Status status) {
+  store().drain();
+  saving_.follow_output();
+  Json summary = summarize(status);
+  summary["exported"] = exported_ ? Json(name_of(*exported_)) : Json();
+  if (exported_) summary["exported_as"] = name_of(export_kind(setup_.model.source, config_));
+  summary["fingerprint"] = fingerprint_;
+  runtime::on_first_rank(runner_.world(), [&] {
+    metrics_->sync();
+    OutputFolder::write_summary(config_.output, 0, summary);
   });
-  return start;
 }
 
-void Trainer::require_resumable(const Start& start) const {
-  const fs::path& folder = start.point.checkpoint->folder();
-  const Json& earlier = start.earlier.fingerprint;
-  if (ready_->adapter) require_base_of(folder, *ready_->weights);
-  require_same_run(earlier, start.fingerprint, config_, str(folder));
-  ready_->state_at(start.point.checkpoint);  // refuses tensors that are not this model's
-
-  std::vector<std::string> changed = changed_keys(earlier, start.fingerprint);
-  // The same command goes on with its own run. With other settings it is meant as a second try.
-  const std::optional<std::string>& from = config_.checkpoint.resume.from;
-  if (from && is_in_output(*from, config_) && !is_same_place(*from, folder) && !changed.empty()) {
-    refuse_to_go_back(config_);
-  }
-  // A run may be cut short to where it is, but else no change can take effect without a step.
-  std::erase_if(changed,
-                [](const auto& key) { return key == "train.steps" || key == "train.epochs"; });
-  const int64_t steps_left = ready_->total_steps - start.steps_done();
-  if (steps_left < 0 || (steps_left == 0 && (!changed.empty() || !is_in_output(folder, config_)))) {
-    throw InputError(
-        str(folder), " is of step ", start.steps_done(), ", and this run ends at step ",
-        ready_->total_steps, ", so it would train nothing. Raise train.steps or ",
-        "train.epochs, which count the earlier steps too. To start a new run from its ",
-        "weights, give it as model.path; `sluice export` writes them as they are");
+void Trainer::record_failure(const std::string& message) {
+  try {
+    Json summary = summarize(Status::kFailed);
+    summary["error"] = message;
+    OutputFolder::write_summary(config_.output, runner_.world().rank(), summary);
+  } catch (const std::exception& second) {
+    log::warning("the summary could not be written either: ", second.what());
   }
 }
 
-// Returns the summary of the output's last job, which is empty if there is none.
-Json Trainer::open_output() {
-  config_.require_utf8();
-  output_ = std::make_unique<OutputFolder>(config_);
-  if (output_->used() && !config_.checkpoint.resume.allowed) {
-    throw InputError("checkpoint.resume is false, but ", output_->path(),
-                     " holds a run already. Name another output, or remove that one");
-  }
-  Json summary = output_->summary();
-  const Json status = summary.value("status", Json());
-  const std::optional<std::string> saved =
-      status == name_of(Status::kStopped) ? to_text(summary["step"]) : output_->last_saved_step();
-  if (saved && status != name_of(Status::kFinished) &&
-      CheckpointDirectory(config_.output).steps().empty()) {
-    throw InputError(
-        "the run in ", output_->path(),
-        status == name_of(Status::kStopped) ? " stopped after step " : " had saved step ", *saved,
-        ", but its checkpoints are gone. Restore them, or name another output");
-  }
-  return summary;
-}
-
-// Whether the output holds this very run, with all that it should leave. A finished run that needs
-// more, an export or further steps, goes on from its last checkpoint like any other.
-bool Trainer::has_finished(const Json& summary) {
-  ready_->open_data();
-  ready_->identify_base(std::nullopt);
-  const Json earlier = summary.value("fingerprint", Json::object());
-  const Json now = fingerprint_of(*ready_);
-  const auto decide = [&]() -> std::string {
-    require_same_run(earlier, now, config_, str(output_->path()));
-    const Json dtype = summary.value("exported", Json());
-    const bool current =
-        (config_.exported.dtype ? dtype == name_of(*config_.exported.dtype) : !dtype.is_null()) &&
-        summary.value("exported_as", Json("model")) ==
-            name_of(export_kind(ready_->source, config_));
-    const bool exported =
-        !config_.exported.at_end || (current && !StagedFolder::is_vacant(output_->model()));
-    if (exported && changed_keys(earlier, now).empty()) return "finished";
-    if (!CheckpointDirectory(config_.output).steps().empty()) return "";
-    throw InputError("the run in ", output_->path(), " has finished, and kept no checkpoint to ",
-                     exported ? "go on" : "export", " from. Name another output");
-  };
-  return !world_.on_first_rank(decide).empty();
-}
-
-void Trainer::evaluate() {
-  world_.together([&] {
-    if (config_.data.eval.given()) return;
-    throw InputError("data.eval is not set; expected files, or a share of data.train such as 0.02");
-  });
-  if (config_.data.eval.held_out == 0) {  // then data.train is not needed, and need not exist
-    const bool lm = config_.objective.type == ObjectiveType::kLm;
-    config_.data.train = lm ? std::vector<std::string>{"random"} : config_.data.eval.paths;
-  }
-  const ResumePoint point = find_evaluated();
-  ready_ = std::make_unique<Preparation>(world_, config_, point.checkpoint);
-  ready_->build_model();
-  ready_->choose_plan();
-  ready_->open_data();
-  log::info("Evaluating ",
-            point.checkpoint ? point.checkpoint->folder().string() : ready_->describe_weights(),
-            " on ", format_count(ready_->corpus.eval->counts().rows), " rows");
-
-  worker_ = std::make_unique<Worker>(*ready_);
-  const std::unique_ptr<Algorithm> method = Algorithm::make(*worker_, reward_);
-  worker_->load(point.checkpoint, Worker::Parts::kWeights);
-  method->prepare({point.checkpoint});
-  const Metrics figures = method->evaluate(nullptr).value();
-  DivergenceGuard(*worker_).require_finite(figures);
-  log::info(describe_figures(figures, 6));
-}
-
-ResumePoint Trainer::find_evaluated() {
-  const std::string given = config_.model.path.value_or("");
-  const std::string began_with = world_.on_first_rank(
-      [&] { return OutputFolder::last_setting(config_, "model.path").value_or(given); });
-  const std::vector<fs::path> checkpoints = list_on_first_rank(world_, [&] {
-    std::vector<fs::path> listed = list_resume_points(config_);
-    const std::optional<std::string>& from = config_.checkpoint.resume.from;
-    if (from && is_in_output(*from, config_)) listed = {require_checkpoint(*from)};
-    if (listed.empty() || given == began_with) return listed;
-    std::vector<fs::path> named = find_checkpoints(given);
-    if (!named.empty() && is_in_output(named[0], config_)) return named;
-    return is_runs_own_model(listed[0]) ? listed : std::vector<fs::path>();
-  });
-  ResumePoint point = first_whole(world_, checkpoints);
-  if (!point.checkpoint) return point;
-  world_.together([&] {
-    keep_automatic_settings(config_, RunRecord::of(*point.checkpoint).fingerprint);
-    // The run's own start is still the base of its adapters, and its reference.
-    const std::optional<fs::path> named = find_checkpoint(given);
-    if (named && is_in_output(*named, config_)) config_.model.path = began_with;
-  });
-  return point;
-}
-
-// Whether model.path is the one that the checkpoint's run began with, and has only moved. A bare
-// config has no weights to evaluate.
-bool Trainer::is_runs_own_model(const fs::path& checkpoint) const {
-  const ModelSource source = ModelSource::locate(config_.model, HubFiles::kAll);
-  if (source.is_random()) return true;
-  const Model model(read_architecture(source.config_json), {.sequence_length = 1});
-  const std::string identity = model_identity(read_json_object(source.config_json),
-                                              source.open(model.layout, config_.train.seed));
-  return same_identity(RunRecord::of(Checkpoint(checkpoint)).fingerprint["model.path"], identity);
-}
-
-}  // namespace sluice
+}  // namespace sluice::train

@@ -1,64 +1,86 @@
-// No LibTorch.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
-#include <filesystem>
-#include <memory>
 #include <optional>
 
-#include "dist/stop_signals.h"
-#include "sluice/dist/world.h"
-#include "sluice/train/reward_function.h"
-#include "src/train/config.h"
+#include "src/generate/generator.h"
+#include "src/train/divergence.h"
+#include "src/train/metrics.h"
+#include "src/train/saving.h"
+#include "src/train/setup.h"
 
-namespace sluice {
-
-class OutputFolder;
-class Preparation;
-class Run;
-class Worker;
-struct ResumePoint;
+namespace sluice::train {
 
 enum class Ending : uint8_t {
   kDone,
   kInterrupted,  // saved, and to be run again
 };
 
-// The `train` and `eval` commands, from the config on. Every rank has one, and calls one of them.
+// objective.type's. Bad input is refused here. `reward`, if given, stands in for objective.reward.
+std::unique_ptr<objectives::Algorithm> make_algorithm(runtime::ModelRunner& runner,
+                                                      const Workload& work,
+                                                      const RewardFunction& reward);
+
+// The training loop. Every rank has one, and all of it is collective.
 class Trainer {
  public:
-  // `reward`, if given, stands in for objective.reward.
-  Trainer(World& world, Config config, RewardFunction reward = {});
-  // After a failure that the other ranks do not know of, abort instead: this would wait for them.
+  // Only the first rank has an `output`.
+  Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder* output,
+          const RewardFunction& reward);
+  Trainer(const Trainer&) = delete;
+  Trainer& operator=(const Trainer&) = delete;
   ~Trainer();
 
-  // Starts, resumes, or finds that there is nothing left to do. `signals` may be null; it catches
-  // all of them from when the data is prepared.
-  Ending train(StopSignals* signals);
-  // Evaluates the checkpoint that a run would go on from, or model.path if there is none or that is
-  // another model than the run began with. It writes nothing.
-  void evaluate();
-
-  // Whether the output has been changed, so that no error counts as bad input any more.
-  bool has_begun() const { return begun_; }
+  // Takes over the output, once the runner has loaded `checkpoint`, which may be null.
+  void begin(std::shared_ptr<const checkpoint::Checkpoint> checkpoint, Json fingerprint);
+  Ending train(const StopSignals* signals);
 
  private:
-  struct Start;
-  std::optional<Start> prepare();  // nothing, if the run has finished
-  Json open_output();
-  bool has_finished(const Json& summary);
-  void require_resumable(const Start& start) const;
-  ResumePoint find_evaluated();
-  bool is_runs_own_model(const std::filesystem::path& checkpoint) const;
+  engine::ParameterStore& store() const { return runner_.runtime().store(); }
+  Json hardware() const { return hardware_of(config_, setup_.plan.device, setup_.plan.ranks); }
+  void restore(const checkpoint::Checkpoint& checkpoint);
+  void open_metrics();
+  void loop(Pacing& pacing);
+  Ending finish(Pacing& pacing);
+  objectives::StopCheck stop_check(Pacing& pacing);
+  void prepare_algorithm(Pacing& pacing);
+  double current_lr() const;
+  void take_step();
+  void log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale);
+  void mix_reference_if_due();
+  bool is_evaluation_due() const;
+  void evaluate(const objectives::StopCheck& should_stop);
+  RunRecord record() const;
+  void add_to_checkpoint(const std::filesystem::path& folder) const;
+  void export_once();
+  // Collective, unless the run has failed: the other ranks may be out of reach then, so the peaks
+  // are this rank's own.
+  Json summarize(Status status) const;
+  void conclude(Status status);
+  void record_failure(const std::string& message);
 
-  World& world_;
-  Config config_;
-  RewardFunction reward_;
-  std::unique_ptr<OutputFolder> output_;  // on the first rank
-  std::unique_ptr<Preparation> ready_;
-  std::unique_ptr<Worker> worker_;
-  std::unique_ptr<Run> run_;
-  bool begun_ = false;
+  const Setup& setup_;
+  runtime::ModelRunner& runner_;
+  config::Config config_;  // the setup's, with the output where it is now
+  OutputFolder* output_;
+  std::optional<MetricsLog> metrics_;  // on the first rank
+  Json fingerprint_;
+  std::unique_ptr<objectives::Algorithm> algorithm_;
+  DivergenceGuard guard_;
+  SavePolicy saving_;
+  std::vector<generate::Tokens> sample_prompts_;
+  std::optional<generate::Generator> sample_generator_;
+  // Until the algorithm has seen it. NFS could not prune it while its files are open.
+  std::shared_ptr<const checkpoint::Checkpoint> resumed_from_;
+
+  std::atomic<int64_t> step_ = 0;  // steps done; the watchdog's thread reads it
+  int64_t position_ = 0;  // the place in the data: as step_, unless the batch size has been changed
+  bool owes_evaluation_ = false;             // of the step that it has resumed from
+  std::optional<std::string> interruption_;  // why it stops early, once it must
+  std::optional<DType> exported_;
+  double peak_flops_ = 0;  // of all ranks together
+  double step_began_ = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

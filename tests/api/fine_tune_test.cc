@@ -10,7 +10,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::api {
 namespace {
 
 class FineTuneTest : public ::testing::Test {
@@ -61,4 +61,4 @@ TEST_F(FineTuneTest, ARewardThatIsNotANumberOnOneRankFailsAll) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::api

@@ -17,7 +17,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::api {
 namespace {
 
 namespace nn = torch::nn;
@@ -400,4 +400,4 @@ TEST_P(ShardedModelTest, WithWeightsGatheredEachRankPredictsByItself) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::api

@@ -6,7 +6,7 @@
 #include "sluice/core/error.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 // After the override, and a round trip through the config's own JSON.
@@ -46,4 +46,4 @@ TEST(CheckpointConfigTest, ResumeIsAutoFalseOrAPath) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::checkpoint

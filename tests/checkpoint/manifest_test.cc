@@ -5,7 +5,7 @@
 #include "src/checkpoint/checksum.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::checkpoint {
 namespace {
 
 Manifest example() {
@@ -55,4 +55,4 @@ TEST(ManifestTest, RefusesWhatDoesNotAddUp) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::checkpoint

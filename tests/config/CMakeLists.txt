@@ -1,2 +1,1 @@
-# Through Config::load, since precedence is half of the job.
-sluice_test(config SOURCES read_test.cc LIBRARIES sluice_train)
+sluice_test(config SOURCES config_test.cc deepspeed_test.cc)

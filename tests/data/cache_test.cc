@@ -1,10 +1,11 @@
+#include "src/data/encode/cache.h"
+
 #include <gmock/gmock.h>
 
 #include "sluice/core/numeric.h"
-#include "src/data/encode/cache.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 class PartialTokenFileTest : public ::testing::Test {
@@ -12,7 +13,7 @@ class PartialTokenFileTest : public ::testing::Test {
   // Ends within its second record, with more written than saved.
   static void begin(PartialTokenFile& partial) {
     partial.writer().append(std::array{1, 2});
-    partial.writer().end_record(RecordKind::kText, {});
+    partial.writer().end_record(formats::RecordKind::kText, {});
     partial.writer().append(std::array{3});
     partial.reach({.file = 1, .pieces = 7, .stats = "so far"});
     partial.save();
@@ -36,11 +37,11 @@ TEST_F(PartialTokenFileTest, TheNextJobGoesOnFromWhatWasSaved) {
     EXPECT_EQ(partial.place().file, 1);
     EXPECT_EQ(partial.place().pieces, 7);
     partial.writer().append(std::array{4});
-    partial.writer().end_record(RecordKind::kText, {});
+    partial.writer().end_record(formats::RecordKind::kText, {});
     partial.publish(cache.path() / "done");
   }
   ASSERT_THAT(entries(), ::testing::ElementsAre(cache.path() / "done"));
-  const TokenFile file(cache.path() / "done");
+  const formats::TokenFile file(cache.path() / "done");
   EXPECT_EQ(file.encode_stats(), "so far");
   ASSERT_EQ(file.records(), 2);
   std::vector<int32_t> ids(file.record(1).tokens);
@@ -90,4 +91,4 @@ TEST_F(PartialTokenFileTest, StartsAfreshIfTheSavedTokensAreLost) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

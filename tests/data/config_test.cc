@@ -4,7 +4,7 @@
 #include "sluice/core/error.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using ::testing::ElementsAre;
@@ -72,4 +72,4 @@ TEST_F(DataConfigTest, PiecesToLeaveOutAreOneKindOrAList) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

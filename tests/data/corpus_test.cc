@@ -13,7 +13,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -315,4 +315,4 @@ TEST(CacheFolderTest, FollowsTheXdgRules) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

@@ -18,7 +18,7 @@
 #include "src/data/hub.h"
 #include "src/formats/weight_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 void print_rows(const std::vector<std::string>& arguments) {
@@ -49,13 +49,13 @@ void print_rows(const std::vector<std::string>& arguments) {
 }
 
 void copy_weights(const std::string& from, const std::string& to, int64_t max_file_bytes) {
-  const WeightReader reader(from);
-  std::vector<TensorSpec> specs;
+  const formats::WeightReader reader(from);
+  std::vector<formats::TensorSpec> specs;
   for (const std::string& name : reader.names()) {
     specs.push_back({name, reader.find(name)->dtype.value(), reader.find(name)->shape});
   }
-  const WeightWriter writer(to, specs, max_file_bytes);
-  for (const TensorSpec& spec : specs) {
+  const formats::WeightWriter writer(to, specs, max_file_bytes);
+  for (const formats::TensorSpec& spec : specs) {
     std::vector<float> values(reader.find(spec.name)->elements());
     const Buffer buffer{values.data(), std::ssize(values), DType::kFp32};
     reader.read(spec.name, 0, buffer);
@@ -79,12 +79,12 @@ void run(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data
 
 int main(int argc, char** argv) {
   try {
     sluice::log::set_level(sluice::log::Level::kWarning);
-    sluice::run({argv + 1, argv + argc});
+    sluice::data::run({argv + 1, argv + argc});
     return 0;
   } catch (const std::exception& problem) {
     std::cerr << problem.what() << '\n';

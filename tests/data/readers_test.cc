@@ -1,10 +1,11 @@
+#include "src/data/sources/readers.h"
+
 #include <gmock/gmock.h>
 
 #include "sluice/core/text.h"
-#include "src/data/sources/readers.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using ::testing::ElementsAre;
@@ -32,4 +33,4 @@ TEST(ByteReaderTest, ALineEndMayStraddleBlocks) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

@@ -9,29 +9,29 @@
 #include "src/data/rows/datasets.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using ::testing::ElementsAre;
 using Ids = std::vector<int32_t>;
 using Layout = std::vector<Ids>;  // the segment lengths of each row
-using enum RecordKind;
+using enum formats::RecordKind;
 
 struct Given {
-  RecordKind kind;
+  formats::RecordKind kind;
   int32_t tokens;
-  Link link = Link::kNone;
+  formats::Link link = formats::Link::kNone;
 };
 
 // Ids count up through the file, so each names its own place.
-int32_t label_of(RecordKind kind, int32_t id) {
+int32_t label_of(formats::RecordKind kind, int32_t id) {
   if (kind != kLabelled) return id;
   return id % 3 == 0 ? kUntrained : id + 1000;
 }
 
 Rows rows_of(const std::vector<Given>& records, const Packing& packing) {
   const ScratchFolder scratch;
-  TokenFileWriter writer(scratch.path() / "tokens", 10'000);
+  formats::TokenFileWriter writer(scratch.path() / "tokens", 10'000);
   int32_t next = 0;
   for (const auto& [kind, tokens, link] : records) {
     Ids labels;
@@ -43,7 +43,7 @@ Rows rows_of(const std::vector<Given>& records, const Packing& packing) {
   }
   writer.finish();
   return Rows(std::make_shared<const Selection>(
-      std::make_shared<const TokenFile>(scratch.path() / "tokens"), packing,
+      std::make_shared<const formats::TokenFile>(scratch.path() / "tokens"), packing,
       RecordUse::kSequences));
 }
 
@@ -85,7 +85,7 @@ TEST(RowsTest, PacksAsAsked) {
 }
 
 TEST(RowsTest, SamplesThatTheUserPackedShareARowWhileTheyFit) {
-  const Given sample{kLabelled, 3, Link::kSameRow};
+  const Given sample{kLabelled, 3, formats::Link::kSameRow};
   const Rows rows = rows_of({{kLabelled, 3}, sample, sample, {kLabelled, 2}}, {8});
   EXPECT_EQ(layout_of(rows), (Layout{{3, 3}, {3}, {2}}));
   EXPECT_EQ(rows.counts().records, 2);
@@ -93,14 +93,14 @@ TEST(RowsTest, SamplesThatTheUserPackedShareARowWhileTheyFit) {
 
 TEST(RowsTest, TheRecordsOfAChatAreDroppedTogether) {
   const Rows rows =
-      rows_of({{kLabelled, 3}, {kLabelled, 5, Link::kSameRecord}, {kLabelled, 4}}, {4});
+      rows_of({{kLabelled, 3}, {kLabelled, 5, formats::Link::kSameRecord}, {kLabelled, 4}}, {4});
   EXPECT_EQ(layout_of(rows), (Layout{{4}}));
   EXPECT_EQ(rows.counts().dropped_records, 1);
 }
 
 TEST(RowsTest, TheRecordsOfAChatAreHeldOutTogether) {
-  std::vector<Given> records(150, {kTokens, 2, Link::kSameRecord});
-  for (size_t i = 0; i < records.size(); i += 3) records[i] = {kTokens, 2, Link::kNone};
+  std::vector<Given> records(150, {kTokens, 2, formats::Link::kSameRecord});
+  for (size_t i = 0; i < records.size(); i += 3) records[i] = {kTokens, 2, formats::Link::kNone};
   const auto chats_in = [](const Rows& rows) {
     std::multiset<int32_t> chats;
     for (int64_t i = 0; i < rows.counts().rows; ++i) {
@@ -155,7 +155,7 @@ class RowsProperty : public ::testing::TestWithParam<int> {
                std::array<std::optional<bool>, 3>{std::nullopt, false, true}.at(below(3))};
     records.resize(30);
     for (Given& record : records) {
-      record = {static_cast<RecordKind>(below(3)), 1 + below(3 * packing.sequence_length)};
+      record = {static_cast<formats::RecordKind>(below(3)), 1 + below(3 * packing.sequence_length)};
     }
   }
 
@@ -242,4 +242,4 @@ TEST_P(RowsProperty, HoldingOutDividesTheRowsAndKeepsTheirOrder) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

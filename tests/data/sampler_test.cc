@@ -7,7 +7,7 @@
 
 #include <gmock/gmock.h>
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using ::testing::ElementsAre;
@@ -63,4 +63,4 @@ TEST(SamplerTest, SpreadsABatchOverATrillionRows) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

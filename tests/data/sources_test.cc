@@ -4,7 +4,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -134,4 +134,4 @@ TEST_F(SourcesTest, NeverTakesAnotherKindOfFileForText) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

@@ -3,7 +3,7 @@
 #include "sluice/core/error.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using ::testing::ElementsAre;
@@ -72,4 +72,4 @@ TEST(TokenRecordsTest, NamesTheCause) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::data

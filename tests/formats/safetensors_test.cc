@@ -7,7 +7,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 using ::testing::ElementsAre;
@@ -114,4 +114,4 @@ TEST_F(SafetensorsTest, RefusesHeadersThatDoNotDescribeTheFile) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::formats

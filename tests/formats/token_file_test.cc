@@ -10,7 +10,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 using ::testing::ElementsAre;
@@ -165,4 +165,4 @@ TEST_F(TokenFileTest, NeverReturnsDamagedIds) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::formats

@@ -4,7 +4,7 @@
 #include "tests/support/errors.h"
 #include "tests/support/scratch.h"
 
-namespace sluice {
+namespace sluice::formats {
 namespace {
 
 namespace fs = std::filesystem;
@@ -74,4 +74,4 @@ TEST_F(WeightFilesTest, SaysWhatToDoWithoutSafetensors) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::formats

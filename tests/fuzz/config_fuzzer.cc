@@ -5,7 +5,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "src/train/config.h"
+#include "src/config/config.h"
 #include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
@@ -15,10 +15,10 @@ void sluice::parse(std::string_view input) {
   std::vector<std::string> overrides;
   for (std::string part; std::getline(parts, part, '\0');) overrides.push_back(part);
 
-  const std::string saved = to_text(Config::load(as_file(file), overrides).to_json());
+  const std::string saved = to_text(config::Config::load(as_file(file), overrides).to_json());
   // An output's config.json must run as a config, and mean the same.
   must_succeed([&] {
-    const std::string again = to_text(Config::load(as_file(saved), {}).to_json());
+    const std::string again = to_text(config::Config::load(as_file(saved), {}).to_json());
     check(again == saved, saved, " is read as ", again);
   });
 }

@@ -6,12 +6,13 @@
 #include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
-  const std::string checksum = Checksum::to_hex(Checksum::of(std::string(input)));
+  const std::string checksum =
+      checkpoint::Checksum::to_hex(checkpoint::Checksum::of(std::string(input)));
   const std::string text = str(input, R"(,"checksum":")", checksum, "\"}\n");
 
-  const std::string saved = Manifest::parse(text, "the input").to_text();
+  const std::string saved = checkpoint::Manifest::parse(text, "the input").to_text();
   must_succeed([&] {
-    const std::string again = Manifest::parse(saved, "its copy").to_text();
+    const std::string again = checkpoint::Manifest::parse(saved, "its copy").to_text();
     check(again == saved, saved, " is read as ", again);
   });
 }

@@ -4,7 +4,7 @@
 #include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
-  const SafetensorsReader reader(as_file(input));
+  const formats::SafetensorsReader reader(as_file(input));
   for (const auto& [name, tensor] : reader.tensors()) {
     const int64_t elements = tensor.elements();
     if (!tensor.dtype) continue;

@@ -4,7 +4,7 @@
 #include "tests/fuzz/target.h"
 
 void sluice::parse(std::string_view input) {
-  const TokenFile file(as_file(input));
+  const formats::TokenFile file(as_file(input));
   for (int64_t index = 0; index < file.records(); ++index) {
     const int64_t count = file.record(index).tokens;
     check(count >= 1 && count <= std::ssize(input), "a record of ", count, " tokens");

@@ -11,7 +11,7 @@
 
 #include "tests/kernels/kernel_test.h"
 
-namespace sluice {
+namespace sluice::kernels {
 namespace {
 
 struct Case {
@@ -20,6 +20,7 @@ struct Case {
   int64_t head_dim = 64;
   int64_t window = 0;
   bool deterministic = false;
+  double soft_cap = 0;
 };
 
 constexpr int64_t kHeads = 4;
@@ -40,6 +41,7 @@ class AttentionTest : public KernelTest {
     return {.segments = &segments_,
             .scale = 0.2,
             .window = it.window,
+            .soft_cap = it.soft_cap,
             .deterministic = it.deterministic};
   }
 
@@ -53,6 +55,17 @@ class AttentionTest : public KernelTest {
                                    .logical_and(back.ge(0))
                                    .logical_and(back.lt(it.window > 0 ? it.window : all.size(0)));
     const auto [queries, keys, values] = split(all, it);
+    if (it.soft_cap > 0) {
+      const auto by_head = [&](const at::Tensor& heads) {
+        return heads.repeat_interleave(kHeads / heads.size(1), 1).transpose(0, 1);
+      };
+      const at::Tensor scores = by_head(queries).bmm(by_head(keys).transpose(1, 2)).mul(0.2);
+      const at::Tensor capped = scores.div(it.soft_cap).tanh().mul(it.soft_cap);
+      return capped.masked_fill(visible.logical_not(), -INFINITY)
+          .softmax(2)
+          .bmm(by_head(values))
+          .transpose(0, 1);
+    }
     return at::scaled_dot_product_attention(queries.transpose(0, 1), keys.transpose(0, 1),
                                             values.transpose(0, 1), visible, 0, false, 0.2, true)
         .transpose(0, 1);
@@ -74,7 +87,12 @@ TEST_P(AttentionTest, MatchesAMaskedSoftmax) {
                                 {{37, 37}},
                                 {{150, 1, 9, 2}, 1, 24},
                                 {{150, 1, 9, 2}, 2, 64, 4},
-                                {{13, 5}, 2, 6}};
+                                {{13, 5}, 2, 6},
+                                {{192, 192}, 2, 128, 0, false, 3},
+                                {{150, 1, 9, 65}, 1, 24, 0, false, 1},
+                                {{230, 33}, 2, 256, 50, false, 5},
+                                {{70}, 4, 144, 4, false, 50},
+                                {{100, 28}, 1, 256, 40}};
   for (const Case& it : cases) {
     SCOPED_TRACE(str(join(it.lengths), " x ", it.head_dim, ", window ", it.window));
     const at::Tensor all = exact({tokens_of(it), kHeads + (2 * it.key_heads), it.head_dim});
@@ -137,9 +155,10 @@ TEST_P(AttentionTest, DropoutHasItsProbabilityAlsoBetweenSixteenths) {
 // The last tokens of each sequence ask, with gaps of NaN between the sequences' keys.
 TEST_P(AttentionTest, ACacheGivesTheEndsOfWholeSequences) {
   constexpr int32_t kSlot = 400;
-  for (const int64_t window : {0, 20}) {
+  for (const auto& [window, cap] :
+       std::vector<std::pair<int64_t, double>>{{0, 0}, {20, 0}, {0, 2}, {20, 2}}) {
     for (const std::vector<int32_t>& asking : {std::vector{1, 1, 1}, std::vector{140, 1, 9}}) {
-      const Case whole{{300, 1, 37}, 2, 64, window};
+      const Case whole{{300, 1, 37}, 2, 64, window, false, cap};
       const at::Tensor all = exact({tokens_of(whole), kHeads + 4, 64}).detach();
       const at::Tensor cache = all.new_full({3 * int64_t{kSlot}, kHeads + 4, 64}, NAN);
       kernels::Sequences sequences{{0, kSlot, 2 * kSlot, 3 * kSlot}, whole.lengths};
@@ -154,7 +173,7 @@ TEST_P(AttentionTest, ACacheGivesTheEndsOfWholeSequences) {
         for (int64_t back = asking[i]; back > 0; --back) askers.push_back(end - back);
       }
 
-      kernels::Attention attention = settings({asking, 2, 64, window});
+      kernels::Attention attention = settings({asking, 2, 64, window, false, cap});
       attention.sequences = &sequences;
       kernels::Heads heads = split(tested(cache), whole);
       heads.queries = split(tested(all.index_select(0, at::tensor(askers))), whole).queries;
@@ -165,4 +184,4 @@ TEST_P(AttentionTest, ACacheGivesTheEndsOfWholeSequences) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::kernels

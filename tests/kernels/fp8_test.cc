@@ -7,7 +7,7 @@
 #include "tests/kernels/kernel_test.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::kernels {
 namespace {
 
 constexpr Fp8Forms both(Fp8Format format) { return {format, true, true}; }
@@ -15,7 +15,7 @@ constexpr Fp8Forms both(Fp8Format format) { return {format, true, true}; }
 class Fp8Test : public KernelTest {
  protected:
   static at::Tensor widened(const kernels::Fp8Matrix& matrix) {
-    return matrix.codes.cpu().to(at::kDouble).mul(matrix.scale.cpu());
+    return matrix.fp8.cpu().to(at::kDouble).mul(matrix.scale.cpu());
   }
 
   static void expect_same(const kernels::GemmOperand& actual,
@@ -144,7 +144,7 @@ TEST_P(Fp8Test, OperatorsThatRoundGiveTheCodesOfTheirPlainResults) {
        {std::tuple{2, 32, 1}, {301, 2080, 1}, {301, 2080, 1000}}) {
     const at::Tensor input = tested(exact({rows, width}));
     input[-2].slice(0, 0, width, width / 2).fill_(outlier);
-    for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+    for (const NormKind kind : {NormKind::kRms, NormKind::kOffsetRms, NormKind::kLayer}) {
       const bool full = kind == NormKind::kLayer;
       const kernels::Norm norm{kind, 1e-5F, tested(exact({width}, 0.1, 1)),
                                full ? tested(exact({width})) : at::Tensor()};
@@ -154,7 +154,8 @@ TEST_P(Fp8Test, OperatorsThatRoundGiveTheCodesOfTheirPlainResults) {
       EXPECT_TRUE(sum.equal(plain.sum));
       expect_same(output, kernels::to_fp8(plain.output, forward));
     }
-    for (const Activation kind : {Activation::kSwiGlu, Activation::kGeluTanh, Activation::kGelu}) {
+    for (const Activation kind :
+         {Activation::kSwiGlu, Activation::kGeGluTanh, Activation::kGeluTanh, Activation::kGelu}) {
       const at::Tensor output = kernels::activation_forward(kind, input);
       expect_same(kernels::activation_forward(kind, input, forward),
                   kernels::to_fp8(output, forward));
@@ -172,4 +173,4 @@ TEST(Fp8SupportTest, AmpereIsRefused) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::kernels

@@ -1,6 +1,7 @@
 #include "src/kernels/fused.h"
 
 #include <array>
+#include <tuple>
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
@@ -17,7 +18,7 @@
 #include "src/kernels/reference.h"
 #include "tests/kernels/kernel_test.h"
 
-namespace sluice {
+namespace sluice::kernels {
 namespace {
 
 class FusedTest : public KernelTest {};
@@ -29,7 +30,7 @@ constexpr auto kShapes =
 
 TEST_P(FusedTest, Norm) {
   for (const auto& [rows, width] : kShapes) {
-    for (const NormKind kind : {NormKind::kRms, NormKind::kLayer}) {
+    for (const NormKind kind : {NormKind::kRms, NormKind::kOffsetRms, NormKind::kLayer}) {
       SCOPED_TRACE(str(rows, " x ", width));
       const bool layer = kind == NormKind::kLayer;
       const at::Tensor input = exact({rows, width}, 2, 1);
@@ -43,8 +44,10 @@ TEST_P(FusedTest, Norm) {
       EXPECT_TRUE(kernels::norm_forward(norm, sum).output.equal(output));
 
       const at::Tensor leaf = sum.cpu().to(at::kDouble).requires_grad_();
-      const at::Tensor expected = layer ? at::layer_norm(leaf, {width}, weight, bias, 0.25)
-                                        : at::rms_norm(leaf, {width}, weight, 0.25);
+      const at::Tensor expected =
+          layer
+              ? at::layer_norm(leaf, {width}, weight, bias, 0.25)
+              : at::rms_norm(leaf, {width}, weight.add(kind == NormKind::kOffsetRms ? 1 : 0), 0.25);
       EXPECT_TRUE(is_close(output, expected));
 
       const at::Tensor grad = exact({rows, width});
@@ -63,22 +66,25 @@ TEST_P(FusedTest, Norm) {
 }
 
 TEST_P(FusedTest, RopeIsAComplexProduct) {
-  for (const int64_t head_dim : {6, 64, 128}) {
+  for (const auto& [head_dim, turned] :
+       std::vector<std::pair<int64_t, int64_t>>{{6, 6}, {64, 64}, {128, 128}, {128, 96}, {11, 4}}) {
     constexpr int64_t kTokens = 19;
     constexpr int64_t kRotated = 41;
-    const at::Tensor angles = at::randn({11, head_dim / 2}, at::kDouble);
+    const at::Tensor angles = at::randn({11, turned / 2}, at::kDouble);
     const at::Tensor turns = at::polar(angles.new_ones(angles.sizes()), angles);
     const at::Tensor positions = at::randint(11, {kTokens});
     kernels::Rotation rotation{on_device(at::view_as_real(turns), at::kFloat),
                                on_device(positions, at::kInt)};
 
     const at::Tensor all = exact({kTokens, kRotated + 2, head_dim});
-    const at::Tensor pairs = all.slice(1, 0, kRotated).unflatten(2, {2, -1}).transpose(2, 3);
-    const at::Tensor expected =
+    const at::Tensor pairs =
+        all.slice(1, 0, kRotated).slice(2, 0, turned).unflatten(2, {2, -1}).transpose(2, 3);
+    const at::Tensor products =
         at::view_as_real(at::view_as_complex(pairs.contiguous())
                              .mul(turns.index_select(0, positions).unsqueeze(1)))
             .transpose(2, 3)
             .flatten(2);
+    const at::Tensor expected = at::cat({products, all.slice(1, 0, kRotated).slice(2, turned)}, 2);
     const at::Tensor in_place = tested(all);
     kernels::rope(in_place.slice(1, 0, kRotated), in_place.slice(1, 0, kRotated), rotation);
     EXPECT_TRUE(is_close(in_place, at::cat({expected, all.slice(1, kRotated)}, 1)));
@@ -94,12 +100,14 @@ TEST_P(FusedTest, RopeIsAComplexProduct) {
 
 TEST_P(FusedTest, Activations) {
   for (const auto& [rows, width] : kShapes) {
-    for (const Activation kind : {Activation::kSwiGlu, Activation::kGeluTanh, Activation::kGelu}) {
-      const bool gated = kind == Activation::kSwiGlu;
+    for (const Activation kind :
+         {Activation::kSwiGlu, Activation::kGeGluTanh, Activation::kGeluTanh, Activation::kGelu}) {
+      const bool gated = kind == Activation::kSwiGlu || kind == Activation::kGeGluTanh;
       const at::Tensor input = exact({rows, gated ? 2 * width : width}, rows == 7 ? 60 : 2);
-      const at::Tensor expected =
-          gated ? at::silu(input.slice(1, 0, width)).mul(input.slice(1, width))
-                : at::gelu(input, kind == Activation::kGelu ? "none" : "tanh");
+      const at::Tensor gate = input.slice(1, 0, width);
+      const char* form = kind == Activation::kGelu ? "none" : "tanh";
+      const at::Tensor curve = kind == Activation::kSwiGlu ? at::silu(gate) : at::gelu(gate, form);
+      const at::Tensor expected = gated ? curve.mul(input.slice(1, width)) : curve;
       const at::Tensor grad = exact({rows, width});
       expected.backward(grad);
       EXPECT_TRUE(is_close(kernels::activation_forward(kind, tested(input)), expected));
@@ -125,8 +133,13 @@ TEST_P(FusedTest, DropoutDependsOnTheTokenAlone) {
 }
 
 TEST_P(FusedTest, CrossEntropy) {
-  for (const auto& [vocabulary, width] : std::vector<std::pair<int64_t, int64_t>>{
-           {3, 64}, {101, 101}, {1031, 1088}, {50257, 50304}}) {
+  for (const auto& [vocabulary, width, cap] :
+       std::vector<std::tuple<int64_t, int64_t, double>>{{3, 64, 0},
+                                                         {101, 101, 0},
+                                                         {1031, 1088, 0},
+                                                         {50257, 50304, 0},
+                                                         {101, 101, 6},
+                                                         {1031, 1088, 6}}) {
     constexpr int64_t kRows = 9;
     const at::Tensor logits = exact({kRows, width}, 3, 5);
     const at::Tensor targets = at::randint(vocabulary, {kRows});
@@ -134,17 +147,19 @@ TEST_P(FusedTest, CrossEntropy) {
     targets[2] = 0;
     targets[3] = vocabulary - 1;
     const at::Tensor weights = exact({kRows}).detach();
+    const at::Tensor capped = cap > 0 ? logits.div(cap).tanh().mul(cap) : logits;
     const at::Tensor expected =
-        at::cross_entropy_loss(logits.slice(1, 0, vocabulary), targets, {}, at::Reduction::None)
+        at::cross_entropy_loss(capped.slice(1, 0, vocabulary), targets, {}, at::Reduction::None)
             .neg();
     expected.backward(weights);
 
     const at::Tensor work = tested(logits);
     const at::Tensor where = on_device(targets, at::kInt);
-    EXPECT_TRUE(is_close(kernels::cross_entropy(work, vocabulary, where), expected));
+    EXPECT_TRUE(is_close(kernels::cross_entropy(work, vocabulary, where, {}, cap), expected));
     EXPECT_TRUE(work.equal(tested(logits)));
     EXPECT_TRUE(is_close(
-        kernels::cross_entropy(work, vocabulary, where, on_device(weights, at::kFloat)), expected));
+        kernels::cross_entropy(work, vocabulary, where, on_device(weights, at::kFloat), cap),
+        expected));
     EXPECT_TRUE(is_close(work, logits.grad()));
     EXPECT_FALSE(work.slice(1, vocabulary).any().item<bool>());
   }
@@ -165,4 +180,4 @@ TEST_P(FusedTest, ProductsAndRowsAddUpInFp32) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::kernels

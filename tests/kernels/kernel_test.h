@@ -14,7 +14,7 @@
 #include "src/kernels/tensor.h"
 #include "tests/support/devices.h"
 
-namespace sluice {
+namespace sluice::kernels {
 
 class KernelTest : public ::testing::TestWithParam<std::tuple<DeviceKind, DType>> {
  public:
@@ -65,4 +65,4 @@ class KernelTest : public ::testing::TestWithParam<std::tuple<DeviceKind, DType>
   std::unique_ptr<Device> device_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::kernels

@@ -11,7 +11,7 @@
 #include "tests/optim/sites.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 struct Formats {
@@ -262,4 +262,4 @@ TEST_P(AdamTest, RefusesSlicesThatDoNotMatch) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -12,7 +12,7 @@
 #include "src/optim/state.h"
 #include "tests/optim/sites.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr std::array kCompactFormats{StateFormat::kBf16, StateFormat::kInt8};
@@ -187,4 +187,4 @@ TEST_P(CompactTest, PaddingStaysZeroBesideOtherParameters) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

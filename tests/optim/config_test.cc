@@ -7,7 +7,7 @@
 #include "src/optim/learning_rate.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 class OptimizerConfigTest : public testing::Test {
@@ -64,4 +64,4 @@ TEST_F(OptimizerConfigTest, RefusesAFloorAboveThePeak) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

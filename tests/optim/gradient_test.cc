@@ -9,7 +9,7 @@
 #include "tests/optim/sites.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 using Limits = std::numeric_limits<float>;
@@ -152,4 +152,4 @@ TEST(ClipScaleTest, FollowsTorch) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

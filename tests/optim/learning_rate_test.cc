@@ -5,7 +5,7 @@
 
 #include <gmock/gmock.h>
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 constexpr double kPeak = 8;
@@ -81,4 +81,4 @@ TEST(LearningRateTest, StaysAtTheFloorPastTheEnd) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

@@ -12,7 +12,7 @@
 
 #include "tests/support/devices.h"
 
-namespace sluice {
+namespace sluice::optim {
 
 struct Site {
   DeviceKind kind = DeviceKind::kCpu;
@@ -64,4 +64,4 @@ inline std::vector<uint32_t> bits_of(const std::vector<float>& values) {
   return bits;
 }
 
-}  // namespace sluice
+}  // namespace sluice::optim

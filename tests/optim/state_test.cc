@@ -1,13 +1,14 @@
+#include "src/optim/state.h"
+
 #include <cmath>
 #include <vector>
 
 #include <gmock/gmock.h>
 
-#include "src/optim/state.h"
 #include "tests/optim/sites.h"
 #include "tests/support/errors.h"
 
-namespace sluice {
+namespace sluice::optim {
 namespace {
 
 struct Halves {
@@ -92,4 +93,4 @@ TEST(MasterTest, Bf16WeightsNeedARemainder) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::optim

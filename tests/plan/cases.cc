@@ -8,7 +8,7 @@
 
 #include "src/plan/lanes.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 Tier random_tier(Dice& dice) { return kTiers.at(dice.between(0, 2)); }
@@ -181,4 +181,4 @@ Schedule run_of(const ModelLayout& model, const Plan& plan, int rank) {
   return run;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -10,7 +10,7 @@
 #include "src/plan/planner.h"
 #include "src/plan/schedule.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 class Dice {
  public:
@@ -53,4 +53,4 @@ Schedule step_of(const Plan& plan, const Schedules& schedules);
 // Two steps, an evaluation and another step, with nothing to keep them apart but their hazards.
 Schedule run_of(const ModelLayout& model, const Plan& plan, int rank);
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -4,7 +4,7 @@
 
 #include "tests/plan/cases.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // Which operations are certain to be done when another starts.
@@ -115,4 +115,4 @@ TEST(HazardsTest, RememberNoMoreAsStepsRepeat) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::plan

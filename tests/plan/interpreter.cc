@@ -4,7 +4,7 @@
 
 #include "src/plan/memory.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 constexpr std::span kStateSpaces = std::span(kUpdatedSpaces).subspan<1>();
@@ -276,4 +276,4 @@ Place Interpreter::slice_of(const Place& whole, int slice) const {
   return whole.slice(slice * shard, shard);
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

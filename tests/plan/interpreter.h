@@ -8,7 +8,7 @@
 
 #include "src/plan/schedule.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // Runs one rank's schedules one operation at a time, on descriptions of values instead of numbers.
 // Throws an Error as soon as an operation does not find what training needs it to find.
@@ -83,4 +83,4 @@ class Interpreter {
   std::vector<int> next_phase_;                           // of each micro-batch
 };
 
-}  // namespace sluice
+}  // namespace sluice::plan

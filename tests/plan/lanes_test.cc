@@ -4,7 +4,7 @@
 
 #include "tests/plan/cases.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 using enum Tier;
@@ -44,4 +44,4 @@ TEST(LanesTest, GivesEveryUpdateLanesAtItsSitesThatCanReachItsState) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::plan

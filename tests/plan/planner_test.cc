@@ -9,7 +9,7 @@
 
 #include "tests/plan/cases.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 struct Problem {
@@ -217,4 +217,4 @@ TEST(PlannerTest, RefusesWithTheShortfallAndRemediesThatFit) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::plan

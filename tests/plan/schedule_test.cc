@@ -9,7 +9,7 @@
 #include "tests/plan/cases.h"
 #include "tests/plan/interpreter.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // The action, the unit, the type and the bytes of the whole buffer.
@@ -94,4 +94,4 @@ TEST(ScheduleTest, TouchesOnlyAllocatedPlacesThatItsQueueCanReach) {
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::plan

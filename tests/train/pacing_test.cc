@@ -4,21 +4,21 @@
 
 #include "sluice/core/numeric.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // At the assumed rate its save takes an hour, which is all that the job has.
 constexpr int64_t kCheckpointBytes = 1000 * kGiB;
 
-Config with_an_hour() {
-  Config config;
+config::Config with_an_hour() {
+  config::Config config;
   config.train.max_time = 3600;
   return config;
 }
 
 TEST(PacingTest, TimesASaveEarlyAndThenGoesByIt) {
   World world;
-  const Config config = with_an_hour();
+  const config::Config config = with_an_hour();
   Pacing pacing(world, config, nullptr, kCheckpointBytes, std::nullopt);
   EXPECT_EQ(pacing.after_step(1).save, Pacing::Save::kIfRoom);
   pacing.saved(60);
@@ -30,7 +30,7 @@ TEST(PacingTest, TimesASaveEarlyAndThenGoesByIt) {
 
 TEST(PacingTest, GoesByWhatAnEarlierJobHasMeasured) {
   World world;
-  const Config config = with_an_hour();
+  const config::Config config = with_an_hour();
   const Pacing::Decision quick = Pacing(world, config, nullptr, kCheckpointBytes, 60).after_step(1);
   EXPECT_EQ(quick.save, Pacing::Save::kNo);
   EXPECT_FALSE(quick.interruption);
@@ -39,11 +39,11 @@ TEST(PacingTest, GoesByWhatAnEarlierJobHasMeasured) {
 
 TEST(PacingTest, WithNoDeadlineSavesOnlyWhenThatIsDue) {
   World world;
-  const Config config;
+  const config::Config config;
   Pacing pacing(world, config, nullptr, kCheckpointBytes, std::nullopt);
   EXPECT_EQ(pacing.after_step(1).save, Pacing::Save::kNo);
   EXPECT_EQ(pacing.after_step(500).save, Pacing::Save::kYes);
 }
 
 }  // namespace
-}  // namespace sluice
+}  // namespace sluice::train

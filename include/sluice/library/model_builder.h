@@ -9,7 +9,7 @@
 
 namespace sluice {
 
-struct Blueprint;
+struct ModelSpec;
 
 // Shards a model stage by stage, so that no rank needs all of it at once. Every call is
 // collective. Bad input is an InputError on all ranks, and leaves the builder and the module as
@@ -32,7 +32,7 @@ class ModelBuilder {
 
  private:
   friend class ShardedModel;
-  std::unique_ptr<Blueprint> blueprint_;
+  std::unique_ptr<ModelSpec> spec_;
 };
 
 }  // namespace sluice

@@ -5,7 +5,7 @@
 
 #include "sluice/core/text.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 namespace {
 
 // A longer one sticks out instead of pushing every verdict to the right.
@@ -37,4 +37,4 @@ std::vector<std::string> Account::warnings() const {
   return found;
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 
 enum class Verdict : uint8_t {
   kUsed,
@@ -39,4 +39,4 @@ struct Account {
   std::set<std::string> settings;  // Sluice's keys that have their value from the file
 };
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

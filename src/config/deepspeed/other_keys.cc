@@ -4,7 +4,7 @@
 
 #include "src/config/deepspeed/rules.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -204,4 +204,4 @@ void explain_other_keys(Translation& file) {
   }
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

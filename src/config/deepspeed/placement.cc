@@ -4,7 +4,7 @@
 
 #include "src/config/deepspeed/rules.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 namespace {
 
 struct Offload {
@@ -92,4 +92,4 @@ void take_placement(Translation& file) {
   file.copy("aio.queue_depth", "memory.nvme_queue_depth");
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

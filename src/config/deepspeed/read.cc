@@ -2,7 +2,7 @@
 
 #include "src/config/deepspeed/rules.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 
 Account read(const std::filesystem::path& file, int ranks, const std::set<std::string>& given,
              Fields& fields) {
@@ -17,4 +17,4 @@ Account read(const std::filesystem::path& file, int ranks, const std::set<std::s
   return translation.account();
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

@@ -11,11 +11,11 @@ namespace sluice {
 class Fields;
 }
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 
 // Sets `fields` as `file` asks for a job of `ranks`, but for those that the user has `given`.
 // An InputError if the file is malformed, or asks for training that Sluice cannot do.
 Account read(const std::filesystem::path& file, int ranks, const std::set<std::string>& given,
              Fields& fields);
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

@@ -3,7 +3,7 @@
 
 #include "src/config/deepspeed/translation.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 
 void take_batch(Translation& file, int ranks);
 void take_precision(Translation& file);
@@ -16,4 +16,4 @@ void take_placement(Translation& file);
 // The keys that set nothing. Last.
 void explain_other_keys(Translation& file);
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

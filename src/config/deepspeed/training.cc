@@ -6,7 +6,7 @@
 #include "sluice/core/numeric.h"
 #include "src/config/deepspeed/rules.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 namespace {
 
 constexpr const char* kTotal = "train_batch_size";
@@ -226,4 +226,4 @@ void take_scheduler(Translation& file) {
   }
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

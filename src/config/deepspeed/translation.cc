@@ -5,7 +5,7 @@
 #include <string_view>
 #include <utility>
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 namespace {
 
 constexpr size_t kMaxKeys = 1000;
@@ -171,4 +171,4 @@ const Fields::Field& Translation::field(const std::string& setting) const {
   return *found;
 }
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

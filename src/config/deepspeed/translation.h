@@ -10,7 +10,7 @@
 #include "sluice/core/error.h"
 #include "src/config/deepspeed/account.h"
 
-namespace sluice::deepspeed {
+namespace sluice::config::deepspeed {
 
 // A DeepSpeed file on its way into Sluice's settings. Below, a `key` is the file's and a `setting`
 // is Sluice's. Both are dotted, and a key is in today's spelling whichever the file has.
@@ -87,4 +87,4 @@ class Translation {
   mutable std::set<std::string> asked_;
 };
 
-}  // namespace sluice::deepspeed
+}  // namespace sluice::config::deepspeed

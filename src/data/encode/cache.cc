@@ -26,7 +26,7 @@
 #define XXH_INLINE_ALL  // so that the program needs no library for it
 #include <xxhash.h>
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
@@ -111,11 +111,11 @@ bool PartialTokenFile::take_over(const fs::path& other, int64_t vocabulary) {
     fs::rename(other, folder_);
     const Json state = read_json_object(folder_ / kPartialState);
     const auto extent = [&](const char* key) {
-      return TokenFileWriter::Extent{state.at(key).at(0), state.at(key).at(1)};
+      return formats::TokenFileWriter::Extent{state.at(key).at(0), state.at(key).at(1)};
     };
     writer_.emplace(folder_ / kPartialTokens, vocabulary,
-                    TokenFileWriter::Mark{extent("data"), extent("index"), extent("dropped"),
-                                          state.at("record_tokens")});
+                    formats::TokenFileWriter::Mark{extent("data"), extent("index"),
+                                                   extent("dropped"), state.at("record_tokens")});
     place_ = {state.at("file"), state.at("pieces"), state.at("notes")};
   } catch (const std::exception&) {  // it is damaged, another user's, or taken meanwhile
     fs::remove_all(folder_, ignored);
@@ -138,7 +138,7 @@ void PartialTokenFile::reach(SourcePlace place) {
 }
 
 void PartialTokenFile::save() {
-  const TokenFileWriter::Mark mark = writer().save();
+  const formats::TokenFileWriter::Mark mark = writer().save();
   replace_file(folder_ / kPartialState,
                to_text({{"file", place_.file},
                         {"pieces", place_.pieces},
@@ -189,7 +189,7 @@ bool has_sound_file(const fs::path& path) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return false;
   try {
-    const TokenFile file(path);
+    const formats::TokenFile file(path);
     file.verify();
     EncodeStats::parse(file.encode_stats());
     return true;
@@ -244,4 +244,4 @@ fs::path cached_token_file(const fs::path& folder, const Encoder& encoder) {
   return path;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

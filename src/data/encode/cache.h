@@ -10,7 +10,7 @@
 #include "sluice/core/file.h"
 #include "src/formats/token_file.h"
 
-namespace sluice {
+namespace sluice::data {
 
 class Encoder;
 
@@ -36,7 +36,7 @@ class PartialTokenFile {
   PartialTokenFile& operator=(const PartialTokenFile&) = delete;
   ~PartialTokenFile();
 
-  TokenFileWriter& writer() { return *writer_; }
+  formats::TokenFileWriter& writer() { return *writer_; }
   const SourcePlace& place() const { return place_; }
 
   // Says that the writer now holds just what comes before `place`.
@@ -52,7 +52,7 @@ class PartialTokenFile {
 
   std::filesystem::path folder_;
   std::optional<File> lock_;
-  std::optional<TokenFileWriter> writer_;
+  std::optional<formats::TokenFileWriter> writer_;
   SourcePlace place_;
   std::chrono::steady_clock::time_point saved_at_ = std::chrono::steady_clock::now();
   bool is_worth_keeping_ = false;
@@ -67,4 +67,4 @@ std::filesystem::path cache_folder(const std::optional<std::string>& setting);
 std::filesystem::path cached_token_file(const std::filesystem::path& folder,
                                         const Encoder& encoder);
 
-}  // namespace sluice
+}  // namespace sluice::data

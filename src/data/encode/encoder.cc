@@ -27,7 +27,7 @@
 #include "src/data/sources/token_records.h"
 #include "src/data/tokenizer_files.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 // Logs how much of the data is prepared: soon at first, and less often as the work goes on.
@@ -90,22 +90,22 @@ struct SourceCopy {
 
 struct PartHeader {
   enum Kind : uint8_t { kOpenText, kText, kLabelled, kTokenRecord, kIds, kDropped } kind;
-  Link link;
+  formats::Link link;
   uint32_t bytes;
   int64_t line;
 };
 
-void write_numbers(const PartHeader& header, std::string_view payload, Origin origin,
-                   TokenFileWriter& writer) {
+void write_numbers(const PartHeader& header, std::string_view payload, formats::Origin origin,
+                   formats::TokenFileWriter& writer) {
   std::vector<int32_t> numbers(payload.size() / sizeof(int32_t));
   if (!numbers.empty()) std::memcpy(numbers.data(), payload.data(), payload.size());
   const bool is_labelled = header.kind == PartHeader::kLabelled;
   const size_t tokens = is_labelled ? numbers.size() / 2 : numbers.size();
   writer.append(std::span(numbers).first(tokens));
   if (header.kind == PartHeader::kOpenText) return;
-  const RecordKind plain =
-      header.kind == PartHeader::kIds ? RecordKind::kTokens : RecordKind::kText;
-  writer.end_record(is_labelled ? RecordKind::kLabelled : plain, origin,
+  const formats::RecordKind plain =
+      header.kind == PartHeader::kIds ? formats::RecordKind::kTokens : formats::RecordKind::kText;
+  writer.end_record(is_labelled ? formats::RecordKind::kLabelled : plain, origin,
                     std::span(numbers).subspan(tokens), header.link);
 }
 
@@ -133,7 +133,7 @@ void SourceCopy::from_bytes() const {
     partial.writer().append(ids);
     reach(blocks, reader.bytes_read());
   }
-  partial.writer().end_record(RecordKind::kText, {.file = file});
+  partial.writer().end_record(formats::RecordKind::kText, {.file = file});
   finish(partial.place().stats);
 }
 
@@ -158,8 +158,9 @@ void SourceCopy::from_numpy() const {
     partial.writer().append(reader.read(done, count));
     done += count;
     if (count == left) {
-      partial.writer().end_record(row > 0 ? RecordKind::kTokens : RecordKind::kText,
-                                  {file, row > 0 ? done / row : 0});
+      partial.writer().end_record(
+          row > 0 ? formats::RecordKind::kTokens : formats::RecordKind::kText,
+          {file, row > 0 ? done / row : 0});
     }
     reach(done, reader.offset_of(done));
   }
@@ -185,7 +186,7 @@ void SourceCopy::write_batch(std::string_view content) const {
 }
 
 void SourceCopy::write_token_record(int64_t line, std::string_view json) const {
-  TokenFileWriter& writer = partial.writer();
+  formats::TokenFileWriter& writer = partial.writer();
   std::vector<TokenRecord> samples;
   std::string reason = "has no tokens";
   try {
@@ -202,11 +203,12 @@ void SourceCopy::write_token_record(int64_t line, std::string_view json) const {
     reason = problem.what();
   }
   if (samples.empty()) DroppedRecord{{file, line}, reason}.list_in(writer);
-  Link link = Link::kNone;
+  formats::Link link = formats::Link::kNone;
   for (const auto& [ids, labels] : samples) {
     writer.append(ids);
-    writer.end_record(labels.empty() ? RecordKind::kTokens : RecordKind::kLabelled, {file, line},
-                      labels, std::exchange(link, Link::kSameRow));
+    writer.end_record(
+        labels.empty() ? formats::RecordKind::kTokens : formats::RecordKind::kLabelled,
+        {file, line}, labels, std::exchange(link, formats::Link::kSameRow));
   }
 }
 
@@ -373,4 +375,4 @@ void Encoder::write(PartialTokenFile& partial) const {
   }
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

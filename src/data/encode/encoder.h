@@ -11,7 +11,7 @@
 #include "src/data/encode/cache.h"
 #include "src/data/sources/files.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // An InputError unless `tokenizer` can turn text into this model's ids. `what` has the text.
 void require_tokenizer(const std::optional<std::string>& tokenizer, int64_t vocabulary,
@@ -51,4 +51,4 @@ class Encoder {
   std::string request_;                                  // JSON: the settings for Python
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -7,7 +7,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 
-namespace sluice {
+namespace sluice::data {
 
 EncodeStats EncodeStats::parse(const std::string& json) {
   EncodeStats stats;
@@ -24,7 +24,7 @@ EncodeStats EncodeStats::parse(const std::string& json) {
   return stats;
 }
 
-std::vector<DroppedRecord> DroppedRecord::listed_in(const TokenFile& file) {
+std::vector<DroppedRecord> DroppedRecord::listed_in(const formats::TokenFile& file) {
   std::vector<DroppedRecord> records;
   std::istringstream lines{std::string(file.dropped())};
   for (std::string line; std::getline(lines, line);) {
@@ -34,8 +34,8 @@ std::vector<DroppedRecord> DroppedRecord::listed_in(const TokenFile& file) {
   return records;
 }
 
-void DroppedRecord::list_in(TokenFileWriter& writer) const {
+void DroppedRecord::list_in(formats::TokenFileWriter& writer) const {
   writer.append_dropped(to_text(Json::array({origin.file, origin.line, reason})) + '\n');
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

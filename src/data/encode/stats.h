@@ -9,7 +9,7 @@
 
 #include "src/formats/token_file.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // python/sluice/_data/batch.py writes them.
 struct EncodeStats {
@@ -24,11 +24,11 @@ struct EncodeStats {
 
 struct DroppedRecord {
   // Those that gave a token file no tokens.
-  static std::vector<DroppedRecord> listed_in(const TokenFile& file);
-  void list_in(TokenFileWriter& writer) const;
+  static std::vector<DroppedRecord> listed_in(const formats::TokenFile& file);
+  void list_in(formats::TokenFileWriter& writer) const;
 
-  Origin origin;
+  formats::Origin origin;
   std::string reason;  // completes 'line 7 of "a.jsonl" ...'
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

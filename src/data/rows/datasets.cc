@@ -8,7 +8,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
 
-namespace sluice {
+namespace sluice::data {
 
 Rows::Rows(std::shared_ptr<const Selection> selection)
     : Rows(std::move(selection), nullptr, /*is_held=*/false) {}
@@ -57,7 +57,7 @@ std::vector<Segment> Rows::segments_of(int64_t index) const {
 }
 
 Row Rows::row(int64_t index) const {
-  const TokenFile& file = selection_->file();
+  const formats::TokenFile& file = selection_->file();
   Row row;
   for (const auto& [start, tokens, ends_record] : segments_of(index)) {
     const size_t filled = row.tokens.size();
@@ -94,7 +94,7 @@ int64_t PairDataset::kept_tokens(int64_t record) const {
 }
 
 TokenRecord PairDataset::read(int64_t record) const {
-  const TokenFile& file = selection_->file();
+  const formats::TokenFile& file = selection_->file();
   const int64_t kept = kept_tokens(record);
   TokenRecord sequence{std::vector<int32_t>(kept), std::vector<int32_t>(kept, kUntrained)};
   file.read_ids(record, has_pairs() ? 0 : file.record(record).tokens - kept, sequence.ids);
@@ -119,7 +119,7 @@ std::vector<TokenRecord> PairDataset::sequences(int64_t index) const {
 Row PairDataset::row(int64_t index) const {
   std::vector<TokenRecord> segments = sequences(index);
   if (!has_pairs()) {
-    const TokenFile& file = selection_->file();
+    const formats::TokenFile& file = selection_->file();
     const int64_t answer = firsts_[index] + 1;
     const std::vector<int32_t> room(file.record(answer).tokens, kUntrained);
     file.read_ids(answer, 0, segments.emplace_back(TokenRecord{room, room}).ids);
@@ -179,4 +179,4 @@ Row RandomRows::row(int64_t index) const {
           .segment_lengths = {narrow<int32_t>(shape_.sequence_length)}};
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -12,7 +12,7 @@
 #include "src/data/rows/selection.h"
 #include "src/data/sources/token_records.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // The rows of a token file. It remembers where a few start, which takes half a byte a row, and
 // finds the others from there.
@@ -99,4 +99,4 @@ class RandomRows final : public Dataset {
   RandomKey key_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

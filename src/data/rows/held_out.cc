@@ -8,10 +8,10 @@
 #include "sluice/core/error.h"
 #include "src/data/sampler.h"
 
-namespace sluice {
+namespace sluice::data {
 
 Copies::Copies(const Selection& selection) {
-  const TokenFile& file = selection.file();
+  const formats::TokenFile& file = selection.file();
   std::vector<std::pair<uint64_t, int64_t>> groups;  // each one's digest and first record
   for_each_group(file, [&](Group group) {
     // Equal ids may differ in their labels, so that one copy is dropped and another is not.
@@ -77,7 +77,7 @@ RowDivision::RowDivision(const Selection& selection, double share)
   merge_held();
 }
 
-void RowDivision::hold(const TokenFile& file, const Segment& segment) {
+void RowDivision::hold(const formats::TokenFile& file, const Segment& segment) {
   const auto [record, token] = segment.start;
   if (is_taken_along_[record]) return;
   const Group group = Group::around(file, record);
@@ -150,4 +150,4 @@ std::vector<Drop> RowDivision::groups_in_neither(const Selection& selection) con
   return drops;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -6,7 +6,7 @@
 
 #include "src/data/rows/selection.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // Tells which records repeat an earlier group's. Data with no copies takes no memory here.
 class Copies {
@@ -53,7 +53,7 @@ class RowDivision {
     int64_t end;
   };
 
-  void hold(const TokenFile& file, const Segment& segment);
+  void hold(const formats::TokenFile& file, const Segment& segment);
   void merge_held();
 
   Copies copies_;
@@ -62,4 +62,4 @@ class RowDivision {
   std::vector<Stretch> held_;         // in order, and apart
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

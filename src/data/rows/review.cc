@@ -10,10 +10,10 @@
 #include "sluice/core/log.h"
 #include "src/data/encode/stats.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
-std::string describe(const std::vector<SourceFile>& sources, Origin origin) {
+std::string describe(const std::vector<SourceFile>& sources, formats::Origin origin) {
   return sources.at(origin.file).describe(origin.line);
 }
 
@@ -108,4 +108,4 @@ std::string list_dropped(const Selection& selection, const std::vector<Drop>& co
   return lines;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -7,7 +7,7 @@
 #include "src/data/rows/selection.h"
 #include "src/data/sources/files.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // Refuses data that is too long for its rows without the user's leave, or of which nothing is left.
 void review_records(const Selection& selection, const std::vector<SourceFile>& sources,
@@ -18,4 +18,4 @@ void review_records(const Selection& selection, const std::vector<SourceFile>& s
 std::string list_dropped(const Selection& selection, const std::vector<Drop>& copies,
                          const std::vector<SourceFile>& sources, const std::string& key);
 
-}  // namespace sluice
+}  // namespace sluice::data

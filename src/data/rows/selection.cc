@@ -6,15 +6,15 @@
 #include "sluice/core/numeric.h"
 #include "sluice/core/random.h"
 
-namespace sluice {
+namespace sluice::data {
 
-std::vector<Segment> Packing::next_row(const TokenFile& file, const std::vector<bool>& is_included,
-                                       Position& at) const {
+std::vector<Segment> Packing::next_row(const formats::TokenFile& file,
+                                       const std::vector<bool>& is_included, Position& at) const {
   std::vector<Segment> row;
   int64_t room = sequence_length;
   bool is_shared = true;  // whether the row takes any record that packs
   while (room > 0 && at.record < file.records()) {
-    const Record record = file.record(at.record);
+    const formats::Record record = file.record(at.record);
     const int64_t kept = is_included[at.record] ? kept_tokens(record) : 0;
     const int64_t left = kept - at.token;
     // A last piece of one token has no target, and was itself the target of the piece before.
@@ -22,9 +22,9 @@ std::vector<Segment> Packing::next_row(const TokenFile& file, const std::vector<
       at = {at.record + 1, 0};
       continue;
     }
-    const bool is_text = record.kind == RecordKind::kText;
+    const bool is_text = record.kind == formats::RecordKind::kText;
     const bool packs = pack.value_or(is_text);
-    const bool joins = (packs && is_shared) || record.link == Link::kSameRow;
+    const bool joins = (packs && is_shared) || record.link == formats::Link::kSameRow;
     // Text that must be cut anyway may as well be cut where it fills the row.
     const bool fits = left <= room || (is_text && kept > sequence_length);
     if (!row.empty() && !(joins && fits)) break;
@@ -38,14 +38,15 @@ std::vector<Segment> Packing::next_row(const TokenFile& file, const std::vector<
   return row;
 }
 
-Group Group::around(const TokenFile& file, int64_t record) {
+Group Group::around(const formats::TokenFile& file, int64_t record) {
   Group group{record, record + 1};
-  while (file.record(group.first).link != Link::kNone) --group.first;
-  while (group.end < file.records() && file.record(group.end).link != Link::kNone) ++group.end;
+  while (file.record(group.first).link != formats::Link::kNone) --group.first;
+  while (group.end < file.records() && file.record(group.end).link != formats::Link::kNone)
+    ++group.end;
   return group;
 }
 
-uint64_t Group::digest(const TokenFile& file) const {
+uint64_t Group::digest(const formats::TokenFile& file) const {
   uint64_t mixed = 0;
   for (int64_t record = first; record < end; ++record) {
     mixed = RandomKey(mixed).bits(file.digest(record));
@@ -53,8 +54,8 @@ uint64_t Group::digest(const TokenFile& file) const {
   return mixed;
 }
 
-Selection::Selection(std::shared_ptr<const TokenFile> file, Packing packing, RecordUse use,
-                     const TokenFile* held_out)
+Selection::Selection(std::shared_ptr<const formats::TokenFile> file, Packing packing, RecordUse use,
+                     const formats::TokenFile* held_out)
     : file_(std::move(file)),
       packing_(packing),
       use_(use),
@@ -76,7 +77,7 @@ Selection::Selection(std::shared_ptr<const TokenFile> file, Packing packing, Rec
 }
 
 bool Selection::opens_group(int64_t record) const {
-  while (file_->record(record).link != Link::kNone) {
+  while (file_->record(record).link != formats::Link::kNone) {
     if (includes(--record)) return false;
   }
   return true;
@@ -108,16 +109,16 @@ int64_t Selection::overlong_tokens(Group group) const {
   if (use_ == RecordUse::kPrompts) group.end = group.first + 1;  // the answer takes no room
   int64_t longest = 0;
   for (int64_t index = group.first; index < group.end; ++index) {
-    const Record record = file_->record(index);
+    const formats::Record record = file_->record(index);
     // A later piece of a labelled record would be an answer without its question.
-    if (splits && record.kind != RecordKind::kLabelled) continue;
+    if (splits && record.kind != formats::RecordKind::kLabelled) continue;
     if (packing_.is_overlong(record)) longest = std::max(longest, record.tokens);
   }
   return longest;
 }
 
 bool Selection::trains_once_cut(int64_t record) const {
-  if (file_->record(record).kind != RecordKind::kLabelled) return true;
+  if (file_->record(record).kind != formats::RecordKind::kLabelled) return true;
   std::vector<int32_t> targets(packing_.kept_tokens(file_->record(record)) - 1);
   file_->read_labels(record, 1, targets);
   return std::ranges::any_of(targets, [](int32_t target) { return target != kUntrained; });
@@ -137,4 +138,4 @@ void Selection::drop(Group group, Drop::Cause cause) {
   drops_.push_back({group.first, cause});
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -9,7 +9,7 @@
 #include "src/data/config.h"
 #include "src/formats/token_file.h"
 
-namespace sluice {
+namespace sluice::data {
 
 struct Position {
   int64_t record = 0;
@@ -29,31 +29,31 @@ struct Packing {
   Overlong overlong = Overlong::kAuto;
   std::optional<bool> pack;  // nothing: plain text only
 
-  bool is_overlong(const Record& record) const { return record.tokens > sequence_length; }
-  int64_t kept_tokens(const Record& record) const {
+  bool is_overlong(const formats::Record& record) const { return record.tokens > sequence_length; }
+  int64_t kept_tokens(const formats::Record& record) const {
     return is_overlong(record) && overlong == Overlong::kTruncate ? sequence_length : record.tokens;
   }
 
   // The segments of the row that starts at `at`, which moves on to the next row's start.
   // There are none at the end of the file.
-  std::vector<Segment> next_row(const TokenFile& file, const std::vector<bool>& is_included,
-                                Position& at) const;
+  std::vector<Segment> next_row(const formats::TokenFile& file,
+                                const std::vector<bool>& is_included, Position& at) const;
 };
 
 // The records of a token file that stem from one of the user's. They are counted, dropped and held
 // out together.
 struct Group {
-  static Group around(const TokenFile& file, int64_t record);
+  static Group around(const formats::TokenFile& file, int64_t record);
 
   // Equal for groups with equal ids.
-  uint64_t digest(const TokenFile& file) const;
+  uint64_t digest(const formats::TokenFile& file) const;
 
   int64_t first = 0;
   int64_t end = 0;
 };
 
 template <class Visit>
-void for_each_group(const TokenFile& file, const Visit& visit) {
+void for_each_group(const formats::TokenFile& file, const Visit& visit) {
   for (Group group; group.end < file.records();) {
     group = Group::around(file, group.end);
     visit(group);
@@ -75,14 +75,14 @@ class Selection {
   struct Overlongs {
     int64_t count = 0;
     int64_t longest = 0;
-    Origin first;
+    formats::Origin first;
   };
 
   // Leaves out the copies of what `held_out` holds, if that is given.
-  Selection(std::shared_ptr<const TokenFile> file, Packing packing, RecordUse use,
-            const TokenFile* held_out = nullptr);
+  Selection(std::shared_ptr<const formats::TokenFile> file, Packing packing, RecordUse use,
+            const formats::TokenFile* held_out = nullptr);
 
-  const TokenFile& file() const { return *file_; }
+  const formats::TokenFile& file() const { return *file_; }
   const Packing& packing() const { return packing_; }
   RecordUse use() const { return use_; }
 
@@ -115,7 +115,7 @@ class Selection {
   bool differs_once_cut(Group pair) const;
   void drop(Group group, Drop::Cause cause);
 
-  std::shared_ptr<const TokenFile> file_;
+  std::shared_ptr<const formats::TokenFile> file_;
   Packing packing_;
   RecordUse use_;
   std::vector<bool> is_included_;
@@ -125,4 +125,4 @@ class Selection {
   int64_t unread_;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

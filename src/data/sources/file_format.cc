@@ -15,13 +15,13 @@
 #include "src/data/sources/readers.h"
 #include "src/formats/signature.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
-[[noreturn]] void refuse(const fs::path& path, const Signature& found) {
+[[noreturn]] void refuse(const fs::path& path, const formats::Signature& found) {
   constexpr std::string_view kConvert =
       "Sluice reads text, JSON, JSON Lines, CSV, TSV, Parquet and .npy: convert it to one of those";
   throw InputError("the data file ", path, " is ", found.what, ". ",
@@ -110,7 +110,7 @@ bool starts_with_token_line(const fs::path& path, std::string_view head) {
 }  // namespace
 
 FileFormat detect_format(const fs::path& path, const DataConfig& config) {
-  const std::string head = read_head(File(path, File::Mode::kRead));
+  const std::string head = formats::read_head(File(path, File::Mode::kRead));
   if (head.starts_with("PAR1\x15")) return {FileLayout::kParquet};
   if (head.starts_with("\x93NUMPY")) return {FileLayout::kNumpy};
   const auto for_python = [&](std::string_view compression) {
@@ -119,7 +119,8 @@ FileFormat detect_format(const fs::path& path, const DataConfig& config) {
   if (head.starts_with("\x1F\x8B")) return for_python("gzip");
   if (head.starts_with("\x28\xB5\x2F\xFD")) return for_python("zstd");
   if (starts_with_any(head, {"\xFF\xFE", "\xFE\xFF", "\0\0\xFE\xFF"sv})) return for_python("");
-  if (const std::optional<Signature> other = recognize(head)) refuse(path, *other);
+  if (const std::optional<formats::Signature> other = formats::recognize(head))
+    refuse(path, *other);
 
   const std::string start(ByteReader(path).next_block().substr(0, head.size()));
   const std::optional<FileLayout> named = layout_by_name(path);
@@ -135,4 +136,4 @@ FileFormat detect_format(const fs::path& path, const DataConfig& config) {
   return format;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -7,7 +7,7 @@
 
 #include "src/data/config.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // How a file holds its records. What they mean is a DataFormat.
 enum class FileLayout : uint8_t {
@@ -37,4 +37,4 @@ struct FileFormat {
 // could pass for text, so every sign of a kind that Sluice does not read is refused.
 FileFormat detect_format(const std::filesystem::path& path, const DataConfig& config);
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -16,7 +16,7 @@
 
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 // A data set's folder often holds its test split beside the one to train on. Hugging Face's
@@ -282,4 +282,4 @@ std::string suggest_path(const fs::path& path) {
   return guess ? str(" Did you mean ", folder / *guess, "?") : "";
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -9,7 +9,7 @@
 #include "src/data/config.h"
 #include "src/data/sources/file_format.h"
 
-namespace sluice {
+namespace sluice::data {
 
 struct SourceFile {
   std::filesystem::path path;
@@ -32,4 +32,4 @@ Sources find_sources(const std::vector<std::string>& names, const DataConfig& co
 // " Did you mean ...?" if `path`, which does not exist, is close to one that does; else empty.
 std::string suggest_path(const std::filesystem::path& path);
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -8,7 +8,7 @@
 #include "sluice/core/error.h"
 #include "src/formats/signature.h"
 
-namespace sluice {
+namespace sluice::data {
 
 ByteReader::ByteReader(const std::filesystem::path& path)
     : file_(path, File::Mode::kRead), size_(file_.size()) {}
@@ -68,7 +68,7 @@ NumpyReader::NumpyReader(const std::filesystem::path& path, int64_t vocabulary)
     : file_(path, File::Mode::kRead), vocabulary_(vocabulary) {
   constexpr size_t kVersionAt = 6;
   constexpr size_t kLengthAt = 8;
-  const std::string head = read_head(file_);
+  const std::string head = formats::read_head(file_);
   uint32_t length = 0;
   if (head.size() < kLengthAt + sizeof length) refuse_array(file_, "is cut short");
   const size_t length_bytes = head[kVersionAt] == 1 ? 2 : 4;
@@ -136,4 +136,4 @@ std::vector<int32_t> NumpyReader::read(int64_t first, int64_t count) const {
   return ids;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

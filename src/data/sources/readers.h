@@ -10,7 +10,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/numeric.h"
 
-namespace sluice {
+namespace sluice::data {
 
 // Streams the files that need no Python: ids, and text whose ids are its bytes. Nothing is decoded
 // here; python/sluice/_data/text_file.py does that. So that it does not matter which system saved
@@ -69,4 +69,4 @@ class NumpyReader {
   int64_t row_length_ = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::data

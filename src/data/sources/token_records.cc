@@ -13,7 +13,7 @@
 #include "sluice/core/json.h"
 #include "sluice/core/numeric.h"
 
-namespace sluice {
+namespace sluice::data {
 namespace {
 
 using Values = std::optional<std::vector<int32_t>>;  // nothing, if the record lacks the column
@@ -156,4 +156,4 @@ std::vector<TokenRecord> parse_token_record(std::string_view line, int64_t vocab
   return samples;
 }
 
-}  // namespace sluice
+}  // namespace sluice::data

@@ -8,7 +8,7 @@
 
 #include "sluice/core/error.h"
 
-namespace sluice {
+namespace sluice::data {
 
 struct TokenRecord {
   std::vector<int32_t> ids;     // at least one
@@ -25,4 +25,4 @@ class RecordError : public InputError {
 // become labels, padding is removed, and keys that Sluice does not know are ignored.
 std::vector<TokenRecord> parse_token_record(std::string_view line, int64_t vocabulary);
 
-}  // namespace sluice
+}  // namespace sluice::data

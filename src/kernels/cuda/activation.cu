@@ -1,7 +1,7 @@
 // Each direction is a Source, in the sense of rounding.cuh. Its result is stored or rounded.
 #include "src/kernels/cuda/rounding.cuh"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 struct Curve {
@@ -19,7 +19,7 @@ template <Activation kKind>
 __device__ Curve curve(float x) {
   if constexpr (kKind == Activation::kSwiGlu) {
     return gated(x, x, 1);
-  } else if constexpr (kKind == Activation::kGeluTanh) {
+  } else if constexpr (kKind == Activation::kGeluTanh || kKind == Activation::kGeGluTanh) {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
     constexpr float kScale = 1.5957691216F;  // 2 sqrt(2 / pi)
     constexpr float kCubic = 0.044715F;
@@ -33,7 +33,7 @@ __device__ Curve curve(float x) {
 
 template <Activation kKind, class P>
 struct Forward {
-  static constexpr bool kGated = kKind == Activation::kSwiGlu;
+  static constexpr bool kGated = is_gated(kKind);
   static constexpr int kParts = 1;
   int packs;
   const P* input;
@@ -50,7 +50,7 @@ struct Forward {
 
 template <Activation kKind, class P>
 struct Backward {
-  static constexpr bool kGated = kKind == Activation::kSwiGlu;
+  static constexpr bool kGated = is_gated(kKind);
   static constexpr int kParts = kGated ? 2 : 1;
   int packs;
   const P* grad_output;
@@ -89,6 +89,7 @@ void with_source(Activation kind, int64_t width, Launch launch, Inputs... inputs
   using A = Activation;
   const int packs = narrow<int>(width / P::kSize);
   if (kind == A::kSwiGlu) launch(Direction<A::kSwiGlu, P>{packs, inputs.template as<P>()...});
+  if (kind == A::kGeGluTanh) launch(Direction<A::kGeGluTanh, P>{packs, inputs.template as<P>()...});
   if (kind == A::kGeluTanh) launch(Direction<A::kGeluTanh, P>{packs, inputs.template as<P>()...});
   if (kind == A::kGelu) launch(Direction<A::kGelu, P>{packs, inputs.template as<P>()...});
 }
@@ -134,4 +135,4 @@ void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buf
   store_rounded<Backward, Fp8Format::kE5M2>(kind, width, grad_input, grad_output, input);
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

@@ -2,17 +2,19 @@
 
 #include "src/kernels/cuda/pack.cuh"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 // Large blocks keep few rows in flight, so more of a row is still in L2 for the second pass.
 constexpr int kThreads = 1024;
 
 // A block takes a row: one pass for its log-sum-exp, and one that replaces it by its gradient.
-template <class P>
+template <class P, bool kCapped>
 __global__ void __launch_bounds__(kThreads)
-    cross_entropy_kernel(int packs, int vocabulary, P* logits, const int32_t* targets,
+    cross_entropy_kernel(int packs, int vocabulary, float cap, P* logits, const int32_t* targets,
                          const float* weights, float* log_probabilities) {
+  const float inverse = kCapped ? 1 / cap : 0;
+  const auto capped = [=](float x) { return kCapped ? cap * fast_tanh(x * inverse) : x; };
   P* row = logits + int64_t{blockIdx.x} * packs;
   const int target = targets[blockIdx.x];
   if (target == kUntrained) {
@@ -31,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
     float new_largest = largest;
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
-      x[j] = i * P::kSize + j < vocabulary ? pack[j] : -INFINITY;
+      x[j] = i * P::kSize + j < vocabulary ? capped(pack[j]) : -INFINITY;
       new_largest = fmaxf(new_largest, x[j]);
       if (i * P::kSize + j == target) chosen = x[j];
     }
@@ -56,8 +58,10 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
       const int column = i * P::kSize + j;
-      const float probability = column < vocabulary ? __expf(x[j] - log_sum) : 0;
-      x.set(j, weight * ((column == target ? 1.0F : 0.0F) - probability));
+      const float logit = capped(x[j]);
+      const float probability = column < vocabulary ? __expf(logit - log_sum) : 0;
+      const float slope = kCapped ? 1 - (logit * inverse) * (logit * inverse) : 1;
+      x.set(j, weight * ((column == target ? 1.0F : 0.0F) - probability) * slope);
     }
     row[i] = x;
   }
@@ -65,18 +69,19 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void cross_entropy(Buffer logits, int64_t vocabulary, Buffer targets, Buffer weights,
+void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
                    Buffer log_probabilities) {
   const int64_t width = logits.elements / targets.elements;
   with_pack(logits.dtype, {width}, {logits.data}, [&](auto pack) {
     using P = decltype(pack);
     const int packs = narrow<int>(width / P::kSize);
-    cross_entropy_kernel<<<narrow<unsigned>(targets.elements), threads_for(packs, kThreads), 0,
-                           current_stream()>>>(packs, narrow<int>(vocabulary), logits.as<P>(),
-                                               targets.as<int32_t>(), weights.as<float>(),
-                                               log_probabilities.as<float>());
+    const auto kernel = cap > 0 ? cross_entropy_kernel<P, true> : cross_entropy_kernel<P, false>;
+    kernel<<<narrow<unsigned>(targets.elements), threads_for(packs, kThreads), 0,
+             current_stream()>>>(packs, narrow<int>(vocabulary), cap, logits.as<P>(),
+                                 targets.as<int32_t>(), weights.as<float>(),
+                                 log_probabilities.as<float>());
   });
   check_launch("cross-entropy");
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

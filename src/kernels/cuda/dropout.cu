@@ -1,6 +1,6 @@
 #include "src/kernels/cuda/pack.cuh"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 template <class P>
@@ -33,4 +33,4 @@ void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability) 
   check_launch("dropout");
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

@@ -1,6 +1,6 @@
 #include "src/kernels/cuda/rounding.cuh"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 using rounding::Values;
@@ -24,4 +24,4 @@ void round_to_fp8(Buffer values, const Fp8Result& result) {
                                     : rounding::launch<Fp8Format::kE5M2>(source, result);
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

@@ -9,7 +9,7 @@
 #include "sluice/core/error.h"
 #include "src/kernels/cuda/launch.h"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 void check_cublas(cublasStatus_t status, const char* action) {
@@ -35,7 +35,7 @@ Owned<cublasLtMatrixLayout_t> row_major(cudaDataType type, int64_t rows, int64_t
 
 Owned<cublasLtMatrixLayout_t> layout_of(const Fp8Operand& operand) {
   return row_major(operand.format == Fp8Format::kE4M3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2,
-                   operand.rows, operand.codes.elements / operand.rows);
+                   operand.rows, operand.fp8.elements / operand.rows);
 }
 
 }  // namespace
@@ -77,7 +77,7 @@ void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer resu
 
   const float alpha = 1;
   const float beta = adds ? 1 : 0;
-  check_cublas(cublasLtMatmul(handle, gemm.get(), &alpha, b.codes.data, first.get(), a.codes.data,
+  check_cublas(cublasLtMatmul(handle, gemm.get(), &alpha, b.fp8.data, first.get(), a.fp8.data,
                               second.get(), &beta, result.data, out.get(), result.data, out.get(),
                               &best.algo, workspace.data, room, current_stream()),
                "run");
@@ -88,4 +88,4 @@ GpuDescription describe_gpu(int index) {
   return {gpu->name, gpu->major, gpu->minor};
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

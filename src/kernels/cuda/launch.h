@@ -12,7 +12,7 @@
 
 struct CUstream_st;
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 
 // Calls are guarded with `if constexpr (kBuilt)`, so a build without CUDA needs no definitions.
 #ifdef SLUICE_WITH_CUDA
@@ -46,9 +46,34 @@ struct RopeShape {
   DType dtype;
   int64_t heads;
   int64_t head_dim;
+  int64_t pairs;  // that are turned, at the start of each head
 };
 void rope(const RopeShape& shape, StridedHeads to, StridedHeads from, Buffer table,
           Buffer positions, bool inverse);
+
+// Causal attention whose scores are soft-capped, on 16-bit heads of a multiple of 8, up to 256.
+struct CappedAttention {
+  DType dtype;
+  int heads;
+  int key_heads;
+  int head_dim;
+  int segments;
+  int most_queries;  // of a segment
+  int most_keys;
+  int window;  // 0 for none
+  float scale;
+  float cap;
+  const int32_t* query_starts;  // of each segment, and then their end
+  const int32_t* key_starts;
+  const int32_t* key_counts;  // may be null, if the keys end where the next segment's start
+  StridedHeads queries;
+  StridedHeads keys;
+  StridedHeads values;
+};
+// `log_sums` and `row_sums` are fp32 [tokens, heads]. The latter are of output * grad_output.
+void attention_forward(const CappedAttention& attention, Buffer output, Buffer log_sums);
+void attention_backward(const CappedAttention& attention, Buffer grad_output, Buffer log_sums,
+                        Buffer row_sums, Buffer grad_queries, Buffer grad_keys, Buffer grad_values);
 
 // `width` is that of the output.
 void activation_forward(Activation kind, int64_t width, Buffer input, Buffer output);
@@ -58,7 +83,7 @@ void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buf
 void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
 
 // `weights` may be empty.
-void cross_entropy(Buffer logits, int64_t vocabulary, Buffer targets, Buffer weights,
+void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
                    Buffer log_probabilities);
 
 // Where a kernel puts a bf16 matrix in fp8. Its arrays must be aligned to 16 bytes.
@@ -79,7 +104,7 @@ void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buf
                          const Fp8Result& grad_input);
 
 struct Fp8Operand {
-  Buffer codes;
+  Buffer fp8;
   Buffer scale;
   int64_t rows;
   Fp8Format format;
@@ -95,4 +120,4 @@ struct GpuDescription {
 };
 GpuDescription describe_gpu(int index);
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

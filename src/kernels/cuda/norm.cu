@@ -2,12 +2,13 @@
 // only the first pass goes to memory. Rounding to fp8 goes by tiles, and reads the rows once more.
 #include "src/kernels/cuda/rounding.cuh"
 
-namespace sluice::cuda {
+namespace sluice::kernels::cuda {
 namespace {
 
 template <class P>
 struct Norm {
   bool centered;
+  float offset;  // of the gain from the weight
   float eps;
   int packs;  // a row
   const P* weight;
@@ -15,6 +16,7 @@ struct Norm {
 
   explicit Norm(const NormArgs& args)
       : centered(args.kind == NormKind::kLayer),
+        offset(args.kind == NormKind::kOffsetRms ? 1 : 0),
         eps(args.eps),
         packs(narrow<int>(args.weight.elements / P::kSize)),
         weight(args.weight.as<P>()),
@@ -42,10 +44,11 @@ struct Norm {
   // Pack i of the output, from pack i of a row with these statistics.
   __device__ P apply(P x, int i, float2 statistics) const {
     const auto [center, scale] = statistics;
-    const P gain = weight[i];
+    const P stored = weight[i];
     const P shift = bias != nullptr ? bias[i] : P{};
 #pragma unroll
-    for (int j = 0; j < P::kSize; ++j) x.set(j, (x[j] - center) * scale * gain[j] + shift[j]);
+    for (int j = 0; j < P::kSize; ++j)
+      x.set(j, (x[j] - center) * scale * (stored[j] + offset) + shift[j]);
     return x;
   }
 };
@@ -110,8 +113,9 @@ __global__ void grad_input_kernel(Norm<P> norm, const P* grad_output, const P* i
     const P weight = norm.weight[i];
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
-      along_ones += dy[j] * weight[j];
-      along_row += dy[j] * weight[j] * (x[j] - center) * scale;
+      const float gain = weight[j] + norm.offset;
+      along_ones += dy[j] * gain;
+      along_row += dy[j] * gain * (x[j] - center) * scale;
     }
   }
   const auto width = static_cast<float>(norm.packs * P::kSize);
@@ -126,7 +130,8 @@ __global__ void grad_input_kernel(Norm<P> norm, const P* grad_output, const P* i
 #pragma unroll
     for (int j = 0; j < P::kSize; ++j) {
       const float normalized = (x[j] - center) * scale;
-      dx.set(j, dx[j] + scale * (dy[j] * weight[j] - along_ones - normalized * along_row));
+      const float gain = weight[j] + norm.offset;
+      dx.set(j, dx[j] + scale * (dy[j] * gain - along_ones - normalized * along_row));
     }
     grad_input[first + i] = dx;
   }
@@ -207,4 +212,4 @@ void norm_backward(const NormArgs& args, Buffer grad_output, Buffer input, Buffe
   check_launch("norm backward");
 }
 
-}  // namespace sluice::cuda
+}  // namespace sluice::kernels::cuda

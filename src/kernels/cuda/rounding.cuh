@@ -9,7 +9,7 @@
 #include "src/kernels/cuda/pack.cuh"
 #include "src/kernels/fp8_scale.h"
 
-namespace sluice::cuda::rounding {
+namespace sluice::kernels::cuda::rounding {
 
 // A block takes a square tile of each part, and a thread a square patch of that, which it
 // transposes in registers.
@@ -176,4 +176,4 @@ void launch(const Source& source, const Fp8Result& result) {
   check_launch("rounding to fp8");
 }
 
-}  // namespace sluice::cuda::rounding
+}  // namespace sluice::kernels::cuda::rounding

@@ -9,7 +9,7 @@
 #include "sluice/core/log.h"
 #include "sluice/offload/swap_store.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // What a rank's libraries and data still take once training starts.
@@ -120,4 +120,4 @@ Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
   return machine;
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -7,7 +7,7 @@
 #include "sluice/plan/config.h"
 #include "src/plan/machine.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // The machine that the job is running on, as its poorest rank finds it. Collective.
 Machine probe_machine(World& world, const Device& device, const MemoryConfig& memory,
@@ -24,4 +24,4 @@ struct Cluster {
 // A machine of nodes like this one, but for the budgets that `memory` gives.
 Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory);
 
-}  // namespace sluice
+}  // namespace sluice::plan

@@ -14,7 +14,7 @@
 #include "sluice/offload/swap_store.h"
 #include "src/optim/adam.h"
 
-namespace sluice {
+namespace sluice::plan {
 namespace {
 
 // Both far beyond the caches. A GPU's copy must also be long beside the wait for its end.
@@ -81,7 +81,8 @@ Job update_job(Divider& values, Divider& state, int64_t parameters) {
   }
   job.operands.push_back({.from = values.take(DType::kBf16, parameters)});
   job.kernel = [](std::span<const Buffer> chunks, int64_t /*first*/, Stream& stream) {
-    adam_update({.lr = 1e-5}, {chunks[0], chunks[1], chunks[2], chunks[3], chunks[4]}, stream);
+    optim::adam_update({.lr = 1e-5}, {chunks[0], chunks[1], chunks[2], chunks[3], chunks[4]},
+                       stream);
   };
   return job;
 }
@@ -213,4 +214,4 @@ DiskRates measure_disk(SwapStore& store, double seconds) {
           .together = 2 * rate_of(read_and_write)};
 }
 
-}  // namespace sluice
+}  // namespace sluice::plan

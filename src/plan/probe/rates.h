@@ -9,7 +9,7 @@
 #include "sluice/offload/pipeline.h"
 #include "sluice/offload/swap_store.h"
 
-namespace sluice {
+namespace sluice::plan {
 
 // How often a second `work` runs, when it is repeated for about `seconds`, and at least once.
 template <class Work>
@@ -59,4 +59,4 @@ struct DiskRates {
 // It leaves random fp32 values between 1 and 2, which no disk can compress and Adam can work on.
 DiskRates measure_disk(SwapStore& store, double seconds = std::numeric_limits<double>::infinity());
 
-}  // namespace sluice
+}  // namespace sluice::plan

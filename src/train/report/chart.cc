@@ -9,7 +9,7 @@
 
 #include "sluice/core/text.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // In the SVG's units.
@@ -229,4 +229,4 @@ std::string format_value(double value) {
   return is_count ? format_count(std::llround(value)) : str(std::setprecision(4), value + 0.0);
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

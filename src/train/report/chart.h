@@ -8,7 +8,7 @@
 #include "src/train/report/history.h"
 #include "src/train/report/html.h"
 
-namespace sluice {
+namespace sluice::train {
 
 enum class Scale : uint8_t { kLinear, kFromZero, kLog2 };
 
@@ -24,4 +24,4 @@ Html line_chart(const std::string& title, const std::vector<Curve>& curves, Scal
 // To a few digits: 2.346, 1.5e-05, 67,400.
 std::string format_value(double value);
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -9,7 +9,7 @@
 
 #include "sluice/core/numeric.h"
 
-namespace sluice::event_file {
+namespace sluice::train::event_file {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -126,4 +126,4 @@ int64_t bytes_through(const std::filesystem::path& file, int64_t last_step) {
   return kept;
 }
 
-}  // namespace sluice::event_file
+}  // namespace sluice::train::event_file

@@ -8,7 +8,7 @@
 
 #include "src/train/report/history.h"
 
-namespace sluice::event_file {
+namespace sluice::train::event_file {
 
 // Each is the bytes of one record, stamped with the present time.
 std::string version_record();  // the first of every file
@@ -20,4 +20,4 @@ std::string scalars_record(int64_t step, const Scalars& scalars);
 // records must be of the kinds above.
 int64_t bytes_through(const std::filesystem::path& file, int64_t last_step);
 
-}  // namespace sluice::event_file
+}  // namespace sluice::train::event_file

@@ -8,7 +8,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
 
-namespace sluice {
+namespace sluice::train {
 
 Scalars scalars_of(const Json& event) {
   Scalars scalars;
@@ -82,4 +82,4 @@ double History::sum(const std::string& name) const {
                          [](double total, const Point& point) { return total + point.value; });
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -12,7 +12,7 @@
 
 #include "sluice/core/json.h"
 
-namespace sluice {
+namespace sluice::train {
 
 using Scalars = std::vector<std::pair<std::string, double>>;
 
@@ -38,4 +38,4 @@ struct History {
   std::map<std::string, Series> series;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

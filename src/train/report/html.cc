@@ -2,7 +2,7 @@
 
 #include "sluice/core/text.h"
 
-namespace sluice {
+namespace sluice::train {
 
 Html::Html(const std::string& text) {
   constexpr std::string_view kSpecial = "&<>\"'";
@@ -29,4 +29,4 @@ Html Html::element(const char* name, const Attributes& attributes, const Html& c
   return verbatim(str("<", opening, ">", content.markup_, "</", name, ">"));
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-namespace sluice {
+namespace sluice::train {
 
 class Html {
  public:
@@ -40,4 +40,4 @@ inline Html tag(const char* name, const char* css_class, const Html& content) {
   return Html::element(name, {{"class", css_class}}, content);
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -15,7 +15,7 @@
 #include "src/train/report/html.h"
 #include "src/train/report/style.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // Null if there is none, so that a page can be made of any version's files.
@@ -231,4 +231,4 @@ std::filesystem::path write_report(const std::filesystem::path& output) {
   return path;
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

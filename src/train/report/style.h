@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-namespace sluice {
+namespace sluice::train {
 
 // The colors are Okabe and Ito's, which the color-blind can tell apart.
 inline constexpr std::string_view kReportStyle = R"css(
@@ -50,4 +50,4 @@ polygon { fill: currentColor; opacity: 0.2; }
 .dot.shown, .dot:hover { opacity: 1; }
 )css";
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -7,7 +7,7 @@
 #include "sluice/core/text.h"
 #include "src/train/report/event_file.h"
 
-namespace sluice {
+namespace sluice::train {
 namespace {
 
 // Cuts the earlier jobs' files, and returns the name of this job's. TensorBoard reads them in the
@@ -38,4 +38,4 @@ void TensorBoardLog::append(std::string_view record) {
   bytes_ += std::ssize(record);
 }
 
-}  // namespace sluice
+}  // namespace sluice::train

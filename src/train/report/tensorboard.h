@@ -7,7 +7,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/json.h"
 
-namespace sluice {
+namespace sluice::train {
 
 // A run's metrics as TensorBoard events. Each job of the run adds a file to the folder, which is
 // how a TensorBoard that is watching learns of a resume.
@@ -27,4 +27,4 @@ class TensorBoardLog {
   int64_t bytes_ = 0;
 };
 
-}  // namespace sluice
+}  // namespace sluice::train

@@ -1,0 +1,41 @@
+// `sluice inspect`, `report` and `keys`, whose work is all in the layers below.
+#include <iostream>
+#include <memory>
+
+#include "src/checkpoint/inspect.h"
+#include "src/cli/command.h"
+#include "src/train/report/page.h"
+
+namespace sluice::cli {
+
+void add_inspect(CLI::App& app) {
+  const auto checkpoint = std::make_shared<std::string>();
+  CLI::App* command = app.add_subcommand("inspect", "Describe a checkpoint");
+  command->add_option("CHECKPOINT", *checkpoint, kCheckpointHelp)->required();
+  const auto verify = std::make_shared<bool>();
+  command->add_flag("--verify", *verify, "Read every file, and check its checksum");
+  command->callback([checkpoint, verify] {
+    std::cout << checkpoint::inspect_checkpoint(*checkpoint, *verify) << '\n';
+  });
+}
+
+void add_report(CLI::App& app) {
+  const auto output = std::make_shared<std::string>();
+  CLI::App* command =
+      app.add_subcommand("report", "Chart a run, finished or not, in OUTPUT/report.html");
+  command->add_option("OUTPUT", *output, "The run's output folder")->required();
+  command->callback([output] { log::info("Wrote ", train::write_report(*output).string()); });
+}
+
+void add_keys(CLI::App& app) {
+  const auto topic = std::make_shared<std::string>();
+  CLI::App* command = app.add_subcommand("keys", "Describe the keys of a config");
+  CLI::Option* only = command->add_option("KEY", *topic, "Only this key or section: lr, memory");
+  const auto markdown = std::make_shared<bool>();
+  command->add_flag("--markdown", *markdown, "Print the manual's page instead")->excludes(only);
+  command->callback([topic, markdown] {
+    std::cout << (*markdown ? config::keys_as_markdown() : config::describe_keys(*topic));
+  });
+}
+
+}  // namespace sluice::cli

@@ -1,0 +1,141 @@
+// `sluice export`, which needs no device, no launcher, and only a few MiB of memory.
+#include <memory>
+#include <vector>
+
+#include "core/fields.h"
+#include "src/checkpoint/model_writer.h"
+#include "src/cli/command.h"
+#include "src/data/chat_template.h"
+#include "src/data/tokenizer_files.h"
+#include "src/runtime/first_rank.h"
+#include "src/train/fingerprint.h"
+
+namespace sluice::cli {
+namespace {
+
+struct ExportOptions {
+  std::string checkpoint;
+  std::string folder;
+  std::string dtype;
+  bool merge_lora = false;
+  std::optional<std::string> base;
+};
+
+namespace fs = std::filesystem;
+
+struct ExportContent {
+  std::vector<formats::TensorSpec> tensors;
+  checkpoint::TensorReader read;
+  checkpoint::OtherParts other_parts;
+};
+
+ExportContent as_saved(const checkpoint::Checkpoint& checkpoint, DType dtype,
+                       const checkpoint::Wrapper& wrapper) {
+  checkpoint.verify();
+  ExportContent content{.read = [&checkpoint](const std::string& name, int64_t first, Buffer to) {
+    checkpoint.read(name, optim::StatePart::kMaster, first, to);
+  }};
+  content.other_parts = {wrapper, checkpoint.folder()};
+  for (const auto& [name, parameter] : checkpoint.manifest().parameters) {
+    content.tensors.push_back({name, dtype, parameter.shape});
+  }
+  return content;
+}
+
+ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType dtype,
+                               const std::optional<std::string>& base) {
+  const runtime::ModelSource source =
+      runtime::ModelSource::locate(checkpoint.folder(), std::nullopt, data::HubFiles::kAll, base);
+  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const nn::Decoder decoder(architecture, {.sequence_length = 1});
+  return {checkpoint::TensorMap::of_base(decoder.layout()).specs(dtype),
+          source.open(decoder.layout(), architecture.wrapper, /*seed=*/0).masters(),
+          {architecture.wrapper, source.weights}};
+}
+
+runtime::ModelOrigin origin_of(const checkpoint::Checkpoint& checkpoint, const Json& settings) {
+  runtime::ModelOrigin origin =
+      runtime::ModelOrigin::read(checkpoint.folder() / "config.json", checkpoint.folder());
+  // That release saved a template without its arguments, and left the base's beside it.
+  const Json arguments = settings.value("data.template_args", Json::object());
+  if (train::is_of_first_release(settings) &&
+      (origin.tokenizer.contains(data::kChatTemplateFile) || !arguments.empty())) {
+    data::save_chat_settings({.template_args = to_text(arguments)}, {.chats = 1},
+                             checkpoint.folder(), origin.config, origin.tokenizer, origin.settings);
+  }
+  return origin;
+}
+
+void require_room(const std::vector<formats::TensorSpec>& tensors, int64_t more_bytes,
+                  const fs::path& folder) {
+  int64_t bytes = more_bytes;
+  for (const formats::TensorSpec& tensor : tensors) bytes += tensor.bytes();
+  if (bytes <= free_disk_bytes(folder)) return;
+  throw InputError("the export takes ", format_bytes(bytes), ", but the disk of ", folder, " has ",
+                   format_bytes(free_disk_bytes(folder)), " free");
+}
+
+void export_checkpoint(const ExportOptions& options) {
+  const checkpoint::Checkpoint checkpoint(checkpoint::require_checkpoint(options.checkpoint));
+  const fs::path folder = options.folder;
+  if (!checkpoint::StagedFolder::is_vacant(folder)) {
+    throw InputError(str(folder), " exists already. Name a new or empty folder");
+  }
+  if (checkpoint.manifest().parameters.empty()) {
+    throw InputError(str(checkpoint.folder()), " has no parameters");
+  }
+  const Json precision = checkpoint.manifest().run.value("precision", Json());
+  const DType dtype = codec::choice<DType>()
+                          .read(options.dtype)
+                          .value_or(codec::choice<DType>().read(precision).value_or(DType::kFp32));
+  const std::optional<checkpoint::AdapterConfig> adapter =
+      checkpoint::AdapterConfig::find(checkpoint.folder());
+  const bool merge = adapter && (options.merge_lora ||
+                                 (adapter->base_identity && !adapter->base_identity->peft_loads));
+  if (options.base && !merge) {
+    throw InputError("--base is only for merging a LoRA checkpoint, with --merge-lora");
+  }
+  const Json settings = checkpoint.manifest().run.value("fingerprint", Json::object());
+  const runtime::ModelOrigin origin = origin_of(checkpoint, settings);
+  const models::Architecture architecture =
+      models::read_architecture(checkpoint.folder() / "config.json");
+  const auto [tensors, read, other_parts] = merge
+                                                ? merged_into_base(checkpoint, dtype, options.base)
+                                                : as_saved(checkpoint, dtype, architecture.wrapper);
+  require_room(tensors, other_parts.bytes(), folder);
+
+  const checkpoint::ModelWriter writer(tensors, folder,
+                                       checkpoint::StagedFolder::IfOccupied::kRefuse, other_parts,
+                                       merge ? std::nullopt : adapter);
+  writer.write_all(read);
+  writer.publish(origin.files(architecture, settings.value("data.sequence_length", int64_t{0}),
+                              adapter && !merge ? std::nullopt : std::optional(dtype)));
+  log::info("Saved the ", adapter && !merge ? "adapters" : "model", " of ",
+            checkpoint.folder().string(), merge ? ", with the adapters merged in," : "", " to ",
+            folder.string());
+}
+
+}  // namespace
+
+void add_export(CLI::App& app, int& status) {
+  const auto options = std::make_shared<ExportOptions>();
+  CLI::App* command =
+      app.add_subcommand("export", "Write a checkpoint's weights as a Hugging Face folder");
+  command->add_option("CHECKPOINT", options->checkpoint, kCheckpointHelp)->required();
+  command->add_option("FOLDER", options->folder, "A new or empty folder")->required();
+  command->add_option("--dtype", options->dtype, "By default, the precision of the training")
+      ->check(CLI::IsMember({"fp32", "bf16", "fp16"}));
+  command->add_flag("--merge-lora", options->merge_lora, "Merge LoRA adapters into their base");
+  command->add_option("--base", options->base, "That base, if it has moved since the training");
+  command->callback([options, &status] {
+    World world;  // it is done once, even if a launcher has started several ranks
+    try {
+      runtime::on_first_rank(world, [&] { export_checkpoint(*options); });
+    } catch (const std::exception& error) {
+      if (world.rank() == 0) log::error(error.what());
+      status = status_of(error);
+    }
+  });
+}
+
+}  // namespace sluice::cli

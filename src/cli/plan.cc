@@ -1,0 +1,128 @@
+// `sluice plan`, which needs neither a GPU nor weights.
+#include <algorithm>
+#include <cmath>
+#include <iostream>
+#include <memory>
+#include <vector>
+
+#include "src/checkpoint/writer.h"
+#include "src/cli/command.h"
+#include "src/plan/memory.h"
+#include "src/plan/planner.h"
+#include "src/plan/probe/machine.h"
+#include "src/plan/step_time.h"
+#include "src/train/announce.h"
+#include "src/train/disk_space.h"
+
+namespace sluice::cli {
+namespace {
+
+struct PlanQuery {
+  int ranks = 1;
+  int nodes = 1;
+  int threads_per_node = 1;
+  bool as_json = false;
+};
+
+// Where there is no GPU, a device budget of a GPU's size says that the plan is for one elsewhere.
+DeviceKind device_to_plan_for(const config::Config& config) {
+  const bool gpu = Device::count_gpus() > 0 || config.memory.device_budget >= kGiB;
+  return config.train.device.value_or(gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
+}
+
+std::vector<std::string> list_assumptions(const config::Config& config,
+                                          const plan::ModelLayout& model,
+                                          const plan::Machine& machine) {
+  std::vector<std::string> found;
+  const auto add = [&](const auto&... parts) { found.push_back(str(parts...)); };
+  const bool is_elsewhere = machine.device == DeviceKind::kCuda && Device::count_gpus() == 0;
+  if (is_elsewhere && !config.memory.host_budget) {
+    add("the plan is for a GPU that is not here, but with this machine's free memory: ",
+        format_bytes(machine.budgets[Tier::kHost]), " a rank. Give the other machine's ",
+        "as memory.host_budget");
+  }
+  if (is_elsewhere && !config.memory.nvme_paths.empty()) {
+    add("the plan is for a GPU that is not here, but with the room that ",
+        "memory.nvme_paths have on this machine: ", format_bytes(machine.budgets[Tier::kNvme]),
+        " a rank");
+  }
+  const bool has_files = !config.data.train.empty() && config.data.train[0] != "random";
+  if (has_files && !config.data.sequence_length) {
+    add("the plan is for rows of ", format_count(model.sequence_length), " tokens, and ",
+        "a longer chat would lengthen them. `sluice prepare` gives the run's ",
+        "data.sequence_length");
+  }
+  return found;
+}
+
+std::string report_plan(config::Config config, const PlanQuery& query) {
+  if (query.nodes > query.ranks) {
+    throw InputError("--nodes is ", query.nodes, ", more than the ", query.ranks,
+                     " rank(s). --ranks counts those of all nodes together");
+  }
+  const DeviceKind device = device_to_plan_for(config);
+  const runtime::ModelSource source = runtime::ModelSource::locate(
+      config.model.path.value(), config.model.tokenizer, data::HubFiles::kDescription);
+  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const plan::ModelLayout model =
+      nn::Decoder(architecture, train::options_of(architecture, config, device, query.ranks))
+          .layout();
+  const plan::Machine machine = plan::assume_machine(
+      {device, query.ranks, query.nodes, query.threads_per_node, model.sequence_parallel},
+      config.memory);
+  config = config::relax_deepspeed(config, model, machine);
+  const std::vector<std::string> assumptions = list_assumptions(config, model, machine);
+  if (!query.as_json) std::ranges::for_each(assumptions, log::warning<std::string>);
+  const plan::Plan plan = plan::make_plan(model, machine, config.plan_request());
+
+  const plan::StepTime time = plan::predict_step_time(model, plan, machine);
+  const double rate =
+      static_cast<double>(config.train.global_batch * model.row_length()) / time.seconds;
+  if (query.as_json) {
+    return to_text({{"plan", plan::describe(plan, model)},
+                    {"predicted_bytes", plan::predict_bytes(model, plan).to_json()},
+                    {"budget_bytes", machine.budgets.to_json()},
+                    {"parameters", model.count_parameters()},
+                    {"trained_parameters", model.count_trained_parameters()},
+                    {"ranks", query.ranks},
+                    {"nodes", query.nodes},
+                    {"checkpoint_bytes", checkpoint::checkpoint_bytes(model, query.ranks)},
+                    {"export_bytes", train::export_bytes(config, source, model)},
+                    {"predicted_step_seconds", time.seconds},
+                    {"predicted_tokens_per_second", rate},
+                    {"limit", time.limit},
+                    {"assumptions", assumptions},
+                    {"rates", machine.rates.to_json()}},
+                   2);
+  }
+  const bool measured = std::filesystem::exists(plan::Rates::file(device));
+  return str(
+      train::describe_model(architecture, model), "\nRanks: ", query.ranks, " on ", query.nodes,
+      " node(s), with train.device=", name_of(device), "\n",
+      train::describe_plan(model, plan, machine), " (", format_count(std::llround(rate)),
+      " tokens/s with full rows, from ",
+      measured ? "this host's rates" : "built-in rates; `sluice doctor` measures this host's",
+      ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, query.ranks)),
+      " for each checkpoint, ", format_bytes(train::export_bytes(config, source, model)),
+      " for the export");
+}
+
+}  // namespace
+
+void add_plan(CLI::App& app) {
+  const auto config = std::make_shared<ConfigArguments>();
+  const auto query = std::make_shared<PlanQuery>();
+  CLI::App* command =
+      app.add_subcommand("plan", "Predict a run's memory and time, with no GPU or weights");
+  config->add_to(*command);
+  command->add_option("--ranks", query->ranks, "Ranks on all nodes together")
+      ->check(CLI::Range(1, kMaxRanks));
+  command->add_option("--nodes", query->nodes, "Nodes")->check(CLI::Range(1, kMaxRanks));
+  command->add_flag("--json", query->as_json, "Print JSON");
+  command->callback([config, query] {
+    query->threads_per_node = World().threads();
+    std::cout << report_plan(config->load(query->ranks, !query->as_json), *query) << '\n';
+  });
+}
+
+}  // namespace sluice::cli

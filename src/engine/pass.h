@@ -1,0 +1,71 @@
+// All that the engine knows of a model: a chain of blocks that some micro-batches go through. What
+// is in those, and what the blocks compute, is the pass's own business.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "src/kernels/tensor.h"
+#include "src/plan/layout.h"
+
+namespace sluice::engine {
+
+// The parameters of the units that a block uses, whole and on the device.
+struct WholeUnits {
+  const plan::ModelLayout& layout;
+  at::Device device;
+  // By unit. Only the block's own are valid, and gradients only in backward.
+  std::span<const Buffer> weights;
+  std::span<const Buffer> gradients;
+
+  at::Tensor weight(plan::ParameterId id) const { return view(weights, id); }
+  // fp32, to be added to. Only a trained parameter has one.
+  at::Tensor gradient(plan::ParameterId id) const { return view(gradients, id); }
+
+  at::Tensor view(std::span<const Buffer> units, plan::ParameterId id) const {
+    const plan::Parameter& parameter = layout.at(id);
+    return kernels::tensor_over(units[id.unit].slice(parameter.offset, parameter.elements()),
+                                parameter.shape, device);
+  }
+};
+
+struct BlockCall : WholeUnits {
+  int index;  // of the block
+  int64_t micro_batch;
+};
+
+// The tensors of each entry of BlockLayout::saved, contiguous or undefined. An entry that has been
+// dropped is empty.
+using SavedTensors = std::vector<at::Tensor>;
+using SavedActivations = std::vector<SavedTensors>;
+
+class Pass {
+ public:
+  virtual ~Pass() = default;
+
+  // This rank's. There may be none, and no more than the plan has room for.
+  virtual int64_t micro_batches() const = 0;
+
+  // Runs any block but the last, and fills `saved`, which comes with its entries empty. The first
+  // block has no `input`.
+  virtual at::Tensor forward(const BlockCall& call, const at::Tensor& input,
+                             SavedActivations& saved) = 0;
+  // Runs the last block. In training it returns the gradient of `input`. The gradients of all
+  // micro-batches on all ranks are summed, so any denominator must be known beforehand.
+  virtual at::Tensor finish(const BlockCall& call, const at::Tensor& input) = 0;
+};
+
+class TrainingPass : public Pass {
+ public:
+  // Fills the empty entries again, with the bits they had.
+  virtual void recompute(const BlockCall& call, SavedActivations& saved) = 0;
+  // Takes all entries, and may drop each as it is done with it. It may overwrite `grad_output`.
+  // Returns the gradient of the input.
+  virtual at::Tensor backward(const BlockCall& call, const at::Tensor& grad_output,
+                              SavedActivations& saved) = 0;
+};
+
+}  // namespace sluice::engine

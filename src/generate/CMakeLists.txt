@@ -1,0 +1,1 @@
+sluice_layer(generate USES runtime LIBRARIES Sluice::torch)

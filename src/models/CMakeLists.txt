@@ -1,0 +1,1 @@
+sluice_layer(models USES nn)

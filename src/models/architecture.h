@@ -1,0 +1,44 @@
+// What a Hugging Face config.json says about a model. No LibTorch.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "sluice/core/json.h"
+#include "src/checkpoint/wrapper.h"
+#include "src/formats/model_config.h"
+#include "src/nn/spec.h"
+
+namespace sluice::models {
+
+struct Architecture : nn::DecoderSpec {
+  // Takes a config, and the rows' length if that is beyond the model's limit.
+  using ConfigEdit = std::function<Json(Json config, std::optional<int64_t> longer_rows)>;
+
+  std::string model_type;
+  int64_t max_positions = 0;
+  bool longer_rows_work = true;  // than max_positions, though the model has not seen any
+  checkpoint::Wrapper wrapper;   // if this is the text model within a larger one
+  // Makes the config that is exported with the weights.
+  ConfigEdit config_for_export = [](Json config, std::optional<int64_t> /*longer_rows*/) {
+    return config;
+  };
+
+  // Sets every dropout that this family has.
+  void set_dropout(float probability);
+  // What the number of each layer's heads is a multiple of.
+  int64_t heads() const;
+};
+
+// Both read the layouts of transformers 4 and 5. A model that Sluice would not compute exactly as
+// transformers does is an InputError that names the feature.
+Architecture read_architecture(const std::filesystem::path& config_json);
+Architecture architecture_of(const formats::ModelConfig& config);
+
+std::vector<std::string> list_model_types();
+
+}  // namespace sluice::models

@@ -1,0 +1,1 @@
+sluice_layer(nn USES engine checkpoint data plan kernels LIBRARIES Sluice::torch)

@@ -1,0 +1,56 @@
+// What every part of a decoder is handed: one thing when it is built, and another when it runs.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+
+#include <ATen/core/Tensor.h>
+
+#include "src/engine/pass.h"
+#include "src/nn/micro_batch.h"
+#include "src/nn/spec.h"
+
+namespace sluice::nn {
+
+// Where a part declares its parameters.
+struct UnitBuilder {
+  plan::ModelLayout& layout;
+  const DecoderOptions& options;
+  int unit;
+  std::string prefix;               // of the tensors' names
+  std::optional<int> adapter_unit;  // of a layer, under LoRA
+
+  // Of so many activations.
+  int64_t bytes(int64_t elements) const { return elements * size_of(options.precision); }
+  // What a kernel's plain reference holds of them in fp32 temporaries, where that is what runs.
+  int64_t reference_bytes(int64_t elements) const {
+    return runs_references() ? 3 * elements * size_of(DType::kFp32) : 0;
+  }
+  bool runs_references() const {
+    return options.device == DeviceKind::kCpu || options.precision == DType::kFp32;
+  }
+};
+
+// The fp8 scales of the weights that have been rounded before. They are stale after an update.
+using WeightScales = std::map<plan::ParameterId, at::Tensor>;
+
+// A part knows nothing of sharding: it gets whole weights, and one micro-batch.
+struct Call : engine::WholeUnits {
+  const MicroBatch& batch;
+  bool adapters;  // else LoRA's are left out
+  WeightScales& scales;
+
+  Call on(const MicroBatch& other) const { return {{*this}, other, adapters, scales}; }
+  // Generation has too few tokens at a time to pay for rounding the weights.
+  bool in_fp8() const { return layout.fp8 && batch.cache == nullptr; }
+};
+
+// `cost`, with these bytes moved as well.
+inline plan::Cost moving(int64_t bytes, plan::Cost cost = {}) {
+  cost.bytes += static_cast<double>(bytes);
+  return cost;
+}
+
+}  // namespace sluice::nn

@@ -1,0 +1,126 @@
+#include "src/nn/head.h"
+
+#include <algorithm>
+#include <bit>
+
+#include <ATen/ops/mm.h>
+
+#include "src/checkpoint/tensor_map.h"
+
+namespace sluice::nn {
+namespace {
+
+constexpr int64_t kRowsSampledAtOnce = 64;
+// Scores, probabilities, and for top_p their sorted copies, order and sums.
+constexpr int64_t kSamplingBytesPerLogit = 56;
+
+// Each slice reads the whole matrix and adds to its whole gradient, so a GPU needs thousands of
+// tokens in one to stay bound by arithmetic.
+int64_t slice_tokens_for(DeviceKind device, int64_t vocabulary) {
+  const uint64_t logits = device == DeviceKind::kCuda ? 640'000'000 : 8'000'000;
+  return static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(logits / vocabulary, 16)));
+}
+
+// In place.
+at::Tensor divided(const at::Tensor& values, double divisor) {
+  return divisor == 1 ? values : values.div_(divisor);
+}
+
+}  // namespace
+
+Head::Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec& embedding,
+           const VocabularyMatrix& embedded)
+    : vocabulary_(embedding.vocabulary),
+      norm_(builder, spec.norm),
+      matrix_(spec.tied ? embedded : VocabularyMatrix(builder, checkpoint::kHeadName, embedding)),
+      slice_tokens_(slice_tokens_for(builder.options.device, vocabulary_)),
+      logit_divisor_(spec.logit_divisor),
+      soft_cap_(spec.soft_cap) {
+  const DecoderOptions& options = builder.options;
+  const plan::Parameter& matrix = builder.layout.at(matrix_.weight);
+  const int64_t element = size_of(options.precision);
+  const int64_t logits = matrix.shape[0] * element;
+  const int64_t on_cpu = soft_cap_ > 0 ? 4 : 2;
+  const int64_t reference_copies = options.device == DeviceKind::kCpu ? on_cpu : 0;
+  plan::BlockLayout block{
+      .name = "head",
+      .units = {builder.unit},
+      .forward = {.flops = 2 * static_cast<double>(vocabulary_ * matrix.shape[1]),
+                  .bytes = static_cast<double>(logits)},
+      .scratch_bytes_per_token = matrix.shape[1] * element,
+      .slice_tokens = slice_tokens_,
+      .slice_bytes_per_token =
+          logits + (reference_copies * matrix.shape[0] * size_of(DType::kFp32))};
+  if (!builder.layout.trains(matrix_.weight)) block.forward.frozen_flops = block.forward.flops;
+  for (const int unit : matrix_.units()) {
+    if (unit != builder.unit) block.units.push_back(unit);
+  }
+  builder.layout.blocks.push_back(block);
+  builder.layout.sampling_bytes = kRowsSampledAtOnce * vocabulary_ * kSamplingBytesPerLogit;
+}
+
+at::Tensor Head::log_probabilities(const Call& call, const at::Tensor& input,
+                                   double temperature) const {
+  return run(call, input, {}, temperature).log_probabilities;
+}
+
+Head::Result Head::backward(const Call& call, const at::Tensor& input, const at::Tensor& weights,
+                            double temperature) const {
+  return run(call, input, weights, temperature);
+}
+
+at::Tensor Head::sample(const Call& call, const at::Tensor& input,
+                        const kernels::Sampling& sampling, const at::Tensor& uniform) const {
+  const at::Tensor hidden = divided(norm_.forward(call, input), logit_divisor_);
+  at::Tensor tokens = input.new_empty({input.size(0)}, at::kLong);
+  for (int64_t first = 0; first < input.size(0); first += kRowsSampledAtOnce) {
+    const auto slice = [&](const at::Tensor& all) {
+      return all.slice(0, first, first + kRowsSampledAtOnce);
+    };
+    at::Tensor logits = logits_of(call, slice(hidden)).slice(1, 0, vocabulary_);
+    if (soft_cap_ > 0) logits = logits.to(at::kFloat).div_(soft_cap_).tanh_().mul_(soft_cap_);
+    slice(tokens).copy_(kernels::sample(
+        logits, sampling.for_rows(first, first + kRowsSampledAtOnce), slice(uniform)));
+  }
+  return tokens;
+}
+
+at::Tensor Head::logits_of(const Call& call, const at::Tensor& hidden) const {
+  at::Tensor logits = hidden.mm(call.weight(matrix_.weight).t());
+  if (const TokenRows* rows = matrix_.rows_in(call)) rows->replace_logits(call, hidden, logits);
+  return logits;
+}
+
+Head::Result Head::run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
+                       double temperature) const {
+  // What divides the logits divides the hidden states instead, which are far fewer numbers. The
+  // temperature comes after the cap, so it divides that too.
+  const double divisor = logit_divisor_ * temperature;
+  const at::Tensor hidden = divided(norm_.forward(call, input), divisor);
+  Result result{input.new_empty({input.size(0)}, at::kFloat)};
+
+  for (int64_t first = 0; first < input.size(0); first += slice_tokens_) {
+    const auto slice = [&](const at::Tensor& all) {
+      return all.defined() ? all.slice(0, first, first + slice_tokens_) : all;
+    };
+    at::Tensor rows = slice(hidden);
+    const at::Tensor logits = logits_of(call, rows);
+    slice(result.log_probabilities)
+        .copy_(kernels::cross_entropy(logits, vocabulary_, slice(call.batch.targets),
+                                      slice(weights), soft_cap_ / temperature));
+    if (weights.defined()) {
+      // The logits now hold their gradient, and the rows are replaced by theirs.
+      if (call.layout.trains(matrix_.weight))
+        kernels::add_product(call.gradient(matrix_.weight), logits.t(), rows);
+      const TokenRows* trained = matrix_.rows_in(call);
+      const at::Tensor more =
+          trained != nullptr ? trained->logits_backward(call, rows, logits) : at::Tensor();
+      at::mm_out(rows, logits, call.weight(matrix_.weight));
+      if (more.defined()) rows.add_(more);
+    }
+  }
+  if (weights.defined()) result.grad_input = norm_.backward(call, divided(hidden, divisor), input);
+  return result;
+}
+
+}  // namespace sluice::nn

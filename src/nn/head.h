@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+
+#include "src/kernels/sampling.h"
+#include "src/nn/embedding.h"
+#include "src/nn/norm.h"
+
+namespace sluice::nn {
+
+// The last block: the final norm, the logits, and each target's log-probability.
+//
+// It never holds all logits. It works through the tokens in slices, whose size depends on the
+// vocabulary and the kind of device alone. An objective drives it, and it saves nothing:
+// backward() makes the logits again. An objective that knows its weights beforehand calls only
+// that.
+class Head {
+ public:
+  struct Result {
+    at::Tensor log_probabilities;  // fp32 [tokens]; 0 where the target is kUntrained
+    at::Tensor grad_input;
+  };
+
+  // `embedded` is the embedding's matrix, which a tied head shares.
+  Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec& embedding,
+       const VocabularyMatrix& embedded);
+
+  // `temperature` divides the logits.
+  at::Tensor log_probabilities(const Call& call, const at::Tensor& input,
+                               double temperature = 1) const;
+
+  // Differentiates sum(weights * log-probabilities). `weights` is fp32 [tokens].
+  Result backward(const Call& call, const at::Tensor& input, const at::Tensor& weights,
+                  double temperature = 1) const;
+
+  // The token that follows each row of `input`, as from kernels::sample().
+  at::Tensor sample(const Call& call, const at::Tensor& input, const kernels::Sampling& sampling,
+                    const at::Tensor& uniform) const;
+
+ private:
+  at::Tensor logits_of(const Call& call, const at::Tensor& hidden) const;
+  // With no `weights`, the result has no gradient.
+  Result run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
+             double temperature) const;
+
+  int64_t vocabulary_;
+  Normalization norm_;
+  VocabularyMatrix matrix_;
+  int64_t slice_tokens_;
+  double logit_divisor_;
+  double soft_cap_;
+};
+
+}  // namespace sluice::nn

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "src/kernels/fp8.h"
+#include "src/nn/context.h"
+#include "src/nn/lora.h"
+
+namespace sluice::nn {
+
+// One GEMM that serves one or more of the model's projections, side by side.
+class Linear {
+ public:
+  Linear(const UnitBuilder& builder, const LinearSpec& spec);
+
+  at::Tensor forward(const Call& call, const kernels::GemmOperand& input) const;
+  // Returns the gradient of `input`, which it lets go of before it makes that.
+  at::Tensor backward(const Call& call, const kernels::GemmOperand& grad_output,
+                      kernels::GemmOperand input) const;
+
+  // How the kernel that makes an operand should hand it over. If it gives values instead, as it
+  // must where more than the GEMMs read them, they are rounded here.
+  kernels::Fp8Forms input_forms(const Call& call) const;
+  kernels::Fp8Forms gradient_forms() const;
+  bool takes_fp8() const { return takes_fp8_; }  // in training
+
+  plan::Cost cost() const { return cost_; }
+  // Its temporaries: the adapters' for each token, and its matrix in fp8.
+  int64_t scratch_bytes_per_token() const {
+    return adapters_ ? adapters_->scratch_bytes_per_token() : 0;
+  }
+  int64_t fixed_scratch_bytes() const { return rounded_bytes_; }
+
+ private:
+  // As [outputs, inputs], whichever way it is stored.
+  at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored.t() : stored; }
+
+  at::Tensor multiply(const Call& call, const kernels::GemmOperand& input) const;
+  at::Tensor plain_backward(const Call& call, const at::Tensor& grad_output,
+                            at::Tensor input) const;
+  at::Tensor fp8_backward(const Call& call, const kernels::GemmOperand& grad_output,
+                          kernels::GemmOperand input) const;
+  // [outputs, inputs] in fp8, or its transpose.
+  kernels::Fp8Matrix rounded_weight(const Call& call, bool transposed) const;
+
+  bool transposed_;
+  bool takes_fp8_ = false;
+  plan::ParameterId weight_;
+  std::optional<plan::ParameterId> bias_;
+  std::optional<LoraAdapters> adapters_;
+  plan::Cost cost_;
+  int64_t rounded_bytes_ = 0;
+};
+
+}  // namespace sluice::nn

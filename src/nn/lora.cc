@@ -1,0 +1,145 @@
+#include "src/nn/lora.h"
+
+#include <cmath>
+#include <utility>
+
+#include <ATen/ops/cat.h>
+
+#include "sluice/core/error.h"
+#include "sluice/core/text.h"
+#include "src/kernels/fused.h"
+#include "src/kernels/tensor.h"
+
+namespace sluice::nn {
+
+std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
+                                                 const LinearSpec& spec) {
+  const checkpoint::LoraConfig& lora = builder.options.lora;
+  const int64_t inputs = spec.inputs;
+  // `up` starts at zero, and `down` with the variance of PEFT's uniform draw.
+  const plan::Initializer spread{.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))};
+  LoraAdapters adapters;
+  std::vector<plan::NamedTensor> downs;
+  int64_t next_column = 0;
+  for (const auto& [name, width] : spec.outputs) {
+    const int64_t column = std::exchange(next_column, next_column + width);
+    if (!lora.adapts(name)) continue;
+    const std::string module = str(checkpoint::kAdapterPrefix, builder.prefix, name);
+    downs.push_back({str(module, checkpoint::kAdapterDown), {lora.rank, inputs}, spread});
+    const plan::ParameterId up = builder.layout.add_parameter(
+        *builder.adapter_unit, {{str(module, checkpoint::kAdapterUp), {width, lora.rank}}});
+    adapters.targets_.push_back({up, column, width});
+    adapters.flops_ += 2 * static_cast<double>(lora.rank * (inputs + width));
+  }
+  if (downs.empty()) return std::nullopt;
+  adapters.down_ = builder.layout.add_parameter(*builder.adapter_unit, downs);
+  adapters.scale_ = lora.scale();
+  adapters.dropout_ = static_cast<float>(lora.dropout);
+  adapters.dropout_name_ = downs[0].name;
+  // Up to three narrow products and their gradients, and the input under dropout.
+  adapters.scratch_bytes_ = builder.bytes((6 * lora.rank) + (lora.dropout > 0 ? inputs : 0));
+  return adapters;
+}
+
+void LoraAdapters::add_forward(const Call& call, const at::Tensor& input,
+                               const at::Tensor& output) const {
+  const std::vector<at::Tensor> narrow = narrow_products(call, dropped(call, input));
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    targets_[i].part_of(output).addmm_(narrow[i], call.weight(targets_[i].up).t());
+  }
+}
+
+at::Tensor LoraAdapters::backward_weights(const Call& call, const at::Tensor& grad_output,
+                                          const at::Tensor& input) const {
+  const at::Tensor seen = dropped(call, input);
+  std::vector<at::Tensor> narrow = narrow_products(call, seen);
+  for (size_t i = 0; i < targets_.size(); ++i) {
+    const at::Tensor grad = targets_[i].part_of(grad_output);
+    kernels::add_product(call.gradient(targets_[i].up), grad.t(), narrow[i]);
+    narrow[i] = grad.mm(call.weight(targets_[i].up));
+  }
+  at::Tensor grad_narrow = at::cat(narrow, 1).mul_(scale_);
+  kernels::add_product(call.gradient(down_), grad_narrow.t(), seen);
+  return grad_narrow;
+}
+
+void LoraAdapters::add_backward_input(const Call& call, const at::Tensor& grad_narrow,
+                                      const at::Tensor& grad_input) const {
+  const kernels::Dropout mask = call.batch.dropout(dropout_name_, dropout_);
+  if (mask.probability == 0) {
+    grad_input.addmm_(grad_narrow, call.weight(down_));
+    return;
+  }
+  const at::Tensor grad = grad_narrow.mm(call.weight(down_));
+  kernels::dropout(grad, mask);
+  grad_input.add_(grad);
+}
+
+at::Tensor LoraAdapters::dropped(const Call& call, const at::Tensor& input) const {
+  const kernels::Dropout mask = call.batch.dropout(dropout_name_, dropout_);
+  at::Tensor result = mask.probability > 0 ? input.clone() : input;
+  kernels::dropout(result, mask);
+  return result;
+}
+
+std::vector<at::Tensor> LoraAdapters::narrow_products(const Call& call,
+                                                      const at::Tensor& input) const {
+  return input.mm(call.weight(down_).t()).mul_(scale_).chunk(std::ssize(targets_), 1);
+}
+
+std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, plan::ParameterId matrix) {
+  const checkpoint::LoraConfig& lora = builder.options.lora;
+  if (!lora.enabled || !lora.tokens || lora.tokens->empty()) return nullptr;
+  const plan::NamedTensor frozen = builder.layout.at(matrix).tensors.at(0);
+  if (lora.tokens->back() >= frozen.shape[0]) {
+    throw InputError("lora.train_tokens has ", lora.tokens->back(), "; expected ids below the ",
+                     "model's vocabulary of ", frozen.shape[0]);
+  }
+  auto rows = std::make_shared<TokenRows>();
+  rows->ids_ = *lora.tokens;
+  const std::string module = frozen.name.substr(0, frozen.name.rfind(".weight"));
+  rows->rows_ = builder.layout.add_parameter(
+      builder.layout.add_unit(builder.layout.units[matrix.unit].name + " tokens",
+                              {builder.options.precision, builder.options.state}),
+      {{str(checkpoint::kAdapterPrefix, module, checkpoint::kAdapterTokenRows),
+        {std::ssize(rows->ids_), frozen.shape[1]}}});
+  return rows;
+}
+
+// Products with a one-hot matrix are exact, and unlike a scatter they add in a fixed order.
+void TokenRows::replace_embeddings(const Call& call, const at::Tensor& hidden) const {
+  const at::Tensor same = matches(call);
+  hidden.masked_fill_(same.any(1, /*keepdim=*/true), 0)
+      .addmm_(same.to(hidden.scalar_type()), call.weight(rows_));
+}
+
+void TokenRows::embeddings_backward(const Call& call, const at::Tensor& grad_output) const {
+  kernels::add_product(call.gradient(rows_), matches(call).to(grad_output.scalar_type()).t(),
+                       grad_output);
+}
+
+void TokenRows::replace_logits(const Call& call, const at::Tensor& hidden,
+                               const at::Tensor& logits) const {
+  logits.index_copy_(1, ids_on(logits.device()), hidden.mm(call.weight(rows_).t()));
+}
+
+at::Tensor TokenRows::logits_backward(const Call& call, const at::Tensor& hidden,
+                                      const at::Tensor& grad_logits) const {
+  const at::Tensor& ids = ids_on(hidden.device());
+  const at::Tensor grad = grad_logits.index_select(1, ids);
+  grad_logits.index_fill_(1, ids, 0);
+  kernels::add_product(call.gradient(rows_), grad.t(), hidden);
+  return grad.mm(call.weight(rows_));
+}
+
+const at::Tensor& TokenRows::ids_on(at::Device device) const {
+  if (!ids_on_device_.defined()) ids_on_device_ = kernels::upload(ids_, device);
+  return ids_on_device_;
+}
+
+at::Tensor TokenRows::matches(const Call& call) const {
+  const at::Tensor& tokens = call.batch.tokens;
+  return tokens.unsqueeze(1).eq(ids_on(tokens.device()));
+}
+
+}  // namespace sluice::nn

@@ -1,0 +1,91 @@
+// What a LoRA run trains beside the frozen model.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "src/nn/context.h"
+
+namespace sluice::nn {
+
+// LoRA's adapters beside one frozen GEMM. To each projection that is a target they add
+//
+//   up(scale * down(dropout(input)))
+//
+// The projections read the same input, so their `down` matrices are stacked and share one mask.
+// Nothing is saved: the narrow product in the middle is cheaper to make again.
+class LoraAdapters {
+ public:
+  // Nothing if none of the spec's projections is a target.
+  static std::optional<LoraAdapters> add_to(const UnitBuilder& builder, const LinearSpec& spec);
+
+  void add_forward(const Call& call, const at::Tensor& input, const at::Tensor& output) const;
+  // Returns the gradient of the narrow product, for the next.
+  at::Tensor backward_weights(const Call& call, const at::Tensor& grad_output,
+                              const at::Tensor& input) const;
+  void add_backward_input(const Call& call, const at::Tensor& grad_narrow,
+                          const at::Tensor& grad_input) const;
+
+  double flops() const { return flops_; }
+  int64_t scratch_bytes_per_token() const { return scratch_bytes_; }
+
+ private:
+  struct Target {
+    plan::ParameterId up;
+    int64_t first_column;  // of the GEMM's output
+    int64_t width;
+
+    at::Tensor part_of(const at::Tensor& output) const {
+      return output.narrow(1, first_column, width);
+    }
+  };
+
+  LoraAdapters() = default;
+  at::Tensor dropped(const Call& call, const at::Tensor& input) const;
+  // One [tokens, rank] for each target.
+  std::vector<at::Tensor> narrow_products(const Call& call, const at::Tensor& input) const;
+
+  plan::ParameterId down_;
+  std::vector<Target> targets_;
+  double scale_ = 1;
+  float dropout_ = 0;
+  std::string dropout_name_;
+  double flops_ = 0;
+  int64_t scratch_bytes_ = 0;
+};
+
+// PEFT's trainable tokens: a few rows that are trained in the place of a frozen [vocabulary,
+// hidden] matrix's. A base model has never seen the tokens that frame a chat, so their rows are all
+// but equal, and no adapter in the layers can make the head tell them apart.
+class TokenRows {
+ public:
+  // Adds a unit for lora.train_tokens' rows of `matrix`. Null if there are none.
+  static std::shared_ptr<TokenRows> add_to(const UnitBuilder& builder, plan::ParameterId matrix);
+
+  int unit() const { return rows_.unit; }
+
+  // For the embedding, whose `hidden` has a row for each of the batch's tokens.
+  void replace_embeddings(const Call& call, const at::Tensor& hidden) const;
+  void embeddings_backward(const Call& call, const at::Tensor& grad_output) const;
+
+  // For the head, whose `logits` it has made from `hidden`.
+  void replace_logits(const Call& call, const at::Tensor& hidden, const at::Tensor& logits) const;
+  // Takes these tokens' columns out of `grad_logits`, which leaves the frozen matrix's part.
+  // Returns their part of the gradient of `hidden`.
+  at::Tensor logits_backward(const Call& call, const at::Tensor& hidden,
+                             const at::Tensor& grad_logits) const;
+
+ private:
+  const at::Tensor& ids_on(at::Device device) const;
+  // [the batch's tokens, these]: whether they are the same.
+  at::Tensor matches(const Call& call) const;
+
+  std::vector<int64_t> ids_;
+  plan::ParameterId rows_;
+  mutable at::Tensor ids_on_device_;  // made on first use
+};
+
+}  // namespace sluice::nn

@@ -1,0 +1,137 @@
+#include "src/nn/micro_batch.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "sluice/core/error.h"
+#include "src/kernels/tensor.h"
+
+namespace sluice::nn {
+namespace {
+
+template <class T>
+void append_range(std::vector<T>& to, int64_t first, int64_t count) {
+  to.resize(to.size() + count);
+  std::iota(to.end() - count, to.end(), narrow<T>(first));
+}
+
+}  // namespace
+
+MicroBatch::MicroBatch(std::span<const data::Row> some, int64_t first, const Setting& setting)
+    : rows(some),
+      first_row(first),
+      first_token_id(first * setting.row_length),
+      group(setting.group),
+      key_(setting.dropout) {
+  std::vector<int32_t> all_tokens;
+  std::vector<int32_t> all_targets;
+  std::vector<int32_t> all_positions;
+  std::vector<int64_t> ids;
+  int64_t row_start = first_token_id;
+  for (const data::Row& row : rows) {
+    all_tokens.insert(all_tokens.end(), row.tokens.begin(), row.tokens.end());
+    all_targets.insert(all_targets.end(), row.targets.begin(), row.targets.end());
+    append_range(ids, row_start, std::ssize(row.tokens));
+    row_start += setting.row_length;
+    for (const int32_t length : row.segment_lengths) {
+      append_range(all_positions, 0, length);
+      segments.lengths.push_back(length);
+      sequence_lengths_.push_back(length);
+    }
+  }
+  check(!all_tokens.empty() && all_tokens.size() == all_positions.size(), "a malformed batch");
+  if (group != nullptr) filler_ = round_up(std::ssize(ids), group->size()) - std::ssize(ids);
+  if (filler_ > 0) segments.lengths.push_back(narrow<int32_t>(filler_));
+
+  tokens = upload_own(std::move(all_tokens), 0, setting.device);
+  targets = upload_own(std::move(all_targets), kUntrained, setting.device);
+  positions = upload_own(std::move(all_positions), 0, setting.device);
+  ids.resize(ids.size() + filler_);
+  all_token_ids_ = kernels::upload(ids, setting.device);
+  token_ids_ = all_token_ids_.narrow(0, group != nullptr ? group->member() * size() : 0, size());
+  lay_out_segments(setting.device);
+  segments.full_rows = std::ranges::min(segments.lengths) == setting.sequence_length;
+}
+
+MicroBatch::MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device)
+    : cache(&into) {
+  std::vector<int32_t> all_tokens;
+  std::vector<int32_t> all_positions;
+  std::vector<int64_t> places;
+  for (const auto& [added, slot, position, length] : parts) {
+    sequence_lengths_.push_back(length);
+    all_tokens.insert(all_tokens.end(), added.begin(), added.end());
+    append_range(all_positions, position, std::ssize(added));
+    append_range(places, into.start_of(slot) + position, std::ssize(added));
+    segments.lengths.push_back(narrow<int32_t>(added.size()));
+    sequences.starts.push_back(narrow<int32_t>(into.start_of(slot)));
+    sequences.lengths.push_back(narrow<int32_t>(position + std::ssize(added)));
+  }
+  sequences.starts.push_back(sequences.starts.back() + sequences.lengths.back());
+
+  tokens = kernels::upload(all_tokens, device);
+  positions = kernels::upload(all_positions, device);
+  cache_places = kernels::upload(places, device);
+  sequences.starts_on_device = kernels::upload(sequences.starts, device);
+  sequences.lengths_on_device = kernels::upload(sequences.lengths, device);
+  lay_out_segments(device);
+}
+
+void MicroBatch::lay_out_segments(at::Device device) {
+  std::vector<int32_t> offsets(segments.lengths.size() + 1);
+  std::partial_sum(segments.lengths.begin(), segments.lengths.end(), offsets.begin() + 1);
+  segments.offsets = kernels::upload(offsets, device);
+}
+
+template <class T>
+at::Tensor MicroBatch::upload_own(std::vector<T> all, T filler, at::Device device) const {
+  if (group == nullptr) return kernels::upload(all, device);
+  all.resize(all.size() + filler_, filler);
+  const int64_t each = std::ssize(all) / group->size();
+  const auto first = all.begin() + (group->member() * each);
+  return kernels::upload(std::vector<T>(first, first + each), device);
+}
+
+MicroBatch MicroBatch::slice(int64_t first, int64_t count) const {
+  MicroBatch part = *this;
+  for (at::Tensor* tensor : {&part.tokens, &part.targets, &part.positions, &part.token_ids_}) {
+    if (tensor->defined()) *tensor = tensor->slice(0, first, first + count);
+  }
+  return part;
+}
+
+kernels::Dropout MicroBatch::dropout(std::string_view name, float probability) const {
+  if (!key_) return {};
+  return {probability, key_->with(name), token_ids_};
+}
+
+kernels::Dropout MicroBatch::attention_dropout(std::string_view name, float probability) const {
+  kernels::Dropout mask = dropout(name, probability);
+  mask.token_ids = all_token_ids_;
+  return mask;
+}
+
+at::Tensor MicroBatch::in_sequences_beyond(int64_t limit) const {
+  const auto [found, is_new] = beyond_.try_emplace(limit);
+  if (is_new && std::ranges::max(sequence_lengths_) > limit) {
+    std::vector<int32_t> flags;
+    for (size_t i = 0; i < sequence_lengths_.size(); ++i) {
+      flags.insert(flags.end(), segments.lengths[i], sequence_lengths_[i] > limit ? 1 : 0);
+    }
+    found->second = upload_own(std::move(flags), 0, tokens.device());
+  }
+  return found->second;
+}
+
+std::vector<float> MicroBatch::of_all_tokens(const at::Tensor& own) const {
+  std::vector<float> all = kernels::download<float>(group != nullptr ? group->join(own) : own);
+  all.resize(all.size() - filler_);
+  return all;
+}
+
+at::Tensor MicroBatch::of_own_tokens(std::vector<float> all) const {
+  return upload_own(std::move(all), 0.0F, tokens.device());
+}
+
+}  // namespace sluice::nn

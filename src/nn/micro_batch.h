@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+#include "sluice/core/random.h"
+#include "src/data/dataset.h"
+#include "src/kernels/attention.h"
+#include "src/nn/key_value_cache.h"
+#include "src/nn/sequence_group.h"
+
+namespace sluice::nn {
+
+// The next tokens of a sequence that is being generated.
+struct Continuation {
+  std::span<const int32_t> tokens;
+  int64_t slot = 0;      // in the cache
+  int64_t position = 0;  // of tokens[0]
+  int64_t length = 0;    // of the sequence so far, which may go on beyond these
+};
+
+// Rows that pass through a block together, as one run of tokens with no padding.
+//
+// In a sequence-parallel group each member holds an equal part of that run, and only `segments` and
+// the dropout of attention speak of the whole. A few untrained tokens, a segment of their own, even
+// it out.
+struct MicroBatch {
+  struct Setting {
+    int64_t row_length = 0;
+    int64_t sequence_length = 0;
+    at::Device device = at::kCPU;
+    std::optional<RandomKey> dropout;
+    const SequenceGroup* group = nullptr;
+  };
+
+  // `first` is the place of some[0] in the step's global batch. Dropout is keyed on that, so it
+  // does not change with the split. The rows must outlive this object.
+  MicroBatch(std::span<const data::Row> some, int64_t first, const Setting& setting);
+  MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device);
+
+  int64_t size() const { return tokens.numel(); }
+  // Up to `count` of its tokens, for operators that take each by itself.
+  MicroBatch slice(int64_t first, int64_t count) const;
+  // The mask of the dropout called `name`.
+  kernels::Dropout dropout(std::string_view name, float probability) const;
+  kernels::Dropout attention_dropout(std::string_view name, float probability) const;
+
+  // int32: 1 for each token of a sequence that is longer than `limit`. Undefined if there is none.
+  at::Tensor in_sequences_beyond(int64_t limit) const;
+
+  // Between a number for each of this rank's tokens, and one for each of the rows' tokens.
+  std::vector<float> of_all_tokens(const at::Tensor& own) const;
+  at::Tensor of_own_tokens(std::vector<float> all) const;
+
+  at::Tensor tokens;     // int32, like the next two
+  at::Tensor targets;    // or kUntrained
+  at::Tensor positions;  // within the segment
+  kernels::Segments segments;
+  std::span<const data::Row> rows;
+  int64_t first_row = 0;
+  int64_t first_token_id = 0;
+  const SequenceGroup* group = nullptr;
+
+  // In generation, which has neither rows nor targets.
+  KeyValueCache* cache = nullptr;
+  kernels::Sequences sequences;
+  at::Tensor cache_places;  // int64
+
+ private:
+  void lay_out_segments(at::Device device);
+  template <class T>
+  at::Tensor upload_own(std::vector<T> all, T filler, at::Device device) const;
+
+  std::optional<RandomKey> key_;
+  int64_t filler_ = 0;  // tokens
+  at::Tensor token_ids_;
+  at::Tensor all_token_ids_;
+  std::vector<int64_t> sequence_lengths_;         // by segment, but for the filler
+  mutable std::map<int64_t, at::Tensor> beyond_;  // by limit; made on first use
+};
+
+}  // namespace sluice::nn

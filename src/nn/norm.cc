@@ -1,0 +1,40 @@
+#include "src/nn/norm.h"
+
+#include <string>
+
+namespace sluice::nn {
+
+Normalization::Normalization(const UnitBuilder& builder, const NormSpec& spec) : spec_(spec) {
+  const auto add = [&](const char* ending, float mean) {
+    return builder.layout.add_parameter(
+        builder.unit, {{builder.prefix + spec.name + ending, {spec.width}, {.mean = mean}}});
+  };
+  weight_ = add(".weight", spec.kind == kernels::NormKind::kOffsetRms ? 0 : 1);
+  if (spec.kind == kernels::NormKind::kLayer) bias_ = add(".bias", 0);
+}
+
+kernels::Norm Normalization::bind(const Call& call) const {
+  return {spec_.kind, spec_.eps, call.weight(weight_), bias_ ? call.weight(*bias_) : at::Tensor()};
+}
+
+at::Tensor Normalization::forward(const Call& call, const at::Tensor& input) const {
+  return kernels::norm_forward(bind(call), input).output;
+}
+
+kernels::NormedOperand Normalization::forward(const Call& call, const at::Tensor& input,
+                                              const at::Tensor& residual,
+                                              kernels::Fp8Forms forms) const {
+  return kernels::norm_forward(bind(call), input, residual, forms);
+}
+
+at::Tensor Normalization::backward(const Call& call, const at::Tensor& grad_output,
+                                   const at::Tensor& sum, const at::Tensor& grad_residual) const {
+  const bool trains = call.layout.trains(weight_);
+  if (bias_ && trains) kernels::add_column_sums(call.gradient(*bias_), grad_output);
+  // The kernel makes the weight's gradient along the way, so a frozen one's is thrown away.
+  const at::Tensor grad_weight =
+      trains ? call.gradient(weight_) : sum.new_zeros({sum.size(1)}, at::kFloat);
+  return kernels::norm_backward(bind(call), grad_output, sum, grad_residual, grad_weight);
+}
+
+}  // namespace sluice::nn

@@ -1,0 +1,136 @@
+// What a decoder is made of, as plain values. A family's file fills these in, and each part of
+// src/nn is built from its own spec alone. No LibTorch.
+//
+// Names are transformers' names of modules, within their layer. A dropout that is empty is one that
+// the family does not have, so model.dropout does not turn it on.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "sluice/core/stream.h"
+#include "src/checkpoint/lora_config.h"
+#include "src/kernels/kinds.h"
+#include "src/plan/layout.h"
+
+namespace sluice::nn {
+
+struct NormSpec {
+  std::string name;
+  int64_t width = 0;
+  kernels::NormKind kind = kernels::NormKind::kRms;
+  float eps = 0;
+};
+
+struct Projection {
+  std::string name;
+  int64_t width = 0;
+};
+
+// Projections that read the same input, and so share one GEMM.
+struct LinearSpec {
+  int64_t inputs = 0;
+  std::vector<Projection> outputs;
+  bool bias = false;
+  float deviation = 0;      // of random weights
+  bool transposed = false;  // the matrix is stored as [inputs, outputs]
+};
+
+struct RopeSpec {
+  // Radians a position, for each pair that is turned. Those may be only the start of a head.
+  std::vector<float> frequencies;
+  float amplitude = 1;
+  int64_t original_positions = 0;  // of the model before its context was extended
+  // If given, they take the others' place in a sequence that is longer than that.
+  std::vector<float> long_frequencies;
+  // Queries are scaled by 1 + this * log(1 + floor(position / original_positions)).
+  double query_growth = 0;
+};
+
+struct AttentionSpec {
+  // Each spans one head, or all of them. Its width says which.
+  struct Norms {
+    NormSpec queries;
+    NormSpec keys;
+  };
+
+  int64_t heads = 0;
+  int64_t key_value_heads = 0;
+  int64_t head_dim = 0;
+  LinearSpec input;  // queries, keys and values, side by side
+  LinearSpec output;
+  std::optional<Norms> norms;
+  std::shared_ptr<const RopeSpec> rope;  // may be null. Layers that share one share its table.
+  int64_t window = 0;                    // 0 for none
+  double scale = 1;
+  double soft_cap = 0;  // of the scores; 0 for none
+  std::optional<float> dropout;
+};
+
+struct MlpSpec {
+  LinearSpec up;  // with the gate first, if the activation has one
+  kernels::Activation activation = kernels::Activation::kSwiGlu;
+  LinearSpec down;
+};
+
+// stream += scale * dropout(post_norm(sublayer(pre_norm(stream))))
+struct ResidualSpec {
+  std::optional<NormSpec> pre_norm;
+  std::variant<AttentionSpec, MlpSpec> sublayer;
+  std::optional<NormSpec> post_norm;
+  double scale = 1;
+  std::optional<float> dropout;
+};
+
+using LayerSpec = std::vector<ResidualSpec>;
+
+struct EmbeddingSpec {
+  struct LearnedPositions {
+    std::string name;
+    int64_t count = 0;
+  };
+
+  std::string name = "embed_tokens";
+  int64_t vocabulary = 0;
+  int64_t hidden = 0;
+  float deviation = 0;
+  std::optional<int64_t> padding_token;  // looking it up trains nothing, as in transformers
+  double scale = 1;
+  std::optional<LearnedPositions> positions;
+  std::optional<float> dropout;
+};
+
+struct HeadSpec {
+  NormSpec norm;
+  bool tied = false;  // it uses the embedding's matrix
+  double logit_divisor = 1;
+  double soft_cap = 0;  // of the logits; 0 for none
+};
+
+struct DecoderSpec {
+  std::string prefix = "model.";  // of every name but the head's matrix
+  std::string layer_list = "layers";
+  EmbeddingSpec embedding;
+  std::vector<LayerSpec> layers;
+  HeadSpec head;
+};
+
+// How a decoder is to be computed. Nothing here depends on where its state is kept.
+struct DecoderOptions {
+  DeviceKind device = DeviceKind::kCpu;
+  DType precision = DType::kFp32;
+  int64_t sequence_length = 0;
+  bool deterministic = false;
+  checkpoint::LoraConfig lora;
+  std::optional<StateFormat> state = StateFormat::kFp32;  // with none, nothing is trained
+  int sequences_per_row = 1;                              // this and the rest: as in ModelLayout
+  int sequence_parallel = 1;
+  plan::ShadowWeights shadow = plan::ShadowWeights::kNone;
+  bool fp8 = false;
+};
+
+}  // namespace sluice::nn

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "src/kernels/fp8.h"
+#include "src/nn/context.h"
+
+namespace sluice::nn {
+
+// A sublayer's part of its BlockLayout, whose fields these mirror.
+struct SublayerLayout {
+  std::string name;
+  std::string dropout_name;  // keys the mask of the dropout that follows it
+  bool takes_fp8 = false;    // its input, in training
+  std::vector<plan::SavedEntry> saved;
+  plan::Cost output;  // of making its result from what it has saved
+  plan::Cost repeated;
+  int64_t scratch_bytes_per_token = 0;  // the peak of its backward, beyond what it has saved
+  int64_t fixed_scratch_bytes = 0;
+  int64_t exchanged_bytes_per_token = 0;
+  int64_t cached_bytes_per_token = 0;
+};
+
+// What a residual connection goes around: attention, or an MLP. It declares its parameters when it
+// is built. `saved` has the tensors of each entry of its layout, in that order.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
+
+  virtual const SublayerLayout& layout() const = 0;
+  // How the norm before it should hand over its input.
+  virtual kernels::Fp8Forms input_forms(const Call& call) const = 0;
+
+  // Fills the empty entries, each from the input and those before it, always with the same bits.
+  // That is all of the forward but for the last projection, whose result backward does not need.
+  virtual void recompute(const Call& call, const kernels::GemmOperand& input,
+                         std::span<engine::SavedTensors> saved) const = 0;
+  // The rest of the forward.
+  virtual at::Tensor output(const Call& call, const kernels::GemmOperand& input,
+                            std::span<engine::SavedTensors> saved) const = 0;
+  // Returns the gradient of the input. It lets go of that and of each entry as soon as it can.
+  virtual at::Tensor backward(const Call& call, const at::Tensor& grad_output,
+                              kernels::GemmOperand input,
+                              std::span<engine::SavedTensors> saved) const = 0;
+};
+
+// For an entry's last use: its memory is free as soon as the result is.
+inline at::Tensor take(engine::SavedTensors& entry) { return std::exchange(entry, {}).at(0); }
+
+// An entry may hold a GEMM's operand. In fp8, any of its first three tensors may be large.
+inline int counted_tensors(bool in_fp8) { return in_fp8 ? 3 : 1; }
+inline engine::SavedTensors entry_of(const kernels::GemmOperand& operand) {
+  return {operand.values, operand.fp8, operand.transposed_fp8, operand.scale};
+}
+inline kernels::GemmOperand operand_in(const engine::SavedTensors& entry) {
+  return {entry.at(0), entry.at(1), entry.at(2), entry.at(3)};
+}
+inline kernels::GemmOperand take_operand(engine::SavedTensors& entry) {
+  return operand_in(std::exchange(entry, {}));
+}
+
+}  // namespace sluice::nn

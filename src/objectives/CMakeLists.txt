@@ -1,0 +1,1 @@
+sluice_layer(objectives USES generate runtime LIBRARIES Sluice::torch)

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "sluice/train/reward_function.h"
+#include "src/objectives/config.h"
+#include "src/runtime/model_runner.h"
+
+namespace sluice::objectives {
+
+// What an objective says of a step or an evaluation. The first is the loss.
+using Metrics = std::vector<std::pair<std::string, double>>;
+
+// "loss 0.6931, margin 0.0000", with the perplexity if the loss is all there is.
+std::string describe_metrics(const Metrics& metrics, int decimals);
+
+// Asked between the batches of long work, by all ranks together. May be null.
+using StopCheck = std::function<bool()>;
+
+// What an objective.type does with the data: how a batch becomes a step, and what is said of it.
+// All but save_to() is collective.
+class Algorithm {
+ public:
+  // What lies ahead, once the state is loaded.
+  struct ResumeContext {
+    std::shared_ptr<const checkpoint::Checkpoint> checkpoint;  // that it came from, if any
+    int64_t batches = 0;           // all that will be trained on lie below this
+    std::filesystem::path output;  // where it may keep what saves a later job time
+    bool may_write = false;
+    StopCheck should_stop;
+  };
+  struct StepInput {
+    int64_t batch = 0;   // as the Sampler counts
+    int64_t repeat = 0;  // steps taken on it so far
+    double lr = 0;
+    RandomKey dropout;
+  };
+  struct Outcome {
+    runtime::GlobalBatch batch;
+    engine::StepResult result;
+    Metrics metrics;
+  };
+
+  virtual ~Algorithm() = default;
+
+  // It may take long. If it is told to stop, no step may follow.
+  virtual void prepare(const ResumeContext& /*context*/) {}
+  virtual Outcome step(const StepInput& input) = 0;
+  // On data.eval. Nothing, if it is told to stop.
+  virtual std::optional<Metrics> evaluate(const StopCheck& should_stop) = 0;
+  // On the first rank: adds to a checkpoint what the next step needs of this one's batch.
+  virtual void save_to(const std::filesystem::path& /*folder*/) const {}
+};
+
+// Calls `visit` with the rows of each batch of data.eval, in order. False if it has stopped early.
+bool for_each_evaluation_batch(runtime::ModelRunner& runner, const runtime::TrainingData& data,
+                               const StopCheck& should_stop,
+                               const std::function<void(const std::vector<int64_t>&)>& visit);
+
+}  // namespace sluice::objectives

@@ -1,0 +1,1 @@
+sluice_layer(runtime USES models nn engine checkpoint data plan LIBRARIES Sluice::torch)

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "sluice/dist/world.h"
+#include "src/data/corpus.h"
+#include "src/data/sampler.h"
+#include "src/plan/layout.h"
+
+namespace sluice::runtime {
+
+// One of `parts` consecutive parts of `count` things, as equal as can be.
+struct Share {
+  Share(int64_t count, int part, int parts)
+      : first(ceil_div(part * count, parts)), end(ceil_div((part + 1) * count, parts)) {}
+
+  int64_t first;
+  int64_t end;
+};
+
+// This rank's part of a global batch, which is its whole sequence-parallel group's. It may be
+// empty.
+struct RankBatch {
+  std::vector<data::Row> rows;
+  int64_t first_row = 0;  // the place of rows[0] in the global batch
+};
+
+// A step's rows: this rank's part, and counts over all ranks.
+struct GlobalBatch {
+  // Each sequence-parallel group takes a Share of `rows`. Collective.
+  static GlobalBatch read(const data::Dataset& dataset, const std::vector<int64_t>& rows,
+                          const plan::ModelLayout& model, World& world);
+
+  RankBatch mine;
+  int64_t rows = 0;
+  int64_t tokens = 0;
+  int64_t trained_tokens = 0;
+  double flops = 0;
+};
+
+// A run's rows, and which of them make each batch.
+struct TrainingData {
+  data::Corpus corpus;
+  data::Sampler sampler;  // of corpus.train
+  int64_t global_batch;   // train.global_batch, which is the rows of an evaluation's batch too
+  std::string dropped;    // on the first rank: the content of dropped.jsonl
+};
+
+// Of every row's content. It is part of the checkpoint format: the same rows must always give the
+// same one. Collective.
+uint64_t data_checksum(const data::Dataset& dataset, World& world);
+
+}  // namespace sluice::runtime

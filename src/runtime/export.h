@@ -1,0 +1,21 @@
+// From the engine's shards to a folder for transformers or PEFT, a few MiB at a time.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+
+#include "src/runtime/model_runner.h"
+
+namespace sluice::runtime {
+
+enum class ExportKind : uint8_t { kModel, kAdapters, kMerged };
+constexpr auto enum_names(ExportKind /*tag*/) { return std::array{"model", "adapters", "merged"}; }
+
+// The first rank writes it. Collective.
+void export_model(ModelRunner& runner, ExportKind kind, DType dtype,
+                  const std::filesystem::path& folder);
+// Removes what that has left beside `folder`, if it was killed.
+void clear_export_leftovers(const std::filesystem::path& folder);
+
+}  // namespace sluice::runtime

@@ -1,0 +1,88 @@
+#include "src/runtime/loaded_model.h"
+
+#include <numeric>
+#include <utility>
+
+namespace sluice::runtime {
+
+FoundModel find_model(World& world, const std::string& path,
+                      const std::optional<std::string>& tokenizer) {
+  FoundModel found;
+  found.source = ModelSource::deserialize(world.on_first_rank([&] {
+    const ModelSource source = ModelSource::locate(path, tokenizer, data::HubFiles::kAll);
+    found.origin = ModelOrigin::read(source.config_json, source.tokenizer, source.adapters);
+    return source.serialize();
+  }));
+  world.together([&] { found.architecture = models::read_architecture(found.source.config_json); });
+  return found;
+}
+
+LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions& options,
+                       int64_t seed) {
+  std::optional<LoadedModel> model;
+  world.together([&] {
+    const auto decoder = std::make_shared<const nn::Decoder>(found.architecture, options);
+    const checkpoint::Wrapper& wrapper = found.architecture.wrapper;
+    checkpoint::InitialState weights =
+        found.verified
+            ? checkpoint::InitialState::from_checkpoint(
+                  checkpoint::TensorMap::of_base(decoder->layout()), found.verified)
+            : found.source.open(decoder->layout(), wrapper, seed, world.rank(), world.size());
+    checkpoint::OtherParts others(wrapper, world.rank() == 0 ? found.source.weights : std::nullopt);
+    model = {std::move(found), options, seed, decoder, std::move(weights), std::move(others)};
+  });
+  return std::move(*model);
+}
+
+LoadedModel with_options(World& world, LoadedModel model, const nn::DecoderOptions& options) {
+  world.together(
+      [&] { model.decoder = std::make_shared<const nn::Decoder>(model.architecture, options); });
+  model.options = options;
+  model.weights = model.weights.laid_out_as(checkpoint::TensorMap::of_base(model.layout()));
+  return model;
+}
+
+checkpoint::InitialState LoadedModel::initial_state() const {
+  if (!options.lora.enabled) return weights;
+  return weights.beside(weights.new_adapters(checkpoint::TensorMap::of_trained(layout()),
+                                             RandomKey(seed).with("weights"),
+                                             options.lora.tokens.value_or(std::vector<int64_t>())));
+}
+
+checkpoint::InitialState LoadedModel::state_at(
+    const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) const {
+  if (options.lora.enabled) require_base_of(checkpoint->folder(), weights);
+  return checkpoint::InitialState::from_checkpoint(checkpoint::TensorMap::of_trained(layout()),
+                                                   checkpoint);
+}
+
+std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
+    const std::string& base_digest) const {
+  if (!options.lora.enabled) return std::nullopt;
+  checkpoint::AdapterConfig config{
+      .base = source.name,
+      .lora = options.lora,
+      .excluded = architecture.wrapper.other_parts,
+      .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
+  config.lora.targets = decoder->lora_targets();
+  checkpoint::TensorMap::of_base(layout()).for_each(
+      [&](const plan::NamedTensor& it) { config.transposed |= it.transposed; });
+  checkpoint::TensorMap::of_trained(layout()).for_each([&](const plan::NamedTensor& tensor) {
+    if (!tensor.name.ends_with(checkpoint::kAdapterTokenRows)) return;
+    const std::string matrix = checkpoint::adapted_tensor(tensor.name);
+    config.tokens[matrix.substr(0, matrix.rfind('.'))] = *options.lora.tokens;
+  });
+  return config;
+}
+
+std::string digest_of(World& world, const LoadedModel& model, std::optional<uint64_t> part,
+                      const checkpoint::Progress& progress) {
+  if (model.source.is_random()) return "";
+  world.together([&] {
+    if (!part) part = model.weights.digest(world.rank(), world.size(), progress);
+  });
+  const std::vector<uint64_t> parts = world.all_gather(*part);
+  return checkpoint::Checksum::to_hex(std::accumulate(parts.begin(), parts.end(), uint64_t{0}));
+}
+
+}  // namespace sluice::runtime

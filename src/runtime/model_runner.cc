@@ -1,0 +1,127 @@
+#include "src/runtime/model_runner.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "src/runtime/first_rank.h"
+#include "src/runtime/libtorch.h"
+
+namespace sluice::runtime {
+
+ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
+                         const plan::Plan& plan, const Runtime::Settings& settings)
+    : model_(model),
+      runtime_(world, device, model.layout(), plan, settings),
+      checkpointer_(runtime_) {
+  world.together([&] { prepare_libtorch(device, world.threads()); });
+  if (const int size = layout().sequence_parallel; size > 1) {
+    group_.emplace(world.rank() % size, size,
+                   std::bind_front(&engine::ParameterStore::all_to_all, &runtime_.store()));
+  }
+}
+
+void ModelRunner::load_initial() {
+  checkpoint::WeightDigest digest;
+  world().together([&] {
+    runtime_.load(model_.initial_state(), optim::StatePart::kMaster, engine::Shards::Units::kAll,
+                  base_digest_ ? nullptr : &digest);
+    if (layout().shadow != plan::ShadowWeights::kNone) runtime_.store().shards().reset_shadow();
+  });
+  if (!base_digest_) base_digest_ = digest_of(world(), model_, digest.value());
+}
+
+void ModelRunner::load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) {
+  const bool is_lora = model_.options.lora.enabled;
+  if (is_lora || layout().shadow != plan::ShadowWeights::kNone) load_initial();
+  if (is_lora) {
+    on_first_rank(world(), [&] {
+      require_base_of(checkpoint->folder(), model_.weights, [&] { return base_digest_.value(); });
+    });
+  }
+  if (layout().shadow == plan::ShadowWeights::kMixed &&
+      Checkpointer::record_of(*checkpoint).value("has_reference", false)) {
+    world().together(
+        [&] { runtime_.load(model_.state_at(checkpoint), optim::StatePart::kShadow); });
+  }
+}
+
+void ModelRunner::load_weights(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) {
+  load_untrained(checkpoint);
+  world().together([&] {
+    runtime_.load(model_.state_at(checkpoint), optim::StatePart::kMaster,
+                  engine::Shards::Units::kTrained);
+  });
+}
+
+void ModelRunner::resume(const ResumePoint& point) {
+  load_untrained(point.checkpoint);
+  checkpointer_.restore(point);
+}
+
+const std::string& ModelRunner::base_digest() {
+  if (!base_digest_)
+    base_digest_ = digest_of(world(), model_, std::nullopt, [this] { note("reading model.path"); });
+  return *base_digest_;
+}
+
+std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
+                                               std::optional<RandomKey> dropout) const {
+  const plan::BatchSplit& planned = runtime_.plan().split;
+  const int64_t rows = std::ssize(batch.rows);
+  check(rows <= planned.rows, rows, " rows are more than the plan has room for");
+  const nn::MicroBatch::Setting setting{layout().row_length(), layout().sequence_length,
+                                        runtime_.store().device(), dropout,
+                                        group_ ? &*group_ : nullptr};
+  std::vector<nn::MicroBatch> batches;
+  for (int64_t first = 0; first < rows; first += planned.micro_batch) {
+    batches.emplace_back(
+        std::span(batch.rows).subspan(first, std::min(planned.micro_batch, rows - first)),
+        batch.first_row + first, setting);
+  }
+  return batches;
+}
+
+engine::StepResult ModelRunner::step(const RankBatch& batch, HeadLoss& loss, const Step& settings) {
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  nn::DecoderPass pass(*model_.decoder, split(batch, settings.dropout),
+                       std::bind_front(&HeadLoss::backward, &loss));
+  return runtime_.driver().step(pass, {settings.lr, [&] { return loss.totals(); }, settings.apply});
+}
+
+void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss) {
+  evaluate(batch, loss, engine::ScheduleDriver::Weights::kOwn);
+}
+
+void ModelRunner::evaluate_reference(const RankBatch& batch, HeadLoss& loss) {
+  evaluate(batch, loss, engine::ScheduleDriver::Weights::kShadow);
+}
+
+void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss,
+                           engine::ScheduleDriver::Weights weights) {
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  const auto at_head = [&](const nn::Call& call, const at::Tensor& input) {
+    loss.evaluate(call, input);
+    return at::Tensor();
+  };
+  nn::DecoderPass pass(*model_.decoder, split(batch, std::nullopt), at_head,
+                       /*adapters=*/weights == engine::ScheduleDriver::Weights::kOwn);
+  runtime_.driver().evaluate(pass, weights);
+}
+
+void ModelRunner::extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
+                         const nn::DecoderPass::AtHead& at_head) {
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  std::vector<nn::MicroBatch> batch;
+  if (!parts.empty()) batch.emplace_back(parts, cache, runtime_.store().device());
+  nn::DecoderPass pass(*model_.decoder, std::move(batch), at_head);
+  runtime_.driver().evaluate(pass, engine::ScheduleDriver::Weights::kOwn, /*sweeps=*/1);
+}
+
+std::vector<double> ModelRunner::totals_of(const HeadLoss& loss) {
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  std::vector<double> totals = loss.totals();
+  world().all_reduce(totals, Reduction::kSum);
+  return totals;
+}
+
+}  // namespace sluice::runtime

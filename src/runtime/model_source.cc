@@ -1,0 +1,210 @@
+#include "src/runtime/model_source.h"
+
+#include <strings.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "sluice/core/error.h"
+#include "src/checkpoint/directory.h"
+#include "src/data/chat_template.h"
+#include "src/data/tokenizer_files.h"
+#include "src/formats/weight_files.h"
+
+namespace sluice::runtime {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kMaxAdapters = 64;
+
+// A model's name, and the setting that gave it.
+struct Mention {
+  std::string name;
+  std::string key;
+
+  fs::path locate(data::HubFiles files) const {
+    const fs::path path = data::locate_model(name, files, key);
+    return checkpoint::find_checkpoint(path).value_or(path);
+  }
+};
+
+// A model that is not an adapter.
+ModelSource source_at(const fs::path& path, const std::string& key) {
+  if (!fs::is_directory(path)) {
+    if (strcasecmp(path.extension().c_str(), ".json") == 0) return {.config_json = path};
+    throw InputError(key, " is the file ", path, "; expected a model's folder, or a bare ",
+                     "config.json for random weights");
+  }
+  if (!fs::exists(path / "config.json")) {
+    throw InputError(key, " is ", path, ", which has no config.json; expected a folder that ",
+                     "transformers or PEFT saved, or a checkpoint");
+  }
+  return {.config_json = path / "config.json", .weights = path, .tokenizer = path.string()};
+}
+
+const char* torch_name(DType dtype) {
+  if (dtype == DType::kFp32) return "float32";
+  return dtype == DType::kBf16 ? "bfloat16" : "float16";
+}
+
+}  // namespace
+
+ModelSource ModelSource::locate(const std::string& name,
+                                const std::optional<std::string>& tokenizer, data::HubFiles files,
+                                std::optional<std::string> base) {
+  std::vector<Mention> chain{{name, "model.path"}};
+  const fs::path outermost = chain[0].locate(data::HubFiles::kDescription);
+  fs::path path = outermost;
+  std::vector<fs::path> adapters;
+  while (const std::optional<checkpoint::AdapterConfig> adapter =
+             checkpoint::AdapterConfig::find(path)) {
+    adapters.insert(adapters.begin(), path);
+    if (formats::has_model_weights(path)) break;  // it lies beside its base
+    if (adapters.size() > kMaxAdapters) {
+      throw InputError(str(outermost), " rests on more than ", kMaxAdapters, " adapters. Check ",
+                       "that base_model_name_or_path in ", path, " does not lead in a circle");
+    }
+    chain.push_back(base ? Mention{*std::exchange(base, std::nullopt), "--base"}
+                         : Mention{adapter->base, str("the base of the adapter ", path)});
+    path = chain.back().locate(data::HubFiles::kDescription);
+  }
+
+  ModelSource source = source_at(path, chain.back().key);
+  source.name = fs::exists(chain[0].name) ? fs::canonical(outermost).string() : chain[0].name;
+  source.adapters = adapters;
+  for (const fs::path& adapter : adapters) {
+    if (!data::tokenizer_files(adapter).empty()) source.tokenizer = adapter;
+  }
+  if (files == data::HubFiles::kAll) {
+    models::read_architecture(
+        source.config_json);  // a refusal should not come after a long download
+    for (const Mention& mention : chain) mention.locate(files);
+  }
+  if (tokenizer == data::kByteTokenizer) {
+    source.tokenizer = tokenizer;
+  } else if (tokenizer) {
+    source.tokenizer =
+        data::locate_model(*tokenizer, data::HubFiles::kDescription, "model.tokenizer");
+  }
+  return source;
+}
+
+// A path may hold any byte but this one.
+std::string ModelSource::serialize() const {
+  std::vector<std::string> parts{name, config_json, weights.value_or(""), tokenizer.value_or("")};
+  parts.insert(parts.end(), adapters.begin(), adapters.end());
+  return join(parts, std::string(1, '\0'));
+}
+
+ModelSource ModelSource::deserialize(const std::string& text) {
+  std::istringstream stream(text);
+  const auto next = [&] {
+    std::string part;
+    std::getline(stream, part, '\0');
+    return part.empty() ? std::nullopt : std::optional(part);
+  };
+  ModelSource source{next().value_or(""), next().value_or(""), next(), next()};
+  while (const std::optional<std::string> adapter = next()) source.adapters.emplace_back(*adapter);
+  return source;
+}
+
+checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
+                                           const checkpoint::Wrapper& wrapper, int64_t seed,
+                                           int share, int shares) const {
+  const checkpoint::TensorMap tensors = checkpoint::TensorMap::of_base(model);
+  const auto verified = [&](const fs::path& folder) {
+    auto checkpoint = std::make_shared<const checkpoint::Checkpoint>(folder);
+    checkpoint->verify(share, shares);
+    return checkpoint;
+  };
+  const auto innermost = [&] {
+    if (weights && checkpoint::find_checkpoint(*weights)) {
+      return checkpoint::InitialState::from_checkpoint(tensors, verified(*weights));
+    }
+    if (weights) return checkpoint::InitialState::from_folder(tensors, *weights, wrapper);
+    const auto base_identity = adapters.empty()
+                                   ? std::nullopt
+                                   : checkpoint::AdapterConfig::find(adapters[0])->base_identity;
+    return checkpoint::InitialState::random(
+        tensors, RandomKey(base_identity ? base_identity->seed : seed).with("weights"));
+  };
+
+  checkpoint::InitialState state = innermost();
+  for (const fs::path& folder : adapters) {
+    const auto checkpoint = checkpoint::find_checkpoint(folder) ? verified(folder) : nullptr;
+    if (share == 0)
+      require_base_of(folder, state, [&] { return checkpoint::Checksum::to_hex(state.digest()); });
+    state = state.merged_with(checkpoint ? checkpoint::Adapter::from_checkpoint(tensors, checkpoint)
+                                         : checkpoint::Adapter::from_folder(tensors, folder));
+  }
+  return state;
+}
+
+bool ModelSource::is_plain_folder() const {
+  return weights && adapters.empty() && !checkpoint::find_checkpoint(*weights);
+}
+
+void require_base_of(const fs::path& folder, const checkpoint::InitialState& base,
+                     const std::function<std::string()>& digest) {
+  const std::optional<checkpoint::AdapterConfig> adapter = checkpoint::AdapterConfig::find(folder);
+  if (!adapter || !adapter->base_identity) return;
+  const checkpoint::AdapterConfig::BaseIdentity& known = *adapter->base_identity;
+  if (known.checksum == base.checksum() &&
+      (!digest || known.digest.empty() || known.digest == digest())) {
+    return;
+  }
+  throw InputError(str(folder), " holds adapters for another base model: the weights that ",
+                   to_text(adapter->base), " had when they were trained. Give those as ",
+                   "model.path, or to `sluice export` as --base");
+}
+
+ModelOrigin ModelOrigin::read(const fs::path& config_json,
+                              const std::optional<std::string>& tokenizer,
+                              const std::vector<fs::path>& adapters) {
+  ModelOrigin origin;
+  origin.config = read_json_object(config_json);
+  std::vector<fs::path> folders = adapters;
+  if (config_json.filename() == "config.json")
+    folders.insert(folders.begin(), config_json.parent_path());
+  for (const fs::path& folder : folders) {
+    for (const char* file : data::kModelSettingsFiles) {
+      if (fs::exists(folder / file)) origin.settings[file] = read_file(folder / file, kMiB);
+    }
+  }
+  if (tokenizer) origin.tokenizer = data::read_tokenizer(*tokenizer);
+  return origin;
+}
+
+FolderContent ModelOrigin::files(const models::Architecture& architecture, int64_t trained_length,
+                                 std::optional<DType> dtype) const {
+  const auto longer_rows =
+      trained_length > architecture.max_positions ? std::optional(trained_length) : std::nullopt;
+  FolderContent all = tokenizer;
+  all.insert(settings.begin(), settings.end());
+  if (longer_rows && all.contains(data::kTokenizerConfig)) {
+    Json saved = parse_json(all[data::kTokenizerConfig], data::kTokenizerConfig);
+    if (saved.contains("model_max_length") && saved["model_max_length"] < *longer_rows) {
+      saved["model_max_length"] = *longer_rows;
+      all[data::kTokenizerConfig] = to_text(saved, 2) + "\n";
+    }
+  }
+  if (dtype) {
+    Json saved = architecture.config_for_export(config, longer_rows);
+    saved["torch_dtype"] = saved["dtype"] = torch_name(*dtype);  // of transformers 4, and of 5
+    all["config.json"] = to_text(saved, 2) + "\n";
+  }
+  return all;
+}
+
+std::vector<int64_t> ModelOrigin::end_tokens() const {
+  std::vector<int64_t> ids;
+  // A bare number is a list of one to iterate over, and null an empty one.
+  for (const Json& id :
+       data::generation_config_of(config, settings).value("eos_token_id", Json())) {
+    if (id.is_number_integer()) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace sluice::runtime

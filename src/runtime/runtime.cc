@@ -1,0 +1,61 @@
+#include "src/runtime/runtime.h"
+
+#include <utility>
+
+#include "sluice/core/log.h"
+
+namespace sluice::runtime {
+
+Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
+                 const plan::Plan& plan, const Settings& settings)
+    : world_(world), device_(device) {
+  if (settings.timeout) {
+    watchdog_ = std::make_unique<Watchdog>(world, std::chrono::duration<double>(*settings.timeout));
+  }
+  note("connecting to the other ranks");
+  group_ = world.connect(device);
+  if (watchdog_) watchdog_->watch(device, *group_);
+
+  note("taking the plan's memory");
+  world.together([&] {
+    const MemoryConfig& memory = settings.memory;
+    const IoFeatures io{.request_bytes = memory.nvme_block_size,
+                        .queue_depth = memory.nvme_queue_depth};
+    // Each node has disks and limits of its own, so its first rank may have something to warn of.
+    const bool is_muted = watchdog_ && world.rank() > 0 && world.local_rank() == 0;
+    if (is_muted) log::set_level(log::Level::kWarning);
+    store_ = std::make_unique<engine::ParameterStore>(
+        layout, plan, settings.optimizer, settings.scaler,
+        engine::ParameterStore::Resources{world, device, *group_, memory.nvme_paths,
+                                          watchdog_.get(), io});
+    if (is_muted) log::set_level(log::Level::kError);
+  });
+  driver_ = std::make_unique<engine::ScheduleDriver>(*store_);
+}
+
+void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
+                   engine::Shards::Units units, checkpoint::WeightDigest* digest) {
+  const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(layout());
+  const auto source = [&](int unit, int64_t first, Buffer to) {
+    note("loading the model");
+    state.read(unit, part, first, to);
+    if (digest != nullptr)
+      base.for_each_in(unit, first, to, std::bind_front(&checkpoint::WeightDigest::add, digest));
+  };
+  store_->shards().load(part, source, units);
+}
+
+void Runtime::note(std::string what) {
+  if (watchdog_) watchdog_->note(step_, std::move(what));
+}
+
+void Runtime::note(int64_t step, std::string what) {
+  step_ = step;
+  note(std::move(what));
+}
+
+void Runtime::set_last_action(std::function<void(const std::string& message)> action) {
+  if (watchdog_) watchdog_->set_last_action(std::move(action));
+}
+
+}  // namespace sluice::runtime

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "dist/watchdog.h"
+#include "src/checkpoint/initial_state.h"
+#include "src/checkpoint/weight_digest.h"
+#include "src/engine/schedule_driver.h"
+
+namespace sluice::runtime {
+
+// One rank's engine, connected to the other ranks'. Every front end trains through one. Making it
+// takes the plan's memory, and is collective.
+class Runtime {
+ public:
+  struct Settings {
+    OptimizerConfig optimizer;
+    ScalerConfig scaler;
+    MemoryConfig memory;
+    // In seconds. With one, the job ends if it hangs for that long, so only a front end that owns
+    // the process may set it.
+    std::optional<double> timeout;
+  };
+
+  // The first three must outlive it.
+  Runtime(World& world, Device& device, const plan::ModelLayout& layout, const plan::Plan& plan,
+          const Settings& settings);
+
+  // Sets one part of the state of those units. `digest`, if given, takes the base's tensors as
+  // they go by. It involves no other rank.
+  void load(const checkpoint::InitialState& state, optim::StatePart part,
+            engine::Shards::Units units = engine::Shards::Units::kAll,
+            checkpoint::WeightDigest* digest = nullptr);
+
+  // Tells the watchdog that this rank has made progress, and what it does now. Thread safe.
+  void note(std::string what);
+  void note(int64_t step, std::string what);
+  // As in Watchdog.
+  void set_last_action(std::function<void(const std::string& message)> action);
+
+  World& world() const { return world_; }
+  Device& device() const { return device_; }
+  const plan::ModelLayout& layout() const { return store_->layout(); }
+  const plan::Plan& plan() const { return store_->plan(); }
+  engine::ParameterStore& store() const { return *store_; }
+  engine::ScheduleDriver& driver() const { return *driver_; }
+
+ private:
+  World& world_;
+  Device& device_;
+  std::atomic<int64_t> step_ = 0;
+  std::unique_ptr<engine::ParameterStore> store_;
+  std::unique_ptr<engine::ScheduleDriver> driver_;
+  // It ends before the store: after an exception, a gather into that may still be under way.
+  std::shared_ptr<Communicator> group_;
+  std::unique_ptr<Watchdog> watchdog_;  // may be null
+};
+
+}  // namespace sluice::runtime

@@ -1,0 +1,136 @@
+#include "src/train/announce.h"
+
+#include <array>
+#include <cmath>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "sluice/core/log.h"
+#include "src/plan/memory.h"
+#include "src/plan/planner.h"
+#include "src/plan/step_time.h"
+
+namespace sluice::train {
+namespace {
+
+// "host", or "40% device + 60% host".
+std::string in_words(const Json& choice) {
+  if (choice.is_string()) return choice;
+  std::vector<std::string> parts;
+  for (const auto& [name, share] : choice.items()) {
+    parts.push_back(str(std::lround(100 * share.get<double>()), "% ", name));
+  }
+  return join(parts, " + ");
+}
+
+}  // namespace
+
+std::string describe_model(const models::Architecture& architecture,
+                           const plan::ModelLayout& model) {
+  const int64_t all = model.count_parameters();
+  const int64_t trained = model.count_trained_parameters();
+  const StateFormat state = *model.units[model.trained_units().at(0)].format.state;
+  return str("Model: ", architecture.model_type, ", ", architecture.layers.size(), " layers, ",
+             format_count(all), " parameters",
+             trained < all ? str(" (", format_count(trained), " of them trained)") : "", ", ",
+             model.precision_name(),
+             state != StateFormat::kFp32 ? str(" with ", name_of(state), " state") : "");
+}
+
+std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan,
+                          const plan::Machine& machine) {
+  const Json choices = plan::describe(plan, model);
+  std::string text =
+      str("Plan: ", plan.split.sweeps(), " sweep(s) of ", plan.split.sweep, " micro-batch(es) of ",
+          plan.split.micro_batch, " row(s); overlap: ", name_of(plan.overlap), "\n");
+  for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
+    text += str("  ", role, ": ", in_words(choices[role]), "\n");
+  }
+  if (plan.generation.sequences > 0) {
+    text +=
+        str("  generation: ", plan.generation.sequences, " sequence(s) at once, with a cache of ",
+            format_bytes(plan.generation.sequences * plan::cache_bytes(model)), "; the weights ",
+            plan.generation.gathered ? "stay gathered"
+                                     : "do not fit gathered, so they are streamed for each token",
+            "\n");
+  }
+  const plan::StepTime time = plan::predict_step_time(model, plan, machine);
+  return text + str(plan::memory_table(model, plan, machine.budgets), "\nPredicted step",
+                    plan.generation.sequences > 0 ? ", without generation" : "", ": ",
+                    format_fixed(time.seconds, 3), " s, limited by ", time.limit);
+}
+
+void announce_data(const data::Corpus& corpus, const config::Config& config,
+                   int64_t sequence_length) {
+  constexpr std::array kRowNames{" rows of up to ", " pairs, each side of up to ",
+                                 " prompts in rows of "};
+  const config::TrainSettings& train = config.train;
+  const auto type = static_cast<size_t>(config.objective.type);
+  const data::DatasetCounts counts = corpus.train->counts();
+  const int64_t dropped = corpus.dropped_records();
+  log::info("Data: ", format_count(counts.records), " record(s)",
+            dropped > 0 ? str(", without ", format_count(dropped), " dropped") : "", " -> ",
+            format_count(counts.tokens), " tokens -> ", format_count(counts.rows),
+            kRowNames.at(type), format_count(sequence_length), " -> ",
+            format_count(steps_per_epoch(config, *corpus.train)), " steps an epoch at ",
+            format_count(train.global_batch), " ",
+            std::array{"rows", "pairs", "completions"}.at(type), " a step");
+  if (corpus.eval) log::info("Evaluation: ", format_count(corpus.eval->counts().rows), " rows");
+  if (corpus.holds_nothing_out) {
+    log::warning("data.eval is data.train itself, so it says nothing of unseen data. To hold some ",
+                 "out, give other files or a share such as 0.02");
+  }
+
+  constexpr int64_t kFewSteps = 10;
+  if (const int64_t steps = count_steps(config, *corpus.train); steps < kFewSteps) {
+    log::warning("the run has only ", steps, " step(s), so the model will learn little. ",
+                 train.steps ? "Raise train.steps"
+                             : "Lower train.global_batch, raise train.epochs, or give more data");
+  }
+}
+
+std::string describe_weights(const config::Config& config, const runtime::ModelSource& source) {
+  const std::string name = config.model.path.value_or("");
+  if (!source.adapters.empty()) return name + ", merged into its base";
+  if (!source.weights) return "random weights for " + name;
+  return checkpoint::find_checkpoint(*source.weights) ? source.weights->string() : name;
+}
+
+void announce(const Setup& setup, const Device& device, int64_t steps_done) {
+  const config::Config& config = setup.config;
+  const runtime::ModelSource& source = setup.model.source;
+  const plan::ModelLayout& layout = setup.layout();
+  const plan::Machine& machine = setup.machine;
+  const int64_t total_steps = setup.total_steps;
+  log::info(describe_model(setup.model.architecture, layout), ", from ",
+            describe_weights(config, source));
+  if (config.lora.enabled && !config.exported.merge_lora && !source.is_plain_folder()) {
+    log::info(
+        "PEFT cannot load model.path as a base, so the export will have the adapters merged in");
+  }
+  if (config.lora.enabled && !config.lora.tokens->empty()) {
+    log::info("Beside the adapters, the rows of ", config.lora.tokens->size(),
+              " token(s) are trained: ", join(*config.lora.tokens));
+  }
+  log::info("Ranks: ", machine.ranks, " on ", device.name(), ", with ", machine.threads,
+            " thread(s) each",
+            layout.sequence_parallel > 1
+                ? str("; groups of ", layout.sequence_parallel, " share each row")
+                : "");
+  log::info(describe_plan(layout, setup.plan, machine));
+
+  announce_data(setup.data.corpus, config, layout.sequence_length);
+  if (steps_done >= total_steps) {
+    log::info("No steps are left to train in ", config.output, "\n");
+    return;
+  }
+  const int64_t per_epoch = steps_per_epoch(config, *setup.data.corpus.train);
+  log::info("Training for ",
+            steps_done > 0 ? str("the last ", format_count(total_steps - steps_done), " of ") : "",
+            format_count(total_steps), " steps (",
+            format_fixed(static_cast<double>(total_steps) / static_cast<double>(per_epoch), 2),
+            " epochs) into ", config.output, "\n");
+}
+
+}  // namespace sluice::train

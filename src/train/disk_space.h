@@ -1,0 +1,21 @@
+// Whether the output's disk can take what a run will write.
+#pragma once
+
+#include <cstdint>
+
+#include "src/train/setup.h"
+
+namespace sluice::train {
+
+int64_t export_bytes(const config::Config& config, const runtime::ModelSource& source,
+                     const plan::ModelLayout& model);
+
+// An InputError if it cannot, beside any swap files.
+void require_disk_space(const Setup& setup, int64_t steps_done);
+
+// Whether a save that this check has not counted on would leave room for the rest. `config` has
+// the output's present path.
+bool has_room_for_another_checkpoint(const config::Config& config,
+                                     const runtime::LoadedModel& model, int ranks);
+
+}  // namespace sluice::train

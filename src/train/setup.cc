@@ -1,0 +1,211 @@
+#include "src/train/setup.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cmath>
+#include <ctime>
+#include <functional>
+#include <iomanip>
+#include <iterator>
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "core/host.h"
+#include "sluice/core/log.h"
+#include "src/config/deepspeed/relax.h"
+#include "src/data/chat_template.h"
+#include "src/objectives/reward.h"
+#include "src/plan/planner.h"
+#include "src/plan/probe/machine.h"
+#include "src/runtime/first_rank.h"
+
+namespace sluice::train {
+namespace {
+
+std::string today() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  return str(std::put_time(localtime_r(&now, &local), "%F"));
+}
+
+// A rank reads the rows of a step at once.
+void require_room_for_batch(const config::Config& config, const data::Dataset& data, int groups,
+                            int ranks_per_node) {
+  constexpr int64_t kBytesPerRow = 160;   // its three vectors
+  constexpr int64_t kBytesPerToken = 28;  // with what a micro-batch makes of it
+  const data::DatasetCounts counts = data.counts();
+  const int64_t rows = ceil_div(std::min(config.train.global_batch, counts.rows), groups);
+  const int64_t bytes = rows * (kBytesPerRow + (kBytesPerToken * (counts.tokens / counts.rows)));
+  int64_t room = available_host_bytes() / ranks_per_node;
+  if (rlimit limit{}; getrlimit(RLIMIT_AS, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY) {
+    room = std::min(room, narrow<int64_t>(limit.rlim_cur));
+  }
+  if (bytes <= room) return;
+  throw InputError("train.global_batch is ", format_count(config.train.global_batch), ", so a ",
+                   "step's rows would take ", format_bytes(bytes), " on each rank, which has ",
+                   format_bytes(room), ". Lower it: it counts rows, not tokens");
+}
+
+plan::Plan plan_run(World& world, const config::Config& config, const plan::ModelLayout& layout,
+                    const plan::Machine& machine, const std::optional<plan::BatchSplit>& earlier) {
+  plan::Plan plan;
+  world.together([&] {
+    plan::PlanRequest request = config.plan_request();
+    if (earlier && !request.micro_batch && !request.sweep) {
+      request.micro_batch = earlier->micro_batch;
+      request.sweep = earlier->sweep;
+      if (!plan::has_plan(layout, machine, request)) {
+        log::warning("the checkpoint's batch split does not fit any more, so results will agree ",
+                     "with an unbroken run only to rounding");
+        request = config.plan_request();
+      }
+    }
+    plan = plan::make_plan(layout, machine, request);
+  });
+  return plan;
+}
+
+// `wanted`, or else about the longest length that fits. The model's own does.
+int64_t fitting_row_length(const config::Config& config, const runtime::LoadedModel& model,
+                           const plan::Machine& machine, int64_t wanted) {
+  constexpr int64_t kCloseEnough = 64;
+  const plan::PlanRequest request = config::without_deepspeeds_choices(config).plan_request();
+  const auto has_room = [&](int64_t length) {
+    nn::DecoderOptions options = model.options;
+    options.sequence_length = length;
+    return plan::has_plan(nn::Decoder(model.architecture, options).layout(), machine, request);
+  };
+  if (has_room(wanted)) return wanted;
+  int64_t fits = model.options.sequence_length;
+  for (int64_t too_long = wanted; too_long - fits > kCloseEnough;) {
+    const int64_t middle = std::midpoint(fits, too_long);
+    (has_room(middle) ? fits : too_long) = middle;
+  }
+  log::warning("the longest record needs rows of ", format_count(wanted), " tokens, but in this ",
+               "memory they can have only ", format_count(fits));
+  return fits;
+}
+
+// A model that does not stop where a turn ends has not been trained on such chats.
+std::vector<int64_t> tokens_to_train(const config::Config& config,
+                                     const runtime::ModelOrigin& origin,
+                                     const data::EncodeStats& stats) {
+  const std::vector<int64_t> known = origin.end_tokens();
+  const auto is_new = [&](int64_t id) { return std::ranges::count(known, id) == 0; };
+  if (config.objective.type != objectives::ObjectiveType::kLm || !stats.turn_end ||
+      !is_new(*stats.turn_end))
+    return {};
+  std::set<int64_t> ids{*stats.turn_end};
+  std::ranges::copy_if(stats.markers, std::inserter(ids, ids.end()), is_new);
+  return {ids.begin(), ids.end()};
+}
+
+}  // namespace
+
+Workload open_workload(World& world, config::Config config, runtime::LoadedModel model,
+                       const plan::Machine* machine) {
+  const std::optional<std::string> tokenizer = model.source.tokenizer;
+  const std::string date = world.on_first_rank([&] {
+    return data::prints_date(config.data, tokenizer) ? config.data.template_date.value_or(today())
+                                                     : "";
+  });
+  if (!date.empty()) config.data.template_date = date;
+
+  nn::DecoderOptions options = model.options;
+  data::CorpusContext context =
+      corpus_context(config, model.source, model.architecture, options.sequence_length);
+  const std::string ticket =
+      world.on_first_rank([&] { return data::prepare_corpus(config.data, context); });
+  if (!config.data.sequence_length) {
+    const int64_t needed =
+        runtime::on_first_rank(world, [&] { return data::needed_row_length(context, ticket); });
+    const int64_t wanted =
+        data::automatic_sequence_length(needed, model.architecture.max_positions);
+    if (wanted > options.sequence_length) {
+      context.sequence_length = options.sequence_length =
+          machine != nullptr ? fitting_row_length(config, model, *machine, wanted) : wanted;
+    }
+  }
+  std::string dropped;
+  runtime::on_first_rank(world,
+                         [&] { dropped = data::review_corpus(config.data, context, ticket); });
+  data::Corpus corpus;
+  world.together([&] {
+    corpus = data::open_corpus(config.data, context, ticket);
+    require_room_for_batch(config, *corpus.train, world.size() / options.sequence_parallel,
+                           world.local_size());
+  });
+
+  runtime::ModelOrigin& origin = model.origin;
+  if (config.lora.enabled && !config.lora.tokens) {
+    options.lora.tokens = config.lora.tokens = runtime::on_first_rank(
+        world, [&] { return tokens_to_train(config, origin, corpus.encode_stats); });
+  }
+  runtime::on_first_rank(world, [&] {
+    data::save_chat_settings(config.data, corpus.encode_stats, tokenizer, origin.config,
+                             origin.tokenizer, origin.settings);
+  });
+
+  std::optional<RandomKey> order;
+  if (config.data.shuffle && !has_random_data(config))
+    order = RandomKey(config.train.seed).with("order");
+  const data::Sampler sampler(corpus.train->counts().rows, config.rows_per_batch(), order);
+  const int64_t total_steps = count_steps(config, *corpus.train);
+  runtime::TrainingData data{std::move(corpus), sampler, config.train.global_batch,
+                             std::move(dropped)};
+  return {std::move(config), runtime::with_options(world, std::move(model), options),
+          std::move(data), total_steps};
+}
+
+Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
+             const std::optional<plan::BatchSplit>& earlier) {
+  const plan::Machine machine =
+      plan::probe_machine(world, device, config.memory, model.options.sequence_parallel);
+  // What cannot fit is refused before the data is tokenized, which may take long.
+  config = config::relax_deepspeed(std::move(config), model.layout(), machine);
+  plan_run(world, config, model.layout(), machine, std::nullopt);
+
+  Workload work = open_workload(world, std::move(config), std::move(model), &machine);
+  work.config = config::relax_deepspeed(std::move(work.config), work.layout(), machine);
+  plan::Plan plan = plan_run(world, work.config, work.layout(), machine, earlier);
+  return {std::move(work), machine, std::move(plan)};
+}
+
+data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
+                                   const models::Architecture& architecture,
+                                   int64_t sequence_length) {
+  constexpr int64_t kRandomStepsPerEpoch = 100;  // `random` has no size of its own
+  const config::TrainSettings& train = config.train;
+  return {.tokenizer = source.tokenizer,
+          .vocabulary = architecture.embedding.vocabulary,
+          .sequence_length = sequence_length,
+          .seed = static_cast<uint64_t>(train.seed),
+          .random_train_rows = train.global_batch * train.steps.value_or(kRandomStepsPerEpoch),
+          .random_eval_rows = train.global_batch,
+          .use = config.objective.record_use(),
+          .answer_tokens = config.objective.type == objectives::ObjectiveType::kGrpo
+                               ? config.objective.sampling.max_new_tokens
+                               : 0,
+          .answer_problem = std::bind_front(objectives::answer_problem, config.objective.reward)};
+}
+
+int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data) {
+  return ceil_div(data.counts().rows, config.rows_per_batch()) *
+         config.objective.updates_per_rollout;
+}
+
+int64_t count_steps(const config::Config& config, const data::Dataset& data) {
+  const config::TrainSettings& train = config.train;
+  const int64_t per_epoch = steps_per_epoch(config, data);
+  const double steps = train.epochs.value_or(1) * static_cast<double>(per_epoch);
+  constexpr double kRounding = 1e-12;  // a tenth of 30 steps is 3, not 4
+  return train.steps.value_or(static_cast<int64_t>(std::ceil(steps * (1 - kRounding))));
+}
+
+bool has_random_data(const config::Config& config) {
+  return config.data.train == std::vector<std::string>{"random"};
+}
+
+}  // namespace sluice::train

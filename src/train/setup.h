@@ -1,0 +1,45 @@
+// All that is settled before training: the model, the data and the plan. It takes no memory for the
+// model and changes nothing in the output. Bad input is thrown on all ranks.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "src/plan/machine.h"
+#include "src/train/model_options.h"
+
+namespace sluice::train {
+
+struct Workload {
+  config::Config config;  // with what the data has decided of its automatic settings
+  runtime::LoadedModel model;
+  runtime::TrainingData data;
+  int64_t total_steps;
+
+  const plan::ModelLayout& layout() const { return model.layout(); }
+};
+
+// The data decides the automatic length of a row and LoRA's trained tokens, so the model may come
+// back laid out anew. With a `machine`, rows get no longer than fit it. Collective.
+Workload open_workload(World& world, config::Config config, runtime::LoadedModel model,
+                       const plan::Machine* machine = nullptr);
+
+struct Setup : Workload {
+  plan::Machine machine;
+  plan::Plan plan;
+};
+
+// `earlier` is the batch split to keep, where the config leaves that open and it still fits.
+// Collective.
+Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
+             const std::optional<plan::BatchSplit>& earlier = std::nullopt);
+
+// What `train` and `prepare` must agree on.
+data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
+                                   const models::Architecture& architecture,
+                                   int64_t sequence_length);
+int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data);
+int64_t count_steps(const config::Config& config, const data::Dataset& data);  // of the whole run
+bool has_random_data(const config::Config& config);
+
+}  // namespace sluice::train

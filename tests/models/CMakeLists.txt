@@ -1,0 +1,1 @@
+sluice_test(models SOURCES architecture_test.cc)

@@ -1,0 +1,1 @@
+sluice_test(nn SOURCES layer_test.cc LIBRARIES sluice_models Sluice::torch)
