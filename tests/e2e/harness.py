@@ -41,9 +41,7 @@ class Run:
 
     @property
     def weights(self):
-        files = sorted((self.output / "model").glob("*.safetensors"))
-        assert files
-        return {name: tensor for file in files for name, tensor in load_file(file).items()}
+        return weights_in(self.output / "model")
 
 
 class Sluice:
@@ -154,6 +152,23 @@ class Sluice:
         path = self.folder / name
         path.write_text(json.dumps(config))
         return path
+
+
+def long_except(cases, *quick):
+    """Cases for `parametrize`. Those that are not named are left to `make test-all`."""
+    assert all(case in cases for case in quick)
+    return [
+        case
+        if case in quick
+        else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long)
+        for case in cases
+    ]
+
+
+def weights_in(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    assert files
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
 
 
 def read_until(process, start):

@@ -1,5 +1,7 @@
 """Tiny models of every family, and how transformers and torch.optim train them."""
 
+import copy
+import json
 from dataclasses import dataclass
 
 import pytest
@@ -49,6 +51,48 @@ YARN_ROPE = {
     "factor": 4.0,
     "original_max_position_embeddings": 40,
 }
+# These families' own special tokens lie beyond the small vocabulary.
+SMALL_IDS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+GEMMA = LLAMA | {"head_dim": 10, "query_pre_attn_scalar": 7, "sliding_window": 5}
+GEMMA3 = GEMMA | {
+    "model_type": "gemma3_text",
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+        "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 8.0},
+    },
+}
+# Six of each head's eight channels rotate.
+PHI3 = LLAMA | SMALL_IDS | {"model_type": "phi3", "hidden_size": 48, "partial_rotary_factor": 0.75}
+LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 50.0,
+    "short_factor": [1.1, 1.4, 1.9],
+    "long_factor": [1.6, 3.7, 9.0],
+}
+MINISTRAL3 = LLAMA | {
+    "model_type": "ministral3",
+    "head_dim": 10,
+    "rope_parameters": YARN_ROPE
+    | {"factor": 16.0, "original_max_position_embeddings": 10, "llama_4_scaling_beta": 0.3}
+    | {"mscale": 1.0, "mscale_all_dim": 0.6},
+}
+VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 11,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 2,
+}
+
+
+def with_vision(model_type, text_config, **options):
+    """A model for images and text. No record holds its image token."""
+    parts = {"text_config": text_config, "vision_config": VISION, "image_token_index": 1000}
+    return {"model_type": model_type} | parts | options
+
+
 FAMILIES = {
     "gpt2": GPT2,
     "gpt2-variants": GPT2
@@ -82,7 +126,59 @@ FAMILIES = {
         "rope_parameters": YARN_ROPE,
     },
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 14, "tie_word_embeddings": True},
+    # Scores and logits are about as large as these caps.
+    "gemma2": GEMMA
+    | {"model_type": "gemma2", "attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
+    "gemma3_text": GEMMA3,
+    # No row passes the first one's original length. A row of every batch passes the second's.
+    "phi3": PHI3
+    | {"rope_parameters": LONG_ROPE, "sliding_window": 9}
+    | {"original_max_position_embeddings": 160, "max_position_embeddings": 640},
+    "phi3-long": PHI3
+    | {"rope_parameters": LONG_ROPE, "tie_word_embeddings": True}
+    | {"original_max_position_embeddings": 10},
+    "granite": LLAMA
+    | {
+        "model_type": "granite",
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.7,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 1.3,
+    },
+    "olmo2": LLAMA | SMALL_IDS | {"model_type": "olmo2"},
+    "olmo3": LLAMA
+    | SMALL_IDS
+    | {
+        "model_type": "olmo3",
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": YARN_ROPE | {"attention_factor": 1.2},
+        },
+    },
+    "smollm3": LLAMA | SMALL_IDS | {"model_type": "smollm3", "no_rope_layers": [1, 0, 1]},
+    "ministral3": MINISTRAL3,
+    "gemma3": with_vision("gemma3", GEMMA3, mm_tokens_per_image=4),
+    "mistral3": with_vision(
+        "mistral3",
+        LLAMA | {"model_type": "mistral", "head_dim": 10, "sliding_window": None},
+        tie_word_embeddings=False,
+    ),
+    "mistral3-ministral3": with_vision("mistral3", MINISTRAL3 | {"tie_word_embeddings": True}),
 }
+# Those whose layers are not Llama's or GPT-2's, and those that have a vision tower too.
+TEXT_FAMILIES = [
+    "gemma2",
+    "gemma3_text",
+    "phi3",
+    "granite",
+    "olmo2",
+    "olmo3",
+    "smollm3",
+    "ministral3",
+]
+VISION_FAMILIES = [name for name, config in FAMILIES.items() if "vision_config" in config]
 
 # Large enough steps that a mistake shows, and a limit that most steps' norms pass.
 RECIPE = {
@@ -98,11 +194,35 @@ RECIPE = {
 }
 
 
+def resized(config, **sizes):
+    """The same family with other sizes for its text model."""
+    if "text_config" in config:
+        return config | {"text_config": resized(config["text_config"], **sizes)}
+    config = config | sizes
+    if config.get("rope_parameters") == LONG_ROPE:  # which has a factor for each pair that rotates
+        head = config["hidden_size"] // config["num_attention_heads"]
+        pairs = range(int(head * config["partial_rotary_factor"]) // 2)
+        factors = {key: LONG_ROPE[key] for key in ("short_factor", "long_factor")}
+        config["rope_parameters"] = LONG_ROPE | {
+            key: [values[pair % len(values)] for pair in pairs] for key, values in factors.items()
+        }
+    return config
+
+
+def loader_of(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def new_model(config):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(config))  # it edits what it is given
+    return loader_of(config).from_config(config)
+
+
 def save_model(config, folder, dtype=torch.float32, **options):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(**config)
-    )
+    model = new_model(config)
     with torch.no_grad():  # biases of 0 and gains of 1 would hide their own misuse
         for parameter in model.parameters():
             if parameter.ndim == 1:
@@ -120,8 +240,11 @@ def save_model_with(config, folder, name, index, value):
 
 
 def load_model(folder):
-    model, problems = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, output_loading_info=True
+    config = transformers.AutoConfig.from_pretrained(folder)
+    # transformers' default attention leaves out the soft cap of the scores.
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    model, problems = loader_of(config).from_pretrained(
+        folder, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
     )
     assert not problems["missing_keys"]
     assert not problems["mismatched_keys"]
@@ -190,6 +313,18 @@ def complete_greedily(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": count}
     return model.generate(ids, do_sample=False, **options)[0, len(prompt) :].tolist()
+
+
+def forbid_repeats(folder):
+    """Random weights often repeat one token, and would do so with a faulty cache too."""
+    file = folder / "generation_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"no_repeat_ngram_size": 2}))
+
+
+def assert_same_loss(model, reference, records):
+    with torch.no_grad():
+        losses = [loss_of(it.eval(), records).item() for it in (model, reference)]
+    assert losses[0] == pytest.approx(losses[1], abs=1e-4)
 
 
 def assert_same_steps(run, trained):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import oracle
 from harness import CHECKOUT, OFFLOADED, PROGRAM, assert_same_bits, random_records
-from oracle import GPT2, LLAMA, VOCABULARY
+from oracle import FAMILIES, GPT2, LLAMA, VOCABULARY
 
 
 @pytest.fixture
@@ -88,11 +88,13 @@ def test_bad_settings_are_refused(sluice, brief, change, words):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (LLAMA | {"model_type": "gemma3"}, '"gemma3" is not supported'),
+        (LLAMA | {"model_type": "falcon"}, '"falcon" is not supported'),
         (LLAMA | {"model_type": "mixtral", "num_local_experts": 8}, "mixture-of-experts"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "quantized (gptq)"),
-        (LLAMA | {"rope_scaling": {"type": "longrope"}}, '"longrope" is not supported'),
-        (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        (LLAMA | {"rope_scaling": {"type": "spiral"}}, '"spiral" is not supported'),
+        (LLAMA | {"rope_scaling": {"type": "longrope"}}, "_factor"),
+        (FAMILIES["phi3"] | {"partial_rotary_factor": 0.5}, "_factor"),
+        (FAMILIES["gemma3_text"] | {"use_bidirectional_attention": True}, "bidirectional"),
         (LLAMA | {"hidden_act": "relu"}, '"relu" is not supported'),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "not a causal"),
         (LLAMA | {"num_key_value_heads": 4}, "key/value heads"),

@@ -4,13 +4,16 @@ import pytest
 import torch
 
 import oracle
-from harness import OFFLOADED, assert_same_bits, random_records, saved_state
-from oracle import FAMILIES, GPT2, RECIPE, VOCABULARY
+from harness import OFFLOADED, assert_same_bits, long_except, random_records, saved_state
+from oracle import FAMILIES, GPT2, RECIPE, TEXT_FAMILIES, VOCABULARY
 
 MODELS = {
     "gpt2": GPT2 | {"n_embd": 48, "n_head": 3},
     "qwen2": FAMILIES["qwen2"]
     | {"hidden_size": 48, "intermediate_size": 80, "max_position_embeddings": 4100},
+} | {
+    family: oracle.resized(FAMILIES[family], hidden_size=48, intermediate_size=80, head_dim=8)
+    for family in [*TEXT_FAMILIES, "gemma3", "mistral3"]
 }
 RECORDS = random_records([31, 7, 19, 44, 12, 5] * 4, VOCABULARY)
 TWO_TILES = random_records([1100], VOCABULARY)
@@ -22,6 +25,7 @@ TWO_TILES = random_records([1100], VOCABULARY)
         ("gpt2", RECORDS, {}),
         ("qwen2", RECORDS, {}),
         ("qwen2", TWO_TILES, {"data.sequence_length": 4100}),
+        *long_except([(family, RECORDS, {}) for family in TEXT_FAMILIES]),
     ],
 )
 def test_each_gradient_is_autograds_within_the_rounding(sluice, family, records, changes):
@@ -79,3 +83,15 @@ def test_swapped_codes_have_room_for_their_padding(sluice):
     settings |= {"train.steps": 2, "train.global_batch": 2, "train.micro_batch": 1}
     swapped = sluice.train(settings | {"memory.activations": "host"})
     assert_same_bits(swapped, sluice.train(settings))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, "gemma3", "mistral3"])
+def test_each_family_follows_transformers_and_recomputes_the_same_bits(sluice, family):
+    folder = oracle.save_model(MODELS[family], sluice.folder / "model")
+    settings = {"model.path": folder, "train.precision": "fp8"} | sluice.records(RECORDS) | RECIPE
+    run = sluice.train(settings)
+    trained = oracle.train(folder, RECORDS, RECIPE)
+    assert run.series("loss") == pytest.approx(trained.losses, abs=5 / 64)
+    moved = settings | OFFLOADED | {"memory.activations": "recompute"}
+    assert_same_bits(sluice.train(moved, chaos=1), run)

@@ -8,7 +8,15 @@ import torch
 import transformers
 
 import oracle
-from harness import CHECKOUT, OFFLOADED, PROGRAM, assert_same_bits, completions, random_records
+from harness import (
+    CHECKOUT,
+    OFFLOADED,
+    PROGRAM,
+    assert_same_bits,
+    completions,
+    long_except,
+    random_records,
+)
 from objectives import MODEL
 from oracle import FAMILIES, LLAMA, RECIPE, VOCABULARY
 
@@ -16,12 +24,20 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [it["input_ids"] for it in random_records([5, 140, 1, 33, 12], VOCABULARY)]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", long_except(FAMILIES, "gpt2", "gemma3_text"))
 def test_greedy_completions_of_every_family(sluice, family):
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
-    done = sluice.generate(folder, PROMPTS, "--max-tokens=15", "train.generation_batch=2")
-    model = oracle.load_model(folder)
-    assert completions(done) == [oracle.complete_greedily(model, it, 15) for it in PROMPTS]
+    # Sluice picks LongRoPE's factors once for all prompts, and transformers for each token.
+    prompts = [it for it in PROMPTS if family != "phi3-long" or len(it) > 10]
+
+    def compare():
+        done = sluice.generate(folder, prompts, "--max-tokens=15", "train.generation_batch=2")
+        model = oracle.load_model(folder)
+        assert completions(done) == [oracle.complete_greedily(model, it, 15) for it in prompts]
+
+    compare()
+    oracle.forbid_repeats(folder)
+    compare()
 
 
 @pytest.mark.parametrize("ranks", [1, 3])

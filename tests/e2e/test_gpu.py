@@ -8,7 +8,7 @@ import torch
 import objectives
 import oracle
 from harness import CHECKOUT, OFFLOADED, assert_same_bits, completions, random_records
-from oracle import FAMILIES, GPT2, LLAMA, RECIPE, VOCABULARY
+from oracle import FAMILIES, GPT2, LLAMA, RECIPE, TEXT_FAMILIES, VOCABULARY
 from test_divergence import one_bad_batch
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,11 @@ def test_fp32_matches_transformers(sluice, family, ranks):
 @pytest.mark.parametrize("records", [FULL_ROWS, RAGGED_ROWS], ids=["cudnn", "flash"])
 @pytest.mark.parametrize("family", FUSED)
 def test_bf16_follows_transformers(sluice, family, records):
-    folder = oracle.save_model(FUSED[family], sluice.folder / "model")
+    assert_bf16_follows_transformers(sluice, FUSED[family], records)
+
+
+def assert_bf16_follows_transformers(sluice, config, records):
+    folder = oracle.save_model(config, sluice.folder / "model")
     settings = {"model.path": folder, "data.sequence_length": 128} | sluice.records(records)
     run = sluice.train(settings | RECIPE | CUDA)
     trained = oracle.train(folder, records, RECIPE)
@@ -203,14 +207,65 @@ def test_bf16_completions_are_transformers_likeliest_tokens(sluice, family, rank
 
 @pytest.mark.parametrize(("family", "records"), [("gpt2", RAGGED_ROWS), ("llama", FULL_ROWS)])
 def test_fp8_follows_the_cpu(sluice, family, records):
+    assert_fp8_follows_the_cpu(sluice, FUSED[family], records)
+
+
+def assert_fp8_follows_the_cpu(sluice, config, records):
     """test_fp8.py holds the CPU to PyTorch."""
-    settings = {"model.path": oracle.save_model(FUSED[family], sluice.folder / "model")}
+    settings = {"model.path": oracle.save_model(config, sluice.folder / "model")}
     settings |= sluice.records(records) | RECIPE | {"data.sequence_length": 128}
     settings |= {"train.precision": "fp8", "train.micro_batch": 4}
     run, expected = sluice.train(settings | CUDA), sluice.train(settings)
     # A last bit of bf16 can move a factor by a whole step of fp8, so they agree only as fp8 does.
     assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 64)
     assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.06)
+
+
+def fused(family, **sizes):
+    sizes = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16} | sizes
+    return oracle.resized(FAMILIES[family], **sizes)
+
+
+GEMMAS_HEADS = {"head_dim": 256, "query_pre_attn_scalar": 144}
+
+
+@pytest.mark.parametrize(
+    ("config", "records"),
+    [
+        *(pytest.param(fused(family), RAGGED_ROWS, id=family) for family in TEXT_FAMILIES),
+        pytest.param(fused("gemma2", **GEMMAS_HEADS), FULL_ROWS, id="gemma2-256-full"),
+        pytest.param(fused("gemma3", **GEMMAS_HEADS), FULL_ROWS, id="gemma3-256-full"),
+    ],
+)
+def test_each_family_follows_transformers_in_bf16(sluice, config, records):
+    assert_bf16_follows_transformers(sluice, config, records)
+
+
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_each_family_generates_transformers_tokens_in_fp32(sluice, family):
+    folder = oracle.save_model(fused(family), sluice.folder / "model")
+    oracle.forbid_repeats(folder)
+    prompts = [record["input_ids"] for record in RAGGED_ROWS[:4]]
+    arguments = ["train.device=cuda", "train.precision=fp32", "--max-tokens=12"]
+    model = oracle.load_model(folder)
+    expected = [oracle.complete_greedily(model, prompt, 12) for prompt in prompts]
+    assert completions(sluice.generate(folder, prompts, *arguments)) == expected
+
+
+@pytest.mark.parametrize("family", ["gemma2", "phi3-long", "granite", "olmo3"])
+def test_each_family_follows_the_cpu_in_fp8(sluice, family):
+    assert_fp8_follows_the_cpu(sluice, fused(family), FULL_ROWS)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi3", "mistral3-ministral3"])
+def test_each_family_follows_the_cpu_with_lora(sluice, family):
+    """test_families.py and test_vision.py hold the CPU to PEFT."""
+    settings = {"model.path": oracle.save_model(fused(family), sluice.folder / "model")}
+    settings |= sluice.records(RAGGED_ROWS) | RECIPE | {"lora.rank": 5}
+    expected = sluice.train(settings)
+    run = sluice.train(settings | CUDA | OFFLOADED | {"memory.activations": "recompute"})
+    assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 256)
+    assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.03)
 
 
 IN_BYTES = FUSED["llama"] | {"vocab_size": 256}

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import oracle
+from adapters import assert_matches, untrained, with_adapter
 from harness import OFFLOADED, assert_same_bits, completions, random_records
 from oracle import FAMILIES, RECIPE, VOCABULARY
 
@@ -27,27 +28,10 @@ def settings_for(sluice, family="llama3"):
     return {"model.path": base} | sluice.records(RECORDS) | RECIPE | LORA
 
 
-def with_adapter(base, adapter, **options):
-    return peft.PeftModel.from_pretrained(oracle.load_model(base), adapter, **options)
-
-
-def untrained(sluice, settings):
-    """PEFT's model, with the adapters that a run begins with."""
-    start = sluice.train(settings | {"optimizer.lr": 0, "train.steps": 1})
-    return with_adapter(settings["model.path"], start.output / "model", is_trainable=True)
-
-
 def assert_same_logits(model, reference):
     with torch.no_grad():
         logits = [it.eval()(TOKENS).logits for it in (model, reference)]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
-
-
-def assert_matches(run, trained):
-    oracle.assert_same_steps(run, trained)
-    expected = peft.get_peft_model_state_dict(trained.model)
-    saved = {name: it for name, it in run.weights.items() if not name.endswith(".default")}
-    torch.testing.assert_close(saved, expected, rtol=0, atol=2e-5)
 
 
 def peft_adapter(base, folder, **options):

@@ -8,12 +8,14 @@ import torch
 import transformers
 
 import oracle
-from harness import CHECKOUT, OFFLOADED, random_records
+from harness import CHECKOUT, OFFLOADED, long_except, random_records
 from oracle import FAMILIES, RECIPE, VOCABULARY
 
 # Ten steps, the last a short one. One record spans two tiles of the reference attention.
 LENGTHS = [150, *random.Random(1).choices(range(4, 40), k=38)]
 RECORDS = random_records(LENGTHS, VOCABULARY)
+# The quick tier trains the other model types in the tests below and in test_families.py.
+QUICK_FAMILIES = ["llama2", "mistral", "qwen2", "phi3-long", "olmo2", "smollm3", "ministral3"]
 
 
 def compare(sluice, folder, changes=None, records=RECORDS, ranks=None):
@@ -24,12 +26,13 @@ def compare(sluice, folder, changes=None, records=RECORDS, ranks=None):
     return run, trained
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", long_except(FAMILIES, *QUICK_FAMILIES))
 def test_ten_steps_of_every_family(sluice, family):
     run, trained = compare(sluice, oracle.save_model(FAMILIES[family], sluice.folder / "model"))
     assert len(trained.losses) == 10
     assert min(trained.norms) > RECIPE["optimizer.clip_norm"]
     assert run.series("tokens") == [sum(LENGTHS[i : i + 4]) for i in range(0, 39, 4)]
+    oracle.assert_same_loss(oracle.load_model(run.output / "model"), trained.model, RECORDS[:4])
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 
+import oracle
 from harness import CHECKOUT
 
 SAMPLES = Path(os.environ.get("SLUICE_SAMPLES", ""))
@@ -19,18 +20,34 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_GPU = {"train.device": "cuda", "memory.device_budget": "78GiB", "memory.host_budget": "120GiB"}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-3.1-8b", "qwen3-0.6b"])
+def planned_parameters(sluice, path):
+    return sluice.plan(ONE_GPU | {"model.path": path}, "--ranks", 16, "--nodes", 16)["parameters"]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-3.1-8b", "qwen3-0.6b", "gemma-3-1b", "phi-4"])
 def test_models_have_transformers_count_of_parameters(sluice, name):
     path = SAMPLES / f"models/{name}.json"
     with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(**json.loads(path.read_text()))
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    assert sluice.plan(ONE_GPU | {"model.path": path})["parameters"] == model.num_parameters()
+        model = oracle.new_model(json.loads(path.read_text()))
+    assert planned_parameters(sluice, path) == model.num_parameters()
+
+
+def test_unquantized_devstral_has_transformers_count_for_its_text_model(sluice):
+    config = json.loads((SAMPLES / "models/devstral-small-2-24b.json").read_text())
+    del config["quantization_config"]
+    with torch.device("meta"):
+        model = oracle.new_model(config)
+    expected = model.model.language_model.num_parameters() + model.lm_head.weight.numel()
+    assert planned_parameters(sluice, sluice.bare_model(config)) == expected
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
-    [("qwen3-30b-a3b-moe", "mixture-of-experts"), ("yi-34b-chat-4bits", "quantized (awq)")],
+    [
+        ("qwen3-30b-a3b-moe", "mixture-of-experts"),
+        ("yi-34b-chat-4bits", "quantized (awq)"),
+        ("devstral-small-2-24b", "quantized (fp8)"),
+    ],
 )
 def test_other_models_are_refused_for_what_they_are(sluice, name, words):
     settings = {"model.path": SAMPLES / f"models/{name}.json", "data.train": "random"}

@@ -1,0 +1,80 @@
+"""Of a model for images and text, Sluice trains the text model and passes the rest through."""
+
+import json
+
+import peft
+import pytest
+import torch
+
+import adapters
+import oracle
+from harness import long_except, random_records, weights_in
+from oracle import FAMILIES, RECIPE, VISION_FAMILIES, VOCABULARY
+
+RECORDS = random_records([31, 7, 19, 44, 12, 5] * 2, VOCABULARY)
+
+
+def is_text(name):
+    return "language_model" in name or "lm_head" in name
+
+
+def assert_keeps_the_rest(export, base):
+    """The export is the base's kind of model, and only its text weights differ."""
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (export, base)]
+    for key in ("model_type", "architectures", "vision_config"):
+        assert configs[0][key] == configs[1][key]
+    ours, theirs = weights_in(export), weights_in(base)
+    assert ours.keys() == theirs.keys()
+    others = [name for name in theirs if not is_text(name)]
+    assert any("vision_tower" in name for name in others)
+    for name in others:
+        torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0, msg=name)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "layout"),
+    [
+        ("gemma3", torch.bfloat16, {"max_shard_size": "12KB"}),
+        pytest.param("mistral3", torch.float32, {}, marks=pytest.mark.long),
+        pytest.param("mistral3-ministral3", torch.bfloat16, {}, marks=pytest.mark.long),
+        # Here the tensors have the names of transformers' modules, not those of the hub's files.
+        pytest.param(
+            "mistral3", torch.float32, {"save_original_format": False}, marks=pytest.mark.long
+        ),
+    ],
+    ids=["gemma3", "mistral3", "mistral3-ministral3", "module-names"],
+)
+def test_every_export_of_a_resumed_run_keeps_the_vision_weights(sluice, family, dtype, layout):
+    base = oracle.save_model(FAMILIES[family], sluice.folder / "base", dtype, **layout)
+    settings = sluice.with_output({"model.path": base} | sluice.records(RECORDS) | RECIPE)
+    stopped = sluice.train(settings | {"train.stop_after": 2}, ranks=2)
+    sluice.tool("export", stopped.output / "checkpoints/step-2", "early", "--dtype=bf16")
+    assert_keeps_the_rest(sluice.folder / "early", base)
+
+    run = sluice.train(settings)
+    assert "Resuming" in run.done.stdout
+    oracle.assert_matches(run, oracle.train(base, RECORDS, RECIPE))
+    assert_keeps_the_rest(run.output / "model", base)
+    sluice.tool("export", run.output, "again", "--dtype=fp32")
+    torch.testing.assert_close(weights_in(sluice.folder / "again"), run.weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", long_except(VISION_FAMILIES, "mistral3-ministral3"))
+def test_peft_loads_the_adapter_on_the_whole_model_and_adapts_only_its_text(sluice, family):
+    base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
+    settings = {"model.path": base, "lora.rank": 3} | sluice.records(RECORDS) | RECIPE
+    trained = oracle.train_model(adapters.untrained(sluice, settings), RECORDS, RECIPE)
+    run = sluice.train(settings, ranks=2)
+    adapters.assert_matches(run, trained)
+
+    loaded = adapters.with_adapter(base, run.output / "model")
+    modules = loaded.named_modules()
+    adapted = [name for name, it in modules if isinstance(it, peft.tuners.lora.LoraLayer)]
+    # The vision tower has projections of the same names.
+    assert len(adapted) == 7 * FAMILIES[family]["text_config"]["num_hidden_layers"]
+    assert all(map(is_text, adapted))
+    oracle.assert_same_loss(loaded, trained.model, RECORDS[:4])
+
+    sluice.tool("export", run.output, "merged", "--merge-lora")
+    assert_keeps_the_rest(sluice.folder / "merged", base)
+    oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, RECORDS[:4])
