@@ -2,7 +2,9 @@
 #
 #   make build        build/bin/sluice and .venv; `cmake --install build` then installs the library
 #   make demo         trains a small model on two ranks, with no GPU needed
-#   make test         the C++ tests, then the Python and end-to-end tests
+#   make test         the quick tests, which touch every feature and need no network
+#   make test-long    the rest: more cases, long runs, Slurm, installs and models from the hub
+#   make test-all     both
 #   make wheel        build/wheel/sluice-*.whl, for machines with the same system libraries
 #   make lint         formatting and static checks; `make format` mends the formatting
 #   make sanitize     the threaded layers' tests under sanitizers; with ENGINE=1, the engine's too
@@ -29,8 +31,8 @@ OPTIONS = -DSLUICE_CUDA=$(CUDA) $(if $(MPICXX),-DMPI_CXX_COMPILER=$(MPICXX)) $(C
 
 export PYTHON
 
-.PHONY: build demo test wheel lint format sanitize fuzz bench gpu-bundle gpu-test clean
-.PHONY: all-targets configure packages
+.PHONY: build demo test test-long test-all wheel lint format sanitize fuzz bench gpu-bundle gpu-test
+.PHONY: clean all-targets configure packages
 .NOTPARALLEL:
 
 build: configure
@@ -42,10 +44,20 @@ demo: build
 	scripts/mpirun.sh -n 2 $(BUILD)/bin/sluice train configs/demo.json
 
 # More tests run at once than CI has cores, because they spend much of their time waiting.
+CTEST = ctest --test-dir $(BUILD) -j 5 --output-on-failure --no-tests=error
+PYTEST = SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice .venv/bin/python -m pytest -n 3 \
+         --dist worksteal --durations 10
+
 test: all-targets
+	$(CTEST) -LE long
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not long"
+
+test-long: all-targets
 	scripts/install-packages.sh slurm
-	ctest --test-dir $(BUILD) -j 5 --output-on-failure --no-tests=error
-	SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice .venv/bin/python -m pytest -n 3 tests
+	$(CTEST) -L long
+	$(PYTEST) -m long
+
+test-all: test test-long
 
 wheel: .venv/.installed
 	rm -rf $(BUILD)/wheel
@@ -85,7 +97,7 @@ gpu-test:
 	scripts/gpu-test.sh $(BUILD)/gpu-bundle $(STEPS)
 
 clean:
-	rm -rf $(BUILD) $(BUILD)-lint $(BUILD)-thread $(BUILD)-address $(BUILD)-fuzz
+	rm -rf $(BUILD) $(BUILD)-lint $(BUILD)-thread $(BUILD)-address $(BUILD)-fuzz build-wheel
 
 all-targets: configure
 	cmake --build $(BUILD) -j $(JOBS)

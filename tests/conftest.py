@@ -1,7 +1,40 @@
+import fnmatch
+import gc
 import os
 import subprocess
 
 import pytest
+
+# Most of the tests' time goes into starting processes, and much of that into the page faults of a
+# heap that grows in small steps. With these, every process that a test starts has fewer of them.
+MALLOC = {"hugetlb": 1, "top_pad": 2**23, "mmap_threshold": 2**25, "trim_threshold": 2**26}
+os.environ.setdefault(
+    "GLIBC_TUNABLES", ":".join(f"glibc.malloc.{key}={value}" for key, value in MALLOC.items())
+)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch and transformers make millions of objects, which the collector need never visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Gives the mark `long` to the cases of a test that its `long_except` does not name."""
+    cases = yield
+    if isinstance(cases, list) and cases and (mark := cases[0].get_closest_marker("long_except")):
+        by_id = {case.callspec.id: case for case in cases}
+        matches = [fnmatch.filter(by_id, pattern) for pattern in mark.args]
+        assert all(matches), f"{cases[0].originalname} lacks a case for one of {mark.args}"
+        for name in by_id.keys() - set().union(*matches):
+            by_id[name].add_marker("long")
+    return cases
 
 
 @pytest.fixture

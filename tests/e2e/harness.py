@@ -17,6 +17,13 @@ from safetensors.torch import load_file
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("SLUICE_BINARY", CHECKOUT / "build/bin/sluice"))
 OFFLOADED = {f"memory.{role}": "host" for role in ("weights", "gradients", "optimizer")}
+PHRASES = [
+    ["The keeper", "A barge", "Her brother's crew", "Nobody", "The old miller", "Every pilot"],
+    ["opened", "waited beside", "painted", "didn't mend", "measured", "drifted past"],
+    ["the upper gate", "a narrow weir", "12 wooden locks", "the canal's wall", "two culverts"],
+    ["at dawn", "in 1874", "before the flood", "(as usual)", "while it rained", "for 3.5 hours"],
+]
+ENDINGS = [". ", ". ", "! ", "? ", ".\n", ".\n\n"]
 
 
 @dataclass
@@ -52,6 +59,8 @@ class Sluice:
         self.config = folder / "empty.json"
         self.config.write_text("{}")
         self.numbers = count()
+        # For data that many tests use, so that Python starts only once to tokenize it.
+        self.shared_cache = {"data.cache": folder.parent / "tokens"}
 
     def command(self, name, settings, ranks=None, flags=()):
         launcher = [CHECKOUT / "scripts/mpirun.sh", "-n", ranks] if ranks else []
@@ -67,6 +76,8 @@ class Sluice:
         scratch = tempfile.mkdtemp(dir=self.folder, prefix="t")
         # OpenMP's threads spin, which crawls when tests share the cores.
         own = {"TMPDIR": scratch, "SLUICE_TEST_SHARE_GPU": "1", "OMP_NUM_THREADS": "1"}
+        # Open MPI would choose this too, after a third of a second of looking for other networks.
+        own["OMPI_MCA_pml"] = "ob1"
         return os.environ | own | (extra or {})
 
     def call(self, command, environment=None, **options):
@@ -148,21 +159,19 @@ class Sluice:
         path.write_text("".join(json.dumps(record) + "\n" for record in records))
         return {"data.train": path, "data.shuffle": False, "data.pack": False}
 
+    def prose(self, sentences):
+        """A file of made-up sentences, which are the same each time."""
+        generator = random.Random(0)
+        path = self.folder / "prose.txt"
+        with path.open("w") as file:
+            for _ in range(sentences):
+                file.write(" ".join(map(generator.choice, PHRASES)) + generator.choice(ENDINGS))
+        return path
+
     def bare_model(self, config, name="model.json"):
         path = self.folder / name
         path.write_text(json.dumps(config))
         return path
-
-
-def long_except(cases, *quick):
-    """Cases for `parametrize`. Those that are not named are left to `make test-all`."""
-    assert all(case in cases for case in quick)
-    return [
-        case
-        if case in quick
-        else pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long)
-        for case in cases
-    ]
 
 
 def weights_in(folder):

@@ -76,6 +76,7 @@ PAIRS = [
 
 def dpo_settings(sluice, model=MODEL):
     settings = {"model.path": oracle.save_model(model, sluice.folder / "model")}
+    settings |= sluice.shared_cache
     return settings | sluice.records(PAIRS) | oracle.RECIPE | IN_BYTES | {"objective.type": "dpo"}
 
 
@@ -121,6 +122,7 @@ def python_reward(script, *arguments):
 
 def grpo_settings(sluice, model=MODEL):
     settings = {"model.path": oracle.save_model(model, sluice.folder / "model")}
+    settings |= sluice.shared_cache
     settings |= sluice.records([{"prompt": prompt} for prompt in PROMPTS])
     settings |= oracle.RECIPE | IN_BYTES | python_reward(REWARD, sluice.folder / "attempts.jsonl")
     return settings | {

@@ -18,15 +18,20 @@ def runner(sluice, monkeypatch):
     return Runner(PROGRAM.parent, sluice.folder, sluice.folder, timeout=120)
 
 
+@pytest.mark.long_except("llama-3b", "qwen-7b-fp8")
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.config)
 def test_every_workload_has_a_plan_on_one_h100(sluice, workload):
     config = CHECKOUT / f"configs/{workload.config}.json"
     budgets = ["memory.host_budget=110GiB"]
-    if "device_budget" not in config.read_text():
-        budgets.append("memory.device_budget=77GiB")
+    if "device_budget" in config.read_text():
+        device_gib = int(re.search(r'"device_budget": "(\d+)GiB"', config.read_text())[1])
+    else:
+        device_gib = 77
+        budgets.append(f"memory.device_budget={device_gib}GiB")
     (sluice.folder / "configs").symlink_to(CHECKOUT / "configs")
     plan = json.loads(sluice.tool("plan", config, *budgets, "--json"))
-    assert plan["predicted_bytes"]["device"] <= 77 * 2**30
+    assert plan["predicted_bytes"]["device"] <= device_gib * 2**30 <= 77 * 2**30
+    assert plan["predicted_bytes"]["host"] <= 110 * 2**30
 
 
 def test_the_rate_leaves_out_the_warm_up(sluice, runner):
@@ -41,6 +46,7 @@ def test_the_rate_leaves_out_the_warm_up(sluice, runner):
     assert result["start_seconds"] > first + second
 
 
+@pytest.mark.long
 def test_generation_counts_the_new_tokens_alone(sluice, runner):
     task = Generation(str(sluice.bare_model(LLAMA)), prompts=70, prompt_tokens=3, new_tokens=15)
     assert runner.generate(task)["tokens"] == 70 * 15
@@ -74,6 +80,7 @@ YI |= {"optimizer.state": "int8", "optimizer.clip_norm": 0, "data.sequence_lengt
 YI |= {"train.device": "cuda", "memory.device_budget": "77GiB"}
 
 
+@pytest.mark.long
 def test_a_refusal_gives_the_least_shortfall(sluice):
     done = sluice.call(sluice.command("plan", YI | {"memory.host_budget": "118GiB"}))
     assert float(re.search(r"(\S+) GiB short", done.stderr)[1]) < 20

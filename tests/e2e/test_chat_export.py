@@ -6,6 +6,8 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
+pytestmark = pytest.mark.long
+
 SMOL = "HuggingFaceTB/SmolLM2-135M"  # it has ChatML's markers, and no template
 GPT2 = "openai-community/gpt2"  # it has neither
 MODEL = {"model_type": "gpt2", "n_embd": 16, "n_head": 1, "n_layer": 1, "n_positions": 256}

@@ -20,10 +20,8 @@ def brief(sluice):
 def test_the_demo_learns(sluice):
     output = sluice.folder / "demo"
     command = [CHECKOUT / "scripts/mpirun.sh", "-n", "2", PROGRAM, "train", "configs/demo.json"]
-    done = sluice.call(
-        ["env", "-C", CHECKOUT, *command, f"output={output}", "train.steps=30"],
-        {"XDG_CACHE_HOME": str(sluice.folder)},
-    )
+    command += [f"output={output}", "train.steps=30", f"data.train={sluice.prose(2000)}"]
+    done = sluice.call(["env", "-C", CHECKOUT, *command], {"XDG_CACHE_HOME": str(sluice.folder)})
     assert done.returncode == 0, done.stderr
     lines = [line for line in done.stdout.splitlines() if line.startswith("step ")]
     assert len(lines) == 30
@@ -33,6 +31,13 @@ def test_the_demo_learns(sluice):
         assert words in done.stdout
     assert float(lines[-1].split()[3]) < math.log(256) - 2
     oracle.load_model(output / "model")
+
+
+def test_the_demo_finds_its_own_text(sluice):
+    command = ["env", "-C", CHECKOUT, PROGRAM, "prepare", "configs/demo.json", "--json"]
+    done = sluice.call([*command, f"data.cache={sluice.folder / 'cache'}"])
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["rows"] > 0
 
 
 def test_the_saved_config_runs_again_and_keeps_auto(sluice, brief):
@@ -61,6 +66,7 @@ def test_a_step_with_nothing_to_train_is_skipped(sluice, brief):
     assert run.series("lr")[1] == run.series("lr")[2] < run.series("lr")[0]
 
 
+@pytest.mark.long_except("change1-*", "change9-*")
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -85,6 +91,7 @@ def test_bad_settings_are_refused(sluice, brief, change, words):
     assert words in sluice.refusal(brief | change)
 
 
+@pytest.mark.long_except("config0-*", "config2-*")
 @pytest.mark.parametrize(
     ("config", "words"),
     [
@@ -106,6 +113,7 @@ def test_unsupported_models_are_refused_by_name(sluice, brief, config, words):
     assert words in sluice.refusal(brief | {"model.path": sluice.bare_model(config, "other.json")})
 
 
+@pytest.mark.long
 def test_weights_that_are_not_the_models_are_refused_once_by_all_ranks(sluice, brief):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")
     brief["model.path"] = folder
@@ -125,6 +133,7 @@ def test_a_folder_of_other_files_is_left_alone(sluice, brief):
     assert "did not make" in sluice.refusal(brief | {"output": sluice.folder / "mine"})
 
 
+@pytest.mark.long
 def test_a_gpu_that_cannot_be_used_is_an_error_and_no_move_to_the_cpu(sluice, brief):
     """In a private /dev that has NVIDIA's files, and no driver behind them."""
     setup = "mount -t tmpfs dev /dev && touch /dev/nvidiactl /dev/nvidia0 /dev/null && "
@@ -138,6 +147,7 @@ def test_a_gpu_that_cannot_be_used_is_an_error_and_no_move_to_the_cpu(sluice, br
     sluice.train(automatic, prefix=[*prefix, "env", "CUDA_VISIBLE_DEVICES="])
 
 
+@pytest.mark.long
 def test_automatic_rows_are_as_long_as_the_longest_chat_that_fits(sluice):
     records = random_records([9, 9, 3000, 9, 9, 6000], VOCABULARY)
     model = sluice.bare_model(LLAMA | {"max_position_embeddings": 8192, "num_hidden_layers": 1})
@@ -174,6 +184,7 @@ def test_plan_says_what_it_takes_from_this_machine(sluice, brief):
     ).stderr
 
 
+@pytest.mark.long
 def test_non_finite_gradients_end_the_run_and_are_named(sluice, brief):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")
     weights = load_file(folder / "model.safetensors")
@@ -192,6 +203,7 @@ def test_non_finite_gradients_end_the_run_and_are_named(sluice, brief):
     assert not (run.output / "model").exists()
 
 
+@pytest.mark.long_except("2")
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_plan_predicts_what_train_does(sluice, brief, ranks):
     settings = brief | {"memory.device_budget": "2MiB", "memory.host_budget": "64MiB"}
@@ -213,6 +225,7 @@ def test_plan_needs_no_gpu_and_no_weights(sluice):
     assert many["plan"]["optimizer"] == "device"
 
 
+@pytest.mark.long
 def test_sweeps_are_longer_between_nodes_where_that_hides_the_network(sluice):
     settings = {"model.path": CHECKOUT / "configs/models/llama-8b.json", "train.device": "auto"}
     settings |= {"memory.device_budget": "77GiB", "memory.host_budget": "1000GiB"}
@@ -223,6 +236,7 @@ def test_sweeps_are_longer_between_nodes_where_that_hides_the_network(sluice):
     assert sluice.plan(settings | short, "--ranks", 16, "--nodes", 2)["limit"] == "collectives"
 
 
+@pytest.mark.long
 def test_a_long_step_moves_only_the_optimizer_out_to_recompute_less(sluice):
     settings = {"model.path": CHECKOUT / "configs/models/qwen-7b.json", "train.device": "auto"}
     settings |= {"memory.device_budget": "77GiB", "memory.host_budget": "120GiB"}

@@ -15,6 +15,7 @@ RECORDS = random_records([31, 7, 19, 44, 12, 5] * 4, VOCABULARY)
 WIDE = FAMILIES["qwen3"] | {"vocab_size": 20_011, "num_hidden_layers": 1}
 
 
+@pytest.mark.long_except("int8")
 def test_the_run_and_its_state_follow_torch_optim(sluice, state):
     folder = oracle.save_model(FAMILIES["llama3"], sluice.folder / "model", torch.bfloat16)
     settings = {"model.path": folder, "optimizer.state": state} | sluice.records(RECORDS) | RECIPE
@@ -34,6 +35,7 @@ def test_the_run_and_its_state_follow_torch_optim(sluice, state):
             assert (saved[name, "master"] - parameter).norm() < moved.norm() / 4
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "changes"), [(None, {"optimizer.clip_norm": 0}), (3, {})])
 def test_placement_and_resuming_keep_the_bits(sluice, state, ranks, changes):
     settings = {"model.path": sluice.bare_model(WIDE), "optimizer.state": state} | RECIPE | changes
@@ -47,6 +49,7 @@ def test_placement_and_resuming_keep_the_bits(sluice, state, ranks, changes):
     assert_same_bits(sluice.train(broken | {"memory.optimizer": "nvme"}, ranks, chaos=3), unbroken)
 
 
+@pytest.mark.long
 def test_the_rank_count_changes_no_bit_of_the_state(sluice, state):
     """One row a step, so that no sum depends on the ranks."""
     settings = {"model.path": sluice.bare_model(WIDE), "optimizer.state": state} | RECIPE
@@ -59,6 +62,7 @@ def test_the_rank_count_changes_no_bit_of_the_state(sluice, state):
     torch.testing.assert_close(*map(saved_state, ends), rtol=0, atol=0)
 
 
+@pytest.mark.long_except("bf16")
 def test_bytes_for_each_parameter(sluice, state):
     settings = {"model.path": sluice.bare_model(WIDE), "optimizer.state": state}
     settings |= sluice.records(RECORDS[:1]) | {"memory.nvme_paths": sluice.folder / "swap"}
@@ -70,6 +74,7 @@ def test_bytes_for_each_parameter(sluice, state):
     assert file.stat().st_size / parameters == pytest.approx(saved, abs=0.15)
 
 
+@pytest.mark.long
 def test_a_run_goes_on_in_another_format_only_if_told_to(sluice, state):
     settings = {"model.path": sluice.bare_model(FAMILIES["llama3"]), "train.precision": "bf16"}
     settings |= sluice.records(RECORDS) | RECIPE
@@ -82,6 +87,7 @@ def test_a_run_goes_on_in_another_format_only_if_told_to(sluice, state):
     assert run.series("loss") == pytest.approx(exact.series("loss"), abs=5 / 256)
 
 
+@pytest.mark.long
 def test_a_mixed_reference_starts_as_the_model(sluice, state):
     settings = objectives.dpo_settings(sluice) | {"optimizer.state": state}
     run = sluice.train(settings | {"objective.mixup_alpha": 1, "objective.mixup_every": 3})
@@ -95,6 +101,7 @@ def test_a_mixed_reference_starts_as_the_model(sluice, state):
     ]
 
 
+@pytest.mark.long_except("dpo_settings-bf16")
 @pytest.mark.parametrize("settings_of", [objectives.dpo_settings, objectives.grpo_settings])
 def test_with_fp8_lora_and_an_objective(sluice, state, settings_of):
     model = objectives.MODEL | {"hidden_size": 48, "intermediate_size": 80, "head_dim": 16}

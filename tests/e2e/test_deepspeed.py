@@ -40,6 +40,7 @@ def test_a_run_follows_the_file_and_its_saved_config_needs_it_no_more(sluice):
     assert_same_bits(sluice.train({}, ranks=2), run)
 
 
+@pytest.mark.long
 def test_a_resume_goes_by_what_the_file_says(sluice):
     settings = sluice.with_output(settings_with(sluice, FILE))
     sluice.train(settings | {"train.stop_after": 2})
@@ -52,6 +53,7 @@ def test_a_resume_goes_by_what_the_file_says(sluice):
     assert "Resuming" in sluice.train(settings | {"deepspeed": moved}).done.stdout
 
 
+@pytest.mark.long
 def test_the_files_placement_gives_way_but_the_users_does_not(sluice):
     file = {"train_batch_size": 1, "zero_optimization": {"offload_optimizer": {"device": "none"}}}
     settings = settings_with(sluice, file)

@@ -26,6 +26,7 @@ def assert_failed(run):
     assert not list(run.output.glob("model*"))
 
 
+@pytest.mark.long_except("changes0")
 @pytest.mark.parametrize(
     "changes",
     [
@@ -49,6 +50,7 @@ def test_a_run_that_diverges_fails_and_saves_nothing(sluice, brief, changes):
     assert not list(run.output.glob("checkpoints/*"))
 
 
+@pytest.mark.long_except("changes0-*")
 @pytest.mark.parametrize(
     ("changes", "lr", "ranks"),
     [
@@ -73,6 +75,7 @@ def test_the_last_sound_checkpoint_is_kept_named_and_resumed(sluice, brief, chan
     assert not any(run.series("skipped"))
 
 
+@pytest.mark.long
 def test_a_model_that_is_not_finite_is_neither_trained_evaluated_nor_sampled(sluice, brief):
     brief |= {"model.path": model_with(sluice, "model.norm.weight", 0, math.nan)}
     assert_failed(sluice.train(brief, status=1))
@@ -89,6 +92,7 @@ def test_a_run_that_has_skipped_every_step_has_not_trained(sluice, brief):
     assert "all 3 steps were skipped" in run.summary["error"]
 
 
+@pytest.mark.long
 def test_a_weight_that_fp16_cannot_hold_is_not_exported_as_infinite(sluice, brief):
     brief |= {"model.path": model_with(sluice, "model.embed_tokens.weight", (7, 3), 1e5)}
     run = sluice.train(brief | {"export.dtype": "fp16", "train.steps": 1}, status=1)
@@ -108,6 +112,7 @@ def one_bad_batch(sluice, config=LLAMA):
     return RECIPE | sluice.records(records) | settings
 
 
+@pytest.mark.long_except("None-4")
 @pytest.mark.parametrize(("ranks", "sweep"), [(None, 4), (3, 1)])
 def test_a_loss_that_is_not_finite_skips_its_step_in_every_overlap(sluice, ranks, sweep):
     settings = one_bad_batch(sluice) | {"train.micro_batch": 1, "train.sweep": sweep}
@@ -117,6 +122,7 @@ def test_a_loss_that_is_not_finite_skips_its_step_in_every_overlap(sluice, ranks
     assert_same_bits(run, sluice.train(settings | {"optimizer.overlap": "none"}, ranks))
 
 
+@pytest.mark.long
 def test_a_run_that_ends_on_such_a_loss_fails_also_when_it_is_run_again(sluice):
     settings = sluice.with_output(one_bad_batch(sluice) | {"train.steps": 3})
     for _ in range(2):

@@ -18,6 +18,7 @@ BATCHES = in_batches(PAIRS, 4)  # the last leaves ranks with no pair
 MIXUP = {"objective.mixup_alpha": 0.4, "objective.mixup_every": 2}
 
 
+@pytest.mark.long_except("mixup")
 @pytest.mark.parametrize(
     ("changes", "ranks"),
     [
@@ -42,6 +43,7 @@ def test_steps_match_pytorch(sluice, changes, ranks):
     assert bool(has_second_model) == ("objective.mixup_alpha" in changes)
 
 
+@pytest.mark.long
 def test_lora_matches_peft(sluice):
     settings = dpo_settings(sluice) | {"lora.rank": 3}
     start = sluice.train(settings | {"optimizer.lr": 0, "train.steps": 1})
@@ -53,6 +55,7 @@ def test_lora_matches_peft(sluice):
     torch.testing.assert_close(run.weights, expected, rtol=0, atol=2e-5)
 
 
+@pytest.mark.long
 def test_evaluation_compares_with_the_first_model(sluice):
     settings = dpo_settings(sluice)
     held_out = [pair | {"prompt": "new"} for pair in PAIRS[:5]]
@@ -77,6 +80,7 @@ def test_evaluation_compares_with_the_first_model(sluice):
     assert sluice.train(settings | {"output": run.output}).events("eval") == evaluations
 
 
+@pytest.mark.long
 def test_the_reference_pass_goes_on_over_several_jobs(sluice):
     settings = dpo_settings(sluice)
     broken = sluice.with_output(settings)
@@ -87,6 +91,7 @@ def test_the_reference_pass_goes_on_over_several_jobs(sluice):
     assert_same_bits(sluice.train(broken), sluice.train(settings))
 
 
+@pytest.mark.long_except("plain")
 @pytest.mark.parametrize(
     "changes",
     [{}, {"objective.mixup_alpha": 0.5, "train.precision": "bf16"}, {"lora.rank": 3}],
@@ -105,6 +110,7 @@ def test_resuming_and_offloading_keep_the_bits(sluice, changes):
     assert_same_bits(sluice.train(broken | OFFLOADED, chaos=2), unbroken)
 
 
+@pytest.mark.long
 def test_an_overlong_pair_is_dropped_or_cut_whole(sluice):
     long = PAIRS[0] | {"rejected": "x" * 70}
     settings = dpo_settings(sluice) | sluice.records([long, *PAIRS]) | {"train.global_batch": 22}
@@ -119,6 +125,7 @@ def test_an_overlong_pair_is_dropped_or_cut_whole(sluice):
         assert run.series("tokens") == [expected]
 
 
+@pytest.mark.long
 def test_a_pair_that_differs_only_past_the_cut_is_dropped(sluice):
     alike = PAIRS[0] | {"chosen": "x" * 70 + "a", "rejected": "x" * 70 + "b"}
     settings = dpo_settings(sluice) | {"train.global_batch": 22, "data.overlong": "truncate"}
@@ -132,6 +139,7 @@ def chat(*texts):
     return [{"role": roles[at % 2], "content": text} for at, text in enumerate(texts)]
 
 
+@pytest.mark.long_except("pairs.jsonl")
 @pytest.mark.parametrize("name", ["pairs.jsonl", "pairs.csv"])
 def test_whole_chats_are_trained_from_where_they_differ(sluice, name):
     pair = {"chosen": chat("q", "a", "r", "B", "s", "c"), "rejected": chat("q", "a", "r", "D")}
@@ -149,6 +157,7 @@ def test_whole_chats_are_trained_from_where_they_differ(sluice, name):
     assert [bytes(it for it in side["labels"] if it > 0) for side in sides] == [b"Bc", b"D"]
 
 
+@pytest.mark.long
 def test_the_rate_is_lower_by_default_and_no_other_objectives_run_is_resumed(sluice):
     settings = dpo_settings(sluice) | {"schedule.type": "constant", "schedule.warmup_steps": 0}
     del settings["optimizer.lr"]
@@ -160,6 +169,7 @@ def test_the_rate_is_lower_by_default_and_no_other_objectives_run_is_resumed(slu
     assert "give it as model.path" in sluice.refusal(settings | seeded)
 
 
+@pytest.mark.long
 def test_bad_input_is_refused(sluice):
     settings = dpo_settings(sluice)
     chats = sluice.records([{"prompt": "a", "completion": "b"}], "chats.jsonl")

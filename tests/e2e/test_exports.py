@@ -24,6 +24,7 @@ def names_in(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
+@pytest.mark.long
 def test_exports_to_one_folder_keep_out_of_each_others_way(sluice, brief):
     run = sluice.train(brief)
     (work := sluice.folder / "e.sluice-partial").mkdir()
@@ -43,6 +44,7 @@ def test_exports_to_one_folder_keep_out_of_each_others_way(sluice, brief):
         torch.testing.assert_close(exported, run.weights, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_mount_point_takes_an_export_and_keeps_the_earlier_one(sluice, brief, mount):
     volume = mount(brief["output"] / "model")
     run = sluice.train(brief)
@@ -57,6 +59,7 @@ def test_a_mount_point_takes_an_export_and_keeps_the_earlier_one(sluice, brief, 
     oracle.load_model(other)
 
 
+@pytest.mark.long_except("False")
 @pytest.mark.parametrize("exists", [True, False])
 def test_a_link_is_followed(sluice, brief, exists):
     target = sluice.folder / "elsewhere"
@@ -70,6 +73,7 @@ def test_a_link_is_followed(sluice, brief, exists):
     assert names_in(target) == names_in(sluice.folder / "elsewhere.earlier") == MODEL_FILES
 
 
+@pytest.mark.long_except("yarn")
 @pytest.mark.parametrize(
     "rope",
     [

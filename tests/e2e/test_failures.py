@@ -1,6 +1,7 @@
-"""Signals, kills, stalls and full disks. SLUICE_TEST_KILLS sets the number of kills."""
+"""Signals, kills, stalls and full disks. SLUICE_TEST_KILLS sets the number of random kills."""
 
 import contextlib
+import fcntl
 import json
 import os
 import random
@@ -42,6 +43,7 @@ def assert_stopped_and_resumes(sluice, settings):
     assert resumed.series("step") == list(range(1, step + 3))
 
 
+@pytest.mark.long_except("10")
 @pytest.mark.parametrize("kind", [signal.SIGUSR1, signal.SIGTERM, signal.SIGINT])
 def test_a_signal_to_one_rank_makes_all_save_and_exit_75(sluice, endless, kind):
     with sluice.start(endless, ranks=3) as job:
@@ -54,6 +56,7 @@ def test_a_signal_to_one_rank_makes_all_save_and_exit_75(sluice, endless, kind):
     assert_stopped_and_resumes(sluice, endless)
 
 
+@pytest.mark.long_except("2-launch")
 @pytest.mark.parametrize("launcher", [None, "scripts", "launch"])
 @pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_terminals_signals_save_however_long_that_takes(sluice, endless, launcher, kind):
@@ -76,6 +79,7 @@ def test_a_terminals_signals_save_however_long_that_takes(sluice, endless, launc
     assert_stopped_and_resumes(sluice, endless)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [None, 2])
 def test_a_closed_pipe_loses_nothing(sluice, endless, ranks):
     with sluice.start(endless, ranks) as job:
@@ -91,6 +95,7 @@ def test_a_closed_pipe_loses_nothing(sluice, endless, ranks):
     assert_stopped_and_resumes(sluice, endless)
 
 
+@pytest.mark.long
 def test_under_nohup_a_dropped_terminal_stops_nothing(sluice, endless):
     command = ["nohup", *sluice.command("train", endless | {"train.stop_after": 200})]
     with sluice.launch(command) as job:
@@ -100,6 +105,7 @@ def test_under_nohup_a_dropped_terminal_stops_nothing(sluice, endless):
     assert (job.returncode, Run(endless["output"], None).summary["step"]) == (0, 200)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_a_second_ctrl_c_or_the_scripts_death_ends_the_ranks_at_once(sluice, endless, is_killed):
     with held_in_start_up(sluice, endless, ranks=2) as (job, _):
@@ -113,6 +119,7 @@ def test_a_second_ctrl_c_or_the_scripts_death_ends_the_ranks_at_once(sluice, end
     assert job.returncode not in (0, 75)
 
 
+@pytest.mark.long_except("15")
 @pytest.mark.parametrize("kind", [signal.SIGINT, signal.SIGTERM])
 def test_a_job_with_nothing_to_save_yet_ends_at_once(sluice, endless, kind):
     with held_in_start_up(sluice, endless) as (job, _):
@@ -128,6 +135,7 @@ def test_the_time_limit_saves_and_exits_75(sluice, endless):
     assert 0 < json.loads(manifest.read_text())["run"]["save_seconds"] < 4
 
 
+@pytest.mark.long_except("1")
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_stalled_rank_ends_the_job_and_is_named(sluice, endless, rank):
     with sluice.start(endless | {"train.timeout": "5s"}, ranks=2) as job:
@@ -150,6 +158,7 @@ def held_in_start_up(sluice, settings, ranks=None):
         yield job, writer
 
 
+@pytest.mark.long
 def test_a_rank_that_stalls_in_start_up_ends_the_job_but_a_slow_one_does_not(sluice, endless):
     with held_in_start_up(sluice, endless | {"train.timeout": "2s"}, ranks=2) as (job, _):
         time.sleep(3)
@@ -160,6 +169,7 @@ def test_a_rank_that_stalls_in_start_up_ends_the_job_but_a_slow_one_does_not(slu
     assert "rank 1" in output
 
 
+@pytest.mark.long
 def test_a_job_that_was_slow_to_start_does_not_overwrite_another(sluice, endless):
     with held_in_start_up(sluice, endless) as (job, writer):
         other = sluice.train(endless | {"train.stop_after": 1})
@@ -195,36 +205,80 @@ def test_ranks_with_different_configs_are_refused(sluice, endless):
     assert not endless["output"].exists()
 
 
-def test_kill_9_never_loses_a_published_checkpoint(sluice):
+@pytest.fixture
+def saving(sluice):
+    """Six steps, each of which saves a checkpoint and prunes the one before."""
     settings = RECIPE | {"model.path": sluice.bare_model(GPT2), "model.dropout": 0.1}
     settings |= {"data.train": "random", "data.sequence_length": 8, "train.steps": 6}
     settings |= {"checkpoint.every": 1, "checkpoint.keep": 1, "memory.optimizer": "nvme"}
-    settings |= {"memory.nvme_paths": sluice.folder / "swap"}
-    unbroken = sluice.train(settings)
+    return settings | {"memory.nvme_paths": sluice.folder / "swap"}
 
+
+def assert_the_kill_lost_nothing(sluice, victim, step, lines, unbroken):
+    """The job was killed after `step`, and `lines` are the last that it printed."""
+    folder = victim["output"] / "checkpoints"
+    said = [line.split()[1] for line in lines if line.startswith(f"Saved {folder}")]
+    whole = [int(path.name[5:]) for path in folder.glob("step-?")]
+    assert max(whole, default=0) >= step - 1
+    assert all(max(whole) >= int(path[-1]) for path in said)
+    assert not list((sluice.folder / "swap").iterdir())
+
+    run = sluice.train(victim)
+    assert "damaged" not in run.done.stderr
+    assert_same_bits(run, unbroken)
+
+
+def kill_once_it_has_made(sluice, settings, path):
+    """Returns the job's lines. The kernel stops the job in each call that adds a name to a folder
+    on the way to `path`, so it gets no further than that, however busy the machine is."""
+    folders = [folder for folder in path.parents if folder.is_relative_to(settings["output"])]
+    settings["output"].mkdir()
+    held = ["sh", "-c", 'kill -STOP $$ && exec "$@"', "sh", *sluice.command("train", settings)]
+    with sluice.launch(held) as job, contextlib.ExitStack() as watches:
+        while True:
+            change = os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+            assert change.si_code == os.CLD_STOPPED, f"the job ended without making {path}"
+            if path.exists():
+                job.kill()
+                assert job.wait() == -signal.SIGKILL
+                return job.stdout.readlines()
+            while folders and folders[-1].exists():
+                watch = os.open(folders.pop(), os.O_RDONLY)
+                watches.callback(os.close, watch)
+                fcntl.fcntl(watch, fcntl.F_SETOWN, job.pid)
+                fcntl.fcntl(watch, fcntl.F_SETSIG, signal.SIGSTOP)
+                fcntl.fcntl(watch, fcntl.F_NOTIFY, fcntl.DN_CREATE | fcntl.DN_MULTISHOT)
+            job.send_signal(signal.SIGCONT)
+
+
+def test_kill_9_inside_a_save_never_loses_a_published_checkpoint(sluice, saving):
+    unbroken = sluice.train(saving)
+    for step, made, left in [
+        (1, "step-1.partial", ["step-1.partial"]),
+        (3, "step-3.partial/rank-0.safetensors", ["step-2", "step-3.partial"]),
+        (4, "step-4.partial/manifest.json", ["step-3", "step-4.partial"]),
+        (6, "step-6", ["step-5", "step-6"]),  # it is published, and the older one is not yet pruned
+    ]:
+        victim = sluice.with_output(saving)
+        lines = kill_once_it_has_made(sluice, victim, victim["output"] / "checkpoints" / made)
+        assert Run(victim["output"], None).checkpoints == left
+        assert_the_kill_lost_nothing(sluice, victim, step, lines, unbroken)
+
+
+@pytest.mark.long
+def test_kill_9_at_a_random_moment_never_loses_a_published_checkpoint(sluice, saving):
+    unbroken = sluice.train(saving)
     generator = random.Random(0)
-    kills = int(os.environ.get("SLUICE_TEST_KILLS", "5"))
-    inside_a_save = 0
-    for _ in range(kills):
-        victim = sluice.with_output(settings)
-        shelf = victim["output"] / "checkpoints"
+    for _ in range(int(os.environ.get("SLUICE_TEST_KILLS", "5"))):
+        victim = sluice.with_output(saving)
         with sluice.start(victim) as job:
             # A save starts as soon as its step's line is out.
             step = generator.randint(1, 6)
             read_until(job, f"step {step}/")
             time.sleep(generator.expovariate(1 / 0.008))
             job.kill()
-            said = [line.split()[1] for line in job.stdout if line.startswith(f"Saved {shelf}")]
-        inside_a_save += any(shelf.glob("*.partial"))
-        whole = [int(path.name[5:]) for path in shelf.glob("step-?")]
-        assert max(whole, default=0) >= step - 1
-        assert all(max(whole) >= int(path[-1]) for path in said)
-        assert not list((sluice.folder / "swap").iterdir())
-
-        run = sluice.train(victim)
-        assert "damaged" not in run.done.stderr
-        assert_same_bits(run, unbroken)
-    print(f"{inside_a_save} of {kills} kills were inside a save")
+            lines = job.stdout.readlines()
+        assert_the_kill_lost_nothing(sluice, victim, step, lines, unbroken)
 
 
 def test_a_disk_that_fills_leaves_the_older_checkpoints_whole(sluice, endless, small_disk):

@@ -10,7 +10,7 @@ import pytest
 import adapters
 import objectives
 import oracle
-from harness import OFFLOADED, long_except, random_records
+from harness import OFFLOADED, random_records
 from oracle import FAMILIES, LLAMA, RECIPE, SMALL_IDS, TEXT_FAMILIES, VISION_FAMILIES, VOCABULARY
 
 EVERY_FAMILY = TEXT_FAMILIES + VISION_FAMILIES
@@ -23,7 +23,8 @@ def in_bytes(family):
     return oracle.resized(FAMILIES[family], vocab_size=256)
 
 
-@pytest.mark.parametrize("family", long_except([*EVERY_FAMILY, "phi3-long"], "gemma2"))
+@pytest.mark.long_except("gemma2")
+@pytest.mark.parametrize("family", [*EVERY_FAMILY, "phi3-long"])
 def test_three_ranks_that_offload_and_recompute_match_transformers(sluice, family):
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
     settings = {"model.path": folder} | sluice.records(RECORDS) | RECIPE | RECOMPUTED
@@ -31,7 +32,8 @@ def test_three_ranks_that_offload_and_recompute_match_transformers(sluice, famil
     oracle.assert_matches(run, oracle.train(folder, RECORDS, RECIPE))
 
 
-@pytest.mark.parametrize("family", long_except(TEXT_FAMILIES, "phi3"))
+@pytest.mark.long_except("phi3")
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, family):
     base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
     settings = {"model.path": base, "lora.rank": 3} | sluice.records(RECORDS) | RECIPE
@@ -45,7 +47,8 @@ def test_lora_matches_peft_and_merges_as_peft_does(sluice, family):
     oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, RECORDS[:4])
 
 
-@pytest.mark.parametrize("family", long_except(EVERY_FAMILY, "olmo3"))
+@pytest.mark.long_except("olmo3")
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_dpo_on_rows_that_two_ranks_share_matches_pytorch(sluice, family):
     settings = objectives.dpo_settings(sluice, in_bytes(family)) | {"train.sequence_parallel": 2}
     run = sluice.train(settings, ranks=2)
@@ -54,7 +57,8 @@ def test_dpo_on_rows_that_two_ranks_share_matches_pytorch(sluice, family):
     objectives.assert_same_figures(run, method)
 
 
-@pytest.mark.parametrize("family", long_except(EVERY_FAMILY, "granite"))
+@pytest.mark.long_except("granite")
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_grpo_with_everything_on_disk_matches_pytorch(sluice, family):
     settings = objectives.grpo_settings(sluice, in_bytes(family))
     settings |= dict.fromkeys([*OFFLOADED, "memory.activations"], "nvme")
@@ -117,7 +121,8 @@ def assert_trains_and_exports_as_transformers_reads_it(sluice, folder):
     oracle.assert_same_loss(oracle.load_model(run.output / "model"), trained.model, SHORT_RECORDS)
 
 
-@pytest.mark.parametrize("family", long_except(OLDER_CONFIGS, "gemma3_text"))
+@pytest.mark.long_except("gemma3_text")
+@pytest.mark.parametrize("family", OLDER_CONFIGS)
 def test_a_config_of_transformers_4_that_leaves_keys_to_their_defaults(sluice, family):
     folder = with_config(sluice, OLDER_CONFIGS[family])
     assert_trains_and_exports_as_transformers_reads_it(sluice, folder)

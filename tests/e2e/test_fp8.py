@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import oracle
-from harness import OFFLOADED, assert_same_bits, long_except, random_records, saved_state
+from harness import OFFLOADED, assert_same_bits, random_records, saved_state
 from oracle import FAMILIES, GPT2, RECIPE, TEXT_FAMILIES, VOCABULARY
 
 MODELS = {
@@ -19,13 +19,14 @@ RECORDS = random_records([31, 7, 19, 44, 12, 5] * 4, VOCABULARY)
 TWO_TILES = random_records([1100], VOCABULARY)
 
 
+@pytest.mark.long_except("gpt2-*", "olmo2-*")
 @pytest.mark.parametrize(
     ("family", "records", "changes"),
     [
         ("gpt2", RECORDS, {}),
         ("qwen2", RECORDS, {}),
         ("qwen2", TWO_TILES, {"data.sequence_length": 4100}),
-        *long_except([(family, RECORDS, {}) for family in TEXT_FAMILIES]),
+        *((family, RECORDS, {}) for family in TEXT_FAMILIES),
     ],
 )
 def test_each_gradient_is_autograds_within_the_rounding(sluice, family, records, changes):
@@ -59,6 +60,7 @@ def test_scales_follow_weights_that_grow(sluice):
     assert_same_bits(sluice.train(broken), sluice.train(settings))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("family", "changes"), [("gpt2", {}), ("qwen2", {}), ("qwen2", {"lora.rank": 3})]
 )
@@ -75,6 +77,7 @@ def test_placement_recomputing_and_resuming_keep_the_bits(sluice, family, change
     assert unbroken.series("loss") != pytest.approx(in_bf16, abs=1e-3)
 
 
+@pytest.mark.long
 def test_swapped_codes_have_room_for_their_padding(sluice):
     """Transposed, 17 tokens take the room of 32."""
     wide = MODELS["qwen2"] | {"intermediate_size": 2048}

@@ -14,7 +14,6 @@ from harness import (
     PROGRAM,
     assert_same_bits,
     completions,
-    long_except,
     random_records,
 )
 from objectives import MODEL
@@ -24,7 +23,8 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [it["input_ids"] for it in random_records([5, 140, 1, 33, 12], VOCABULARY)]
 
 
-@pytest.mark.parametrize("family", long_except(FAMILIES, "gpt2", "gemma3_text"))
+@pytest.mark.long_except("gpt2", "gemma3_text")
+@pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_completions_of_every_family(sluice, family):
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
     # Sluice picks LongRoPE's factors once for all prompts, and transformers for each token.
@@ -40,6 +40,7 @@ def test_greedy_completions_of_every_family(sluice, family):
     compare()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_pretrained_model_with_a_rank_that_stops_at_its_first_token(sluice, ranks):
     questions = ["Say 'thank you' in Japanese.", "Count from 1 to 9.", "What is 2 + 2?"]
@@ -58,6 +59,7 @@ def test_a_pretrained_model_with_a_rank_that_stops_at_its_first_token(sluice, ra
     assert completions(done, "completion") == texts
 
 
+@pytest.mark.long
 def test_one_prompt_prints_its_completion_alone(sluice):
     name, prompt = "openai-community/gpt2", "水門と水門と水門と"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -81,6 +83,7 @@ def test_weights_that_do_not_fit_are_streamed_also_by_ranks_that_have_finished(s
     assert len(expected[1]) > 1
 
 
+@pytest.mark.long_except("repetition_penalty-max_new_tokens")
 @pytest.mark.parametrize(
     "config",
     [
@@ -128,6 +131,7 @@ def test_stop_strings_end_a_completion_and_beams_are_refused(sluice):
     assert "num_beams is 4" in sluice.generate(folder, ["ab"], status=2).stderr
 
 
+@pytest.mark.long_except("arguments3-*")
 @pytest.mark.parametrize(
     ("arguments", "config"),
     [
@@ -171,6 +175,7 @@ def test_samples_have_transformers_distribution(sluice, arguments, config):
     assert statistic < len(possible) + 4 * (2 * len(possible)) ** 0.5
 
 
+@pytest.mark.long
 def test_samples_follow_the_seed_and_not_the_ranks(sluice):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")
     (folder / "generation_config.json").write_text('{"do_sample": true, "temperature": 0.9}')
@@ -184,10 +189,11 @@ def test_samples_follow_the_seed_and_not_the_ranks(sluice):
     assert sampled("--seed=2") != first
 
 
+@pytest.mark.long_except("changes0")
 @pytest.mark.parametrize("changes", [{}, {"lora.rank": 3, "export.merge_lora": True}])
 def test_samples_in_training_and_from_its_checkpoint(sluice, changes):
     settings = {"model.path": oracle.save_model(MODEL, sluice.folder / "model")} | RECIPE | changes
-    settings |= {"model.tokenizer": "bytes", "data.train": CHECKOUT / "README.md"}
+    settings |= {"model.tokenizer": "bytes", "data.train": sluice.prose(80)}
     settings |= {"data.sequence_length": 32, "train.steps": 6, "optimizer.lr": 2e-2}
     asking = {"samples.prompts": ["Sluice", "a"], "samples.max_new_tokens": 9}
     run = sluice.train(settings | asking | OFFLOADED | {"train.eval_every": 4}, ranks=3, chaos=1)
@@ -203,6 +209,7 @@ def test_samples_in_training_and_from_its_checkpoint(sluice, changes):
     assert completions(sluice.generate(run.output, ["Sluice", "a"], "--max-tokens=9")) == ids
 
 
+@pytest.mark.long
 def test_records_and_chats_serve_as_prompts(sluice):
     folder = oracle.save_model(MODEL, sluice.folder / "model")
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
@@ -228,6 +235,7 @@ def test_records_and_chats_serve_as_prompts(sluice):
     assert "several formats" in sluice.generate(folder, [both], template, status=2).stderr
 
 
+@pytest.mark.long
 def test_bad_input_is_refused(sluice):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")
     for prompts, arguments, words in [

@@ -185,7 +185,7 @@ def test_a_bf16_run_resumes_with_the_same_bits_and_goes_on_on_the_cpu(sluice):
 
 def test_loss_falls_on_text(sluice):
     settings = {"model.path": CHECKOUT / "configs/models/byte-llama.json", "optimizer.lr": 3e-3}
-    settings |= {"model.tokenizer": "bytes", "data.train": CHECKOUT / "docs/*.md"}
+    settings |= {"model.tokenizer": "bytes", "data.train": sluice.prose(4000)}
     run = sluice.train(settings | CUDA | {"data.sequence_length": 128, "train.steps": 100})
     assert run.series("loss")[-1] < run.series("loss")[0] - 2.5
     assert {tensor.dtype for tensor in run.weights.values()} == {torch.bfloat16}

@@ -25,6 +25,7 @@ REPEATED = {"objective.updates_per_rollout": 2, "objective.clip_eps": 0.05}
 MIXUP = {"objective.mixup_alpha": 0.4, "objective.mixup_every": 2}
 
 
+@pytest.mark.long_except("clipped")
 @pytest.mark.parametrize(
     ("changes", "ranks"),
     [
@@ -46,6 +47,7 @@ def test_steps_match_pytorch(sluice, changes, ranks):
     assert (max(run.series("clipped")) > 0) == ("objective.clip_eps" in changes)
 
 
+@pytest.mark.long
 def test_lora_matches_peft_and_holds_no_second_model(sluice):
     settings = grpo_settings(sluice) | REPEATED | {"lora.rank": 3, "objective.beta": 0.5}
     start = sluice.train(settings | {"optimizer.lr": 0, "train.steps": 1})
@@ -61,6 +63,7 @@ def test_lora_matches_peft_and_holds_no_second_model(sluice):
     assert not re.search(r"^ +reference ", run.done.stdout, re.MULTILINE)
 
 
+@pytest.mark.long
 def test_the_reward_rises(sluice):
     settings = grpo_settings(sluice) | {"train.steps": 30, "train.global_batch": 24}
     settings |= {"optimizer.lr": 5e-3, "data.eval": settings["data.train"], "train.eval_every": 29}
@@ -70,6 +73,7 @@ def test_the_reward_rises(sluice):
     assert run.events("eval")[-1]["reward"] > 0.8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "changes",
     [{"train.precision": "bf16"}, MIXUP, {"lora.rank": 3}],
@@ -86,6 +90,7 @@ def test_resuming_and_offloading_keep_the_bits(sluice, changes):
     assert unbroken.series("ratio")[::2] == [1] * 6
 
 
+@pytest.mark.long
 def test_gathered_weights_move_once_and_streamed_ones_for_every_token(sluice):
     settings = grpo_settings(
         sluice, MODEL | {"hidden_size": 384, "head_dim": 64, "num_hidden_layers": 24}
@@ -107,6 +112,7 @@ def test_gathered_weights_move_once_and_streamed_ones_for_every_token(sluice):
     assert streamed.series("reward") == gathered[1].series("reward")
 
 
+@pytest.mark.long_except("number-so*")
 @pytest.mark.parametrize(
     ("reward", "answer"),
     [("exact", " 77\n"), ("number", "so #### 77.0"), ("number", "\\frac{154}{2}")],
@@ -119,6 +125,7 @@ def test_built_in_rewards_compare_with_the_answer(sluice, reward, answer):
     assert (run.series("reward"), run.series("flat_groups")) == ([1, 0], [1, 1])
 
 
+@pytest.mark.long
 def test_prepare_shows_and_checks_the_answers(sluice):
     answers = [0.00001, ["Paris", "paris"], True, [{"role": "assistant", "content": "4"}]]
     settings = grpo_settings(sluice) | sluice.records(
@@ -134,6 +141,7 @@ def test_prepare_shows_and_checks_the_answers(sluice):
     assert "whose value is 1200" in sluice.call(shown).stdout
 
 
+@pytest.mark.long
 def test_the_number_reward_outlasts_a_stop_signal_to_the_whole_job(sluice):
     settings = grpo_settings(sluice) | sluice.records([{"prompt": "p", "answer": "1"}] * 2)
     settings = sluice.with_output(settings | {"objective.reward": "number", "train.steps": 10**6})
@@ -144,12 +152,14 @@ def test_the_number_reward_outlasts_a_stop_signal_to_the_whole_job(sluice):
     assert job.returncode == 75
 
 
+@pytest.mark.long
 def test_rewards_that_never_differ_get_one_warning(sluice):
     constant = python_reward("import sys\nfor _ in sys.stdin: print(0)")
     run = sluice.train(grpo_settings(sluice) | constant | {"train.steps": 7})
     assert run.done.stderr.count("they teach nothing") == 1
 
 
+@pytest.mark.long
 def test_a_stop_signal_that_ends_the_command_too_loses_nothing(sluice):
     script = """
 import os, signal, sys
@@ -177,6 +187,7 @@ for attempt in attempts: print(attempt["completion"].count("a"))
     return settings | {"train.steps": 4, "data.eval": held_out["data.train"]}
 
 
+@pytest.mark.long
 def test_a_command_that_fails_once_costs_no_step(sluice):
     script = """
 import json, os, sys
@@ -207,6 +218,7 @@ def test_a_command_gets_no_token_or_key_unasked(sluice):
     assert seen & given == {"JUDGE_KEY", "JUDGE_URL", "MAX_TOKENS", "TOKENIZERS_PARALLELISM"}
 
 
+@pytest.mark.long
 def test_an_evaluation_that_fails_costs_no_step(sluice):
     settings = with_a_mishap_in_evaluation(sluice, "sys.exit(3)")
     unbroken = sluice.train(settings)
@@ -220,6 +232,7 @@ def test_an_evaluation_that_fails_costs_no_step(sluice):
     assert_same_bits(sluice.train(settings), unbroken)
 
 
+@pytest.mark.long
 def test_an_evaluation_stops_for_a_signal_once_and_is_then_made_up(sluice):
     settings = with_a_mishap_in_evaluation(sluice, "os.kill(os.getppid(), signal.SIGUSR1)")
     settings |= {"train.eval_every": 2}
@@ -235,6 +248,7 @@ def test_an_evaluation_stops_for_a_signal_once_and_is_then_made_up(sluice):
     assert_same_bits(sluice.train(settings, ranks=2), unbroken)
 
 
+@pytest.mark.long
 def test_a_command_may_take_longer_than_a_stalled_rank(sluice):
     slow = python_reward("import sys, time\ntime.sleep(6)\nfor _ in sys.stdin: print(1)")
     run = sluice.train(grpo_settings(sluice) | slow | {"train.steps": 1, "train.timeout": "4s"})
@@ -249,6 +263,7 @@ def test_a_commands_arguments_stay_text(sluice):
     assert not (sluice.folder / "made").exists()
 
 
+@pytest.mark.long_except("raise*")
 @pytest.mark.parametrize(
     ("script", "words"),
     [
@@ -267,6 +282,7 @@ def test_a_bad_reward_fails_the_run(sluice, script, words):
     assert words in run.summary["error"]
 
 
+@pytest.mark.long
 def test_bad_input_is_refused(sluice):
     settings = grpo_settings(sluice)
     for change, words in [

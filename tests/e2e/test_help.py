@@ -2,9 +2,12 @@
 
 import re
 
+import pytest
+
 from harness import CHECKOUT
 
 
+@pytest.mark.long
 def test_every_command_describes_its_arguments(sluice):
     listing = sluice.tool("--help").split("Subcommands:\n")[1].split("\n\n")[0]
     commands = re.findall(r"^  (\w+) +\w", listing, re.MULTILINE)

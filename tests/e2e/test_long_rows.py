@@ -12,6 +12,7 @@ RECORDS = random_records([150, 2, 3, 97, 2, 5, 31, 4, 19, 23, 8, 11, 2], VOCABUL
 HEADS = {"num_attention_heads": 12, "head_dim": 4}
 
 
+@pytest.mark.long_except("accumulating")
 @pytest.mark.parametrize(
     ("config", "ranks", "degree", "changes"),
     [
@@ -36,6 +37,7 @@ def assert_same_to_rounding(run, reference):
     torch.testing.assert_close(run.weights, reference.weights, rtol=0, atol=2e-5)
 
 
+@pytest.mark.long
 def test_degrees_agree_on_packed_rows_with_dropout_and_across_a_resume(sluice):
     folder = oracle.save_model(GPT2 | {"n_embd": 36, "n_head": 4}, sluice.folder / "model")
     settings = {"model.path": folder, "model.dropout": 0.2} | RECIPE | sluice.records(RECORDS * 3)
@@ -49,6 +51,7 @@ def test_degrees_agree_on_packed_rows_with_dropout_and_across_a_resume(sluice):
     assert run.events("eval") == [pytest.approx(alone.events("eval")[0], abs=1e-5)]
 
 
+@pytest.mark.long
 def test_placement_keeps_a_teams_bits(sluice):
     settings = {"model.path": sluice.bare_model(FAMILIES["qwen3"]), "train.sequence_parallel": 2}
     settings |= RECIPE | sluice.records(RECORDS) | {"train.micro_batch": 1, "train.sweep": 2}
@@ -57,12 +60,14 @@ def test_placement_keeps_a_teams_bits(sluice):
     assert_same_bits(sluice.train(settings | on_disk, 4, chaos=1), sluice.train(settings, 4))
 
 
+@pytest.mark.long
 def test_an_impossible_degree_is_refused_with_the_valid_ones(sluice):
     settings = {"model.path": sluice.bare_model(FAMILIES["qwen3"]), "data.train": "random"}
     message = sluice.refusal(settings | {"train.sequence_parallel": 4}, ranks=4)
     assert "6 heads; expected one of 1, 2\n" in message
 
 
+@pytest.mark.long_except("llama2")
 @pytest.mark.parametrize("family", ["gpt2", "llama2"])
 def test_a_tiled_mlp_matches_transformers(sluice, family):
     limit = "n_positions" if family == "gpt2" else "max_position_embeddings"
@@ -73,6 +78,7 @@ def test_a_tiled_mlp_matches_transformers(sluice, family):
     oracle.assert_matches(sluice.train(settings | recipe), oracle.train(folder, records, recipe))
 
 
+@pytest.mark.long
 def test_tiles_keep_an_adapters_dropout_and_save_memory(sluice):
     config = FAMILIES["llama3"] | {"max_position_embeddings": 4100, "intermediate_size": 1024}
     settings = {"model.path": sluice.bare_model(config), "lora.rank": 3, "lora.dropout": 0.3}

@@ -47,6 +47,7 @@ def peft_adapter(base, folder, **options):
     return model
 
 
+@pytest.mark.long_except("qwen3-*")
 @pytest.mark.parametrize(
     ("family", "targets", "ranks"),
     [
@@ -70,6 +71,7 @@ def test_training_matches_peft_and_so_do_the_exports(sluice, family, targets, ra
     assert_same_logits(oracle.load_model(sluice.folder / "merged"), trained.model)
 
 
+@pytest.mark.long_except("llama3-*")
 @pytest.mark.parametrize(("family", "ranks"), [("smollm", 3), ("llama3", None), ("gpt2", 2)])
 def test_trained_tokens_match_pefts_trainable_tokens(sluice, family, ranks):
     # One of them is SmolLM's padding token, and its head is tied, as GPT-2's is.
@@ -92,6 +94,7 @@ def test_trained_tokens_match_pefts_trainable_tokens(sluice, family, ranks):
     assert completions(done) == [greedy]
 
 
+@pytest.mark.long
 def test_a_base_model_learns_to_stop_at_the_end_of_its_turn(sluice):
     records = [{"prompt": f"Gate {number}?", "completion": "It is open."} for number in range(4)]
     settings = {"model.path": "HuggingFaceTB/SmolLM2-135M", "data.chat_template": "chatml"}
@@ -110,6 +113,7 @@ def test_a_base_model_learns_to_stop_at_the_end_of_its_turn(sluice):
     assert answers == ["It is open.<|im_end|>"] * 20
 
 
+@pytest.mark.long
 def test_a_base_is_known_by_all_its_weights(sluice):
     settings = settings_for(sluice) | {"data.eval": 0.2}
     other = oracle.load_model(settings["model.path"])
@@ -182,6 +186,7 @@ def test_dropout_matches_peft_under_the_same_masks(sluice):
     assert_matches(sluice.train(settings), oracle.train_model(model, records, recipe))
 
 
+@pytest.mark.long
 def test_frozen_weights_cost_no_state_and_no_checkpoint(sluice):
     model = sluice.bare_model(FAMILIES["llama3"] | {"hidden_size": 384, "intermediate_size": 999})
     settings = {"model.path": model, "data.train": "random", "data.sequence_length": 8}
@@ -194,6 +199,7 @@ def test_frozen_weights_cost_no_state_and_no_checkpoint(sluice):
     assert saved == pytest.approx(12 * trained, rel=0.1)
 
 
+@pytest.mark.long
 def test_placement_and_resuming_keep_the_bits(sluice):
     settings = settings_for(sluice, "gpt2") | {"lora.dropout": 0.1, "train.precision": "bf16"}
     settings |= {"data.eval": 0.2, "train.micro_batch": 1, "train.sweep": 1}
@@ -208,6 +214,7 @@ def test_placement_and_resuming_keep_the_bits(sluice):
     assert f"loss {reference.events('eval')[-1]['loss']:.6f}" in said
 
 
+@pytest.mark.long
 def test_a_checkpoint_follows_its_base_and_refuses_another(sluice):
     settings = sluice.with_output(settings_for(sluice)) | {"data.eval": 0.2}
     output, base = settings["output"], settings["model.path"]
@@ -234,6 +241,7 @@ def test_a_checkpoint_follows_its_base_and_refuses_another(sluice):
     assert sluice.train(settings, ranks=3).summary["status"] == "finished"
 
 
+@pytest.mark.long
 def test_a_finished_run_exports_again_to_merge(sluice):
     settings = sluice.with_output(settings_for(sluice) | {"train.precision": "bf16"})
     sluice.train(settings)
@@ -243,6 +251,7 @@ def test_a_finished_run_exports_again_to_merge(sluice):
     assert not list(run.output.glob("*.sluice-*"))
 
 
+@pytest.mark.long_except("llama3-options0")
 @pytest.mark.parametrize(
     ("family", "options"),
     [
@@ -264,6 +273,7 @@ def test_training_on_top_of_an_adapter_is_training_the_merged_model(sluice, fami
     oracle.assert_matches(run, oracle.train_model(merged.requires_grad_(), RECORDS, RECIPE))
 
 
+@pytest.mark.long
 def test_adapters_on_adapters_are_exported_merged(sluice):
     settings = settings_for(sluice) | {"schedule.warmup_steps": 0}
     first = sluice.train(settings)
@@ -280,6 +290,7 @@ def test_adapters_on_adapters_are_exported_merged(sluice):
     torch.testing.assert_close(again, second.weights, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_random_base_is_made_again_from_its_seed(sluice):
     settings = {"model.path": sluice.bare_model(FAMILIES["gpt2"]), "train.seed": 5}
     run = sluice.train(settings | sluice.records(RECORDS) | RECIPE | LORA)
@@ -288,6 +299,7 @@ def test_a_random_base_is_made_again_from_its_seed(sluice):
     torch.testing.assert_close(again, run.weights, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_what_cannot_be_done_exactly_is_refused_by_name(sluice):
     settings = settings_for(sluice, "smollm")
     assert "some of down_proj, gate_proj" in sluice.refusal(settings | {"lora.targets": "lm_head"})

@@ -25,6 +25,11 @@ BRIEF = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _default_allocator(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES")
+
+
 def resident_peak(sluice, settings, ranks=None):
     """The run, and the most memory that any one of its processes had resident."""
     report = sluice.folder / "peak"
@@ -36,6 +41,7 @@ def resident_peak(sluice, settings, ranks=None):
     return run, int(report.read_text()) * 1024
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", [{}, OFFLOADED], ids=["resident", "offloaded"])
 def test_bytes_per_rank_fall_as_one_over_ranks(sluice, placement):
     wide = BRIEF | placement | {"model.path": sluice.bare_model(WIDE, "wide.json")}
@@ -63,6 +69,7 @@ def test_state_four_times_the_budgets_trains_from_disk(sluice):
     assert growth <= (48 + 64 + 32) * MIB
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "update",
     [{}, {"train.precision": "bf16", "optimizer.state": "int8", "optimizer.clip_norm": 0}],

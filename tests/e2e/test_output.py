@@ -21,6 +21,7 @@ def brief(sluice):
     return sluice.with_output(settings | {"optimizer.lr": 1e-3})
 
 
+@pytest.mark.long_except("a torn end")
 @pytest.mark.parametrize(
     "damage",
     [
@@ -41,6 +42,7 @@ def test_a_resume_keeps_every_line_of_the_metrics(sluice, brief, damage):
     assert [json.loads(line)["step"] for line in lines[1:]] == [2, 3, 4, 5, 6]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("summary", ["", '{"status": "sto', "[]"])
 def test_a_torn_summary_does_not_block_sound_checkpoints(sluice, brief, summary):
     (sluice.train(brief | {"train.stop_after": 3}).output / "summary.json").write_text(summary)
@@ -79,6 +81,7 @@ def test_a_killed_run_never_starts_afresh_in_silence(sluice, brief):
     assert (output / "metrics.jsonl.earlier").read_text() == metrics
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_deleted", [False, True])
 def test_a_run_outlives_the_moving_or_deleting_of_its_output(sluice, brief, is_deleted):
     brief |= {"train.steps": 10**6, "checkpoint.every": None}
@@ -96,6 +99,7 @@ def test_a_run_outlives_the_moving_or_deleting_of_its_output(sluice, brief, is_d
     assert "Resuming from" in sluice.train(again).done.stdout
 
 
+@pytest.mark.long
 def test_a_killed_saves_leftovers_do_not_block_the_resume(sluice, brief, small_disk):
     brief |= {"output": small_disk / "run", "checkpoint.every": 3, "checkpoint.keep": 1}
     shelf = sluice.train(brief | {"train.stop_after": 3}).output / "checkpoints"
@@ -106,6 +110,7 @@ def test_a_killed_saves_leftovers_do_not_block_the_resume(sluice, brief, small_d
     assert sluice.train(brief).checkpoints == ["step-6"]
 
 
+@pytest.mark.long
 def test_a_timed_save_never_takes_the_room_of_the_last_one(sluice, brief, small_disk):
     brief |= {"output": small_disk / "run", "checkpoint.every": [500, "0.000001s"]}
     assert sluice.train(brief | {"output": "roomy"}).done.stdout.count("Saved roomy/check") == 6
@@ -118,6 +123,7 @@ def test_a_timed_save_never_takes_the_room_of_the_last_one(sluice, brief, small_
     assert run.checkpoints == ["step-6"]
 
 
+@pytest.mark.long
 def test_a_resumed_job_holds_no_file_of_a_checkpoint_or_of_the_lock_twice(sluice, brief):
     """NFS cannot remove an open file, and SMB lets no second descriptor read a locked one."""
     brief |= {"train.steps": 10**6, "checkpoint.every": None}
@@ -131,6 +137,7 @@ def test_a_resumed_job_holds_no_file_of_a_checkpoint_or_of_the_lock_twice(sluice
     assert (brief["output"] / ".sluice").stat().st_size == 0
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_cannot_be_pruned_is_only_a_warning(sluice, brief, mount):
     brief |= {"checkpoint.every": 2, "checkpoint.keep": 1}
     shelf = sluice.train(brief | {"train.stop_after": 2}).output / "checkpoints"
@@ -141,6 +148,7 @@ def test_a_checkpoint_that_cannot_be_pruned_is_only_a_warning(sluice, brief, mou
     subprocess.run(["umount", shelf / "step-2.partial/busy"], check=True)
 
 
+@pytest.mark.long
 def test_a_limit_on_the_size_of_files_is_reported(sluice, brief):
     sluice.train(brief | {"train.stop_after": 1})
     run = sluice.train(
@@ -150,6 +158,7 @@ def test_a_limit_on_the_size_of_files_is_reported(sluice, brief):
     assert run.checkpoints == ["step-1"]
 
 
+@pytest.mark.long
 def test_output_that_cannot_be_written_is_a_failure(sluice, brief):
     prompts = sluice.records([{"input_ids": [1]}] * 2)["data.train"]
     for arguments in (["keys"], ["generate", brief["model.path"], "--prompts", prompts]):
@@ -164,6 +173,7 @@ def test_a_batch_too_large_for_the_memory_is_refused_by_name(sluice, brief):
     assert "train.global_batch is 16,777,216" in run.done.stderr
 
 
+@pytest.mark.long
 def test_odd_paths_and_numbers_are_taken_or_refused_by_name(sluice, brief):
     assert "expected a string" in sluice.train(brief | {"output": '""'}, status=2).done.stderr
     assert "not UTF-8" in sluice.refusal(brief | {"output": sluice.folder / os.fsdecode(b"\xe9")})

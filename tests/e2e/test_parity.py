@@ -8,14 +8,12 @@ import torch
 import transformers
 
 import oracle
-from harness import CHECKOUT, OFFLOADED, long_except, random_records
+from harness import OFFLOADED, random_records
 from oracle import FAMILIES, RECIPE, VOCABULARY
 
 # Ten steps, the last a short one. One record spans two tiles of the reference attention.
 LENGTHS = [150, *random.Random(1).choices(range(4, 40), k=38)]
 RECORDS = random_records(LENGTHS, VOCABULARY)
-# The quick tier trains the other model types in the tests below and in test_families.py.
-QUICK_FAMILIES = ["llama2", "mistral", "qwen2", "phi3-long", "olmo2", "smollm3", "ministral3"]
 
 
 def compare(sluice, folder, changes=None, records=RECORDS, ranks=None):
@@ -26,7 +24,9 @@ def compare(sluice, folder, changes=None, records=RECORDS, ranks=None):
     return run, trained
 
 
-@pytest.mark.parametrize("family", long_except(FAMILIES, *QUICK_FAMILIES))
+# The quick tier trains the other model types in the tests below and in test_families.py.
+@pytest.mark.long_except("llama2", "mistral", "qwen2", "phi3-long", "olmo2", "smollm3")
+@pytest.mark.parametrize("family", FAMILIES)
 def test_ten_steps_of_every_family(sluice, family):
     run, trained = compare(sluice, oracle.save_model(FAMILIES[family], sluice.folder / "model"))
     assert len(trained.losses) == 10
@@ -35,6 +35,7 @@ def test_ten_steps_of_every_family(sluice, family):
     oracle.assert_same_loss(oracle.load_model(run.output / "model"), trained.model, RECORDS[:4])
 
 
+@pytest.mark.long_except("adam-linear", "no-clipping")
 @pytest.mark.parametrize(
     "changes",
     [
@@ -60,6 +61,7 @@ def test_sharded_bf16_files_with_a_config_of_transformers_4(sluice):
     compare(sluice, folder)
 
 
+@pytest.mark.long_except("gpt2-3")
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])
 def test_ranks_with_no_rows_or_no_trained_tokens(sluice, family, ranks):
@@ -72,6 +74,7 @@ def test_ranks_with_no_rows_or_no_trained_tokens(sluice, family, ranks):
     assert run.summary["ranks"] == ranks
 
 
+@pytest.mark.long_except("2-2-1")
 @pytest.mark.parametrize(
     ("ranks", "micro_batch", "sweep"),
     [(1, 1, 8), (1, 8, 1), (1, 2, 4), (1, 1, 1), (2, 2, 1), (3, 1, 2)],
@@ -119,13 +122,13 @@ def test_bf16_follows_fp32(sluice):
     assert run.series("grad_norm") == pytest.approx(trained.norms, rel=0.03)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_first_loss_of_a_hub_model_on_text(sluice, name):
-    text = sluice.folder / "text.txt"
-    text.write_text((CHECKOUT / "README.md").read_text()[:2000])
+    text = sluice.prose(40)
     settings = {"model.path": name, "model.dropout": 0, "data.train": text, "data.shuffle": False}
     settings |= {"data.sequence_length": 48, "train.global_batch": 2, "train.steps": 1}
-    run = sluice.train(settings | {"optimizer.lr": 0}, ranks=2)
+    run = sluice.train(settings | {"optimizer.lr": 0, "checkpoint.at_end": False}, ranks=2)
 
     ids = transformers.AutoTokenizer.from_pretrained(run.output / "model")(
         text.read_text()

@@ -31,6 +31,7 @@ def settings(sluice):
     }
 
 
+@pytest.mark.long_except("bf16-3-2")
 @pytest.mark.parametrize(("ranks", "sweep"), [(None, 1), (None, 2), (3, 2)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_offload_gives_the_bits_of_resident_and_serial(sluice, settings, precision, ranks, sweep):
@@ -63,6 +64,7 @@ def test_a_budget_changes_the_plan_but_not_the_bits(sluice, settings):
     assert squeezed.summary["peak_bytes"]["host"] <= 6 * 2**20
 
 
+@pytest.mark.long
 def test_random_weights_data_order_and_dropout_do_not_depend_on_ranks(sluice, settings):
     text = sluice.folder / "text.txt"
     text.write_text(" ".join(str(number * number) for number in range(400)))
@@ -90,6 +92,7 @@ def test_random_weights_are_drawn_as_transformers_draws_them(sluice):
         assert tensor.std().item() == pytest.approx(theirs[name].std().item(), rel=0.05), name
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("placement", [{}, OFFLOADED], ids=["resident", "offloaded"])
 def test_collective_traffic_grows_with_sweeps_and_not_with_micro_batches(
     sluice, settings, placement

@@ -25,6 +25,7 @@ def toy(sluice):
     return settings | {"train.epochs": 3}
 
 
+@pytest.mark.long
 def test_stopping_at_every_step_gives_the_bits_of_the_unbroken_run(sluice, toy):
     toy |= {"train.precision": "fp16", "memory.nvme_paths": sluice.folder / "swap"}
     toy |= {"memory.optimizer": "nvme", "memory.gradients": "nvme", "memory.weights": "host"}
@@ -42,6 +43,7 @@ def test_stopping_at_every_step_gives_the_bits_of_the_unbroken_run(sluice, toy):
     assert resumed.checkpoints == ["step-8", "step-9"]
 
 
+@pytest.mark.long
 def test_a_checkpoint_of_four_ranks_loads_on_three_and_on_one(sluice, toy):
     toy |= {"train.precision": "bf16"}
     unbroken = sluice.train(toy | {"checkpoint.every": 4, "checkpoint.keep": 3}, ranks=4)
@@ -98,6 +100,7 @@ def test_a_run_of_the_first_release_goes_on_with_the_settings_that_it_had(sluice
     assert json.loads(dropped)["line"] == 6
 
 
+@pytest.mark.long
 def test_a_run_of_the_first_release_is_told_why_its_data_may_differ(sluice):
     shutil.copytree(FIXTURE / "run-v1", sluice.folder, dirs_exist_ok=True)
     sluice.config = sluice.folder / "run.json"
@@ -113,6 +116,7 @@ def test_a_run_of_the_first_release_is_told_why_its_data_may_differ(sluice):
     assert run.series("step") == [1, 2, 3, 4]
 
 
+@pytest.mark.long
 def test_a_template_that_prints_the_date_resumes_on_another_day(sluice):
     settings = {"model.path": sluice.bare_model(LLAMA | {"vocab_size": 256}), "train.steps": 2}
     settings |= sluice.records([{"prompt": "a", "completion": "b"}]) | {"model.tokenizer": "bytes"}
@@ -124,6 +128,7 @@ def test_a_template_that_prints_the_date_resumes_on_another_day(sluice):
     assert sluice.train(settings, prefix=["env", "TZ=EAST-14"]).series("step") == [1, 2]
 
 
+@pytest.mark.long
 def test_a_named_checkpoint_is_obeyed_or_refused_and_never_pruned(sluice, toy):
     toy = sluice.with_output(toy | {"checkpoint.every": 2})
     shelf = sluice.train(toy | {"train.stop_after": 4}).output / "checkpoints"
@@ -143,6 +148,7 @@ def test_a_named_checkpoint_is_obeyed_or_refused_and_never_pruned(sluice, toy):
     assert "has got to step-9" in sluice.refusal(toy | {"checkpoint.resume": other})
 
 
+@pytest.mark.long
 def test_a_checkpoint_that_cannot_be_read_for_now_is_not_damaged(sluice, toy):
     toy = sluice.with_output(toy | {"checkpoint.every": 2})
     shelf = sluice.train(toy | {"train.stop_after": 4}).output / "checkpoints"
@@ -154,6 +160,7 @@ def test_a_checkpoint_that_cannot_be_read_for_now_is_not_damaged(sluice, toy):
     assert f"Resuming from {shelf}/step-4" in sluice.train(toy).done.stdout
 
 
+@pytest.mark.long
 def test_a_run_with_no_steps_left_does_not_claim_to_have_trained(sluice, toy):
     done = sluice.with_output(toy | {"train.epochs": 1})
     output = sluice.train(done).output
@@ -170,6 +177,7 @@ def test_a_run_with_no_steps_left_does_not_claim_to_have_trained(sluice, toy):
     assert "Training for the last 6 of 9 steps" in longer.done.stdout
 
 
+@pytest.mark.long
 def test_a_longer_schedule_says_that_it_lifts_the_rate(sluice, toy):
     toy = sluice.with_output(toy | {"checkpoint.allow_changes": "train.epochs"})
     sluice.train(toy | {"train.stop_after": 4})
@@ -177,6 +185,7 @@ def test_a_longer_schedule_says_that_it_lifts_the_rate(sluice, toy):
     assert "the learning rate jumps from" in sluice.train(toy | {"train.epochs": 6}).done.stderr
 
 
+@pytest.mark.long
 def test_eval_takes_the_checkpoint_or_the_model_that_it_is_given(sluice, toy):
     base = oracle.save_model(GPT2, sluice.folder / "base")
     toy = sluice.with_output(
@@ -233,6 +242,7 @@ def test_damage_is_named_and_passed_over(sluice, toy):
     assert_same_bits(run, unbroken)
 
 
+@pytest.mark.long
 def test_running_again(sluice, toy):
     toy = sluice.with_output(toy | {"checkpoint.every": 1, "checkpoint.keep_every": 4})
     sluice.train(toy | {"train.stop_after": 5})
@@ -260,6 +270,7 @@ def test_running_again(sluice, toy):
     assert run.series("step") == list(range(1, 13))
 
 
+@pytest.mark.long
 def test_a_seed_that_is_an_output_passes_over_its_damage_and_is_left_alone(sluice, toy):
     seed = sluice.train(toy | {"checkpoint.every": 4})
     (seed.output / "checkpoints/step-9/rank-0.safetensors").write_bytes(b"short")
@@ -268,6 +279,7 @@ def test_a_seed_that_is_an_output_passes_over_its_damage_and_is_left_alone(sluic
     assert seed.checkpoints == ["step-8", "step-9"]
 
 
+@pytest.mark.long
 def test_lost_checkpoints_never_mean_a_fresh_start(sluice, toy):
     toy = sluice.with_output(toy)
     shelf = sluice.train(toy | {"train.stop_after": 2}).output / "checkpoints"
@@ -278,6 +290,7 @@ def test_lost_checkpoints_never_mean_a_fresh_start(sluice, toy):
     assert "a link to one that is gone" in sluice.refusal(toy)
 
 
+@pytest.mark.long
 def test_the_tokenizer_and_the_precision_are_compared_by_what_they_are(sluice, toy):
     (first := sluice.folder / "first").mkdir()
     (first / "tokenizer.json").write_text("{}")
@@ -292,6 +305,7 @@ def test_the_tokenizer_and_the_precision_are_compared_by_what_they_are(sluice, t
     assert "precision" not in message
 
 
+@pytest.mark.long
 def test_an_outdated_export_is_made_again_and_the_old_one_kept(sluice, toy):
     toy = sluice.with_output(toy)
     first = sluice.train(toy).weights

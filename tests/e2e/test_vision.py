@@ -8,7 +8,7 @@ import torch
 
 import adapters
 import oracle
-from harness import long_except, random_records, weights_in
+from harness import random_records, weights_in
 from oracle import FAMILIES, RECIPE, VISION_FAMILIES, VOCABULARY
 
 RECORDS = random_records([31, 7, 19, 44, 12, 5] * 2, VOCABULARY)
@@ -31,16 +31,15 @@ def assert_keeps_the_rest(export, base):
         torch.testing.assert_close(ours[name], theirs[name], rtol=0, atol=0, msg=name)
 
 
+@pytest.mark.long_except("gemma3")
 @pytest.mark.parametrize(
     ("family", "dtype", "layout"),
     [
         ("gemma3", torch.bfloat16, {"max_shard_size": "12KB"}),
-        pytest.param("mistral3", torch.float32, {}, marks=pytest.mark.long),
-        pytest.param("mistral3-ministral3", torch.bfloat16, {}, marks=pytest.mark.long),
+        ("mistral3", torch.float32, {}),
+        ("mistral3-ministral3", torch.bfloat16, {}),
         # Here the tensors have the names of transformers' modules, not those of the hub's files.
-        pytest.param(
-            "mistral3", torch.float32, {"save_original_format": False}, marks=pytest.mark.long
-        ),
+        ("mistral3", torch.float32, {"save_original_format": False}),
     ],
     ids=["gemma3", "mistral3", "mistral3-ministral3", "module-names"],
 )
@@ -59,7 +58,8 @@ def test_every_export_of_a_resumed_run_keeps_the_vision_weights(sluice, family, 
     torch.testing.assert_close(weights_in(sluice.folder / "again"), run.weights, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("family", long_except(VISION_FAMILIES, "mistral3-ministral3"))
+@pytest.mark.long_except("mistral3-ministral3")
+@pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_peft_loads_the_adapter_on_the_whole_model_and_adapts_only_its_text(sluice, family):
     base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
     settings = {"model.path": base, "lora.rank": 3} | sluice.records(RECORDS) | RECIPE

@@ -12,6 +12,8 @@ import pytest
 
 from harness import CHECKOUT, PROGRAM, Run, contents, random_records
 
+pytestmark = pytest.mark.long
+
 NEEDED = ("slurmctld", "slurmd", "sbatch", "munged", "ip", "nsenter")
 FOUR_RANKS = ("--nodes=2", "--ntasks-per-node=2")
 MODEL = {

@@ -7,6 +7,8 @@ import pytest
 
 from harness import CHECKOUT, PROGRAM
 
+pytestmark = pytest.mark.long
+
 # Every public header, and the three lower layers on their own.
 PARTS = """
 int main() {

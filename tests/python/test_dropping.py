@@ -37,6 +37,7 @@ SPOILED = {
 }
 
 
+@pytest.mark.long_except("cut.jsonl", "ids.parquet")
 @pytest.mark.parametrize("name", SPOILED)
 def test_bad_records_are_refused_or_listed(driver, name):
     content, lines = SPOILED[name]
@@ -74,6 +75,7 @@ def test_empty_records_are_listed_also_from_the_cache(driver):
     assert "2 of 3 records" in driver.call("rows", "bytes", 200_000, "data.train=a.jsonl").stderr
 
 
+@pytest.mark.long
 def test_records_on_one_line_are_dropped_one_by_one(driver):
     chats = [{"prompt": "word " * count, "completion": "Yes."} for count in (1, 20, 2, 20)]
     file = driver.write("a.json", json.dumps(chats))
@@ -94,6 +96,7 @@ def test_a_test_split_is_passed_over_aloud(driver):
     assert "test-00000-of-00001.parquet" in done.stderr
 
 
+@pytest.mark.long_except("columns0-*")
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
 @pytest.mark.parametrize(
     ("columns", "targets"),

@@ -149,6 +149,7 @@ def is_beyond_the_template(model, source, messages, tools, arguments):
     return not shows_tools or not set(words(context)) <= everywhere
 
 
+@pytest.mark.long_except("gemma3", "gptoss", "llama3_1", "phi3", "qwen3")
 @pytest.mark.parametrize("name", NAMES)
 def test_each_turn_is_trained_whole_after_the_prompt_of_serving(model, name):
     source, draw = DATE + template(name), random.Random(name)

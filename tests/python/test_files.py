@@ -120,6 +120,7 @@ def test_all_formats_give_the_same(driver):
     assert driver.records("bytes", files) == [exchange("Q\n\nI", "A")] * len(files)
 
 
+@pytest.mark.long
 def test_settings_resolve_other_names_and_ambiguity(driver):
     file = driver.write("a.jsonl", [{"text": "T", "prompt": "P", "completion": "C", "Reply": "R"}])
     assert "several formats: text, completion. Set data.format" in driver.why_not("bytes", file)
@@ -164,12 +165,14 @@ REFUSALS = {
 }
 
 
+@pytest.mark.long_except("cut.jsonl", "cell.csv")
 @pytest.mark.parametrize("name", REFUSALS)
 def test_refusals_name_the_place_and_the_cause(driver, name):
     content, words = REFUSALS[name]
     assert words in driver.why_not("bytes", driver.write(name, content))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "start"), [("a.json", '[\n{"text": "'), ("a.csv", "text\n")])
 def test_an_endless_record_is_refused(driver, name, start):
     driver.write(name, start + "a" * (MAX_RECORD_BYTES + 1))

@@ -94,6 +94,7 @@ def test_fetches_only_what_is_needed(driver):
     assert fetched(driver, "a/adapter", "all") == {*ADAPTER}
 
 
+@pytest.mark.long
 def test_offline_uses_the_cache_and_says_what_it_lacks(driver):
     online = fetched(driver, "a/sharded", "all")
     fetched(driver, "a/single", "description")
@@ -102,6 +103,7 @@ def test_offline_uses_the_cache_and_says_what_it_lacks(driver):
     assert "HF_HUB_OFFLINE is set" in driver.refusal("locate", "a/single", "all")
 
 
+@pytest.mark.long
 def test_what_was_fetched_is_used_without_a_request(driver, hub):
     online = fetched(driver, "a/sharded", "all")
     assert hub.requests

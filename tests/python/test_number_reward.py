@@ -99,6 +99,7 @@ def test_a_text_may_have_no_value(text):
     assert final_value(text) is None
 
 
+@pytest.mark.long
 def test_boxed_formulas_are_judged_as_math_verify_does():
     formulas = ["\\frac{1}{2}", "0.5", "\\frac{\\sqrt{2}}{2}", "\\frac{1}{\\sqrt{2}}", "2^{10}"]
     formulas += ["1024", "\\{1, 2\\}", "\\{2, 1\\}", "[0, 1)", "2\\pi", "90^\\circ", "90", "3i + 1"]

@@ -43,6 +43,7 @@ def test_shows_what_is_trained_and_warns_of_a_short_run(sluice, settings):
     assert not (sluice.folder / "runs").exists()
 
 
+@pytest.mark.long
 def test_an_automatic_row_is_as_long_as_the_longest_chat(sluice, settings):
     long = [MESSAGES[0] | {"content": "a" * 2500}, MESSAGES[1]]
     settings |= sluice.records([{"messages": MESSAGES}, {"messages": long}])
@@ -53,6 +54,7 @@ def test_an_automatic_row_is_as_long_as_the_longest_chat(sluice, settings):
     assert "room for 64 tokens, too few for 1 of 2 records" in done.stderr
 
 
+@pytest.mark.long
 def test_no_copy_of_a_held_out_pair_is_trained(sluice, settings):
     pairs = [{"prompt": f"p{it}", "chosen": "a", "rejected": "b"} for it in range(30)]
     settings |= sluice.records(pairs * 3) | {"objective.type": "dpo", "data.eval": 0.1}
@@ -60,6 +62,7 @@ def test_no_copy_of_a_held_out_pair_is_trained(sluice, settings):
     assert (counts["rows"], counts["eval_rows"], counts["dropped_records"]) == (81, 3, 6)
 
 
+@pytest.mark.long
 def test_the_export_is_served_as_it_was_trained(sluice, settings):
     settings |= {"model.tokenizer": GPT2, "checkpoint.at_end": False}
     assert 'trained  "Hello there<|endoftext|>"' in prepare(sluice, settings, "--show", 1).stdout
@@ -78,6 +81,7 @@ def test_the_export_is_served_as_it_was_trained(sluice, settings):
     assert generation.eos_token_id == [7, tokenizer.eos_token_id]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl"])
 def test_goes_on_after_a_kill_to_the_same_bytes(sluice, settings, word_tokenizer, name):
     draw = random.Random(0)

@@ -65,6 +65,7 @@ def test_a_signal_to_the_trainer_ends_them_all(driver, stuck, sent):
     assert [path.suffix for path in (driver.folder / "cache").iterdir()] == [".tokens"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", ["", "{% generation %}a{% endgeneration %}"])
 def test_a_template_that_prints_without_end_is_refused(driver, start):
     file = driver.write("a.jsonl", [CHAT])
@@ -73,6 +74,7 @@ def test_a_template_that_prints_without_end_is_refused(driver, start):
     assert 'line 1 of "a.jsonl" makes the chat template print over 512 MiB' in message
 
 
+@pytest.mark.long
 def test_the_time_limit_is_for_one_rendering(monkeypatch):
     monkeypatch.setattr(watchdog, "MAX_SECONDS", 0.2)
     brief = jinja2.Template("{% for a in range(99999) %}{% endfor %}done")

@@ -22,6 +22,7 @@ def test_needs_no_variables_and_ignores_modules_in_the_working_folder(driver, wo
     assert driver.ids(word_tokenizer, "a.txt") == [[2, 3, 0]]
 
 
+@pytest.mark.long
 def test_file_names_stay_file_names(driver, word_tokenizer):
     name = '--it\'s $(a) "b";\né.txt'
     (driver.folder / name).write_text("b a")
@@ -35,6 +36,7 @@ def test_the_locale_has_no_bearing_on_text(driver):
     assert bytes(record["input_ids"]) == "é".encode()
 
 
+@pytest.mark.long
 def test_a_bundle_uses_its_own_package_whose_prints_do_no_harm(driver, word_tokenizer):
     bundle = driver.folder / "bundle"
     shutil.copytree(Path(sluice.__file__).parent, bundle / "python/sluice")
@@ -59,6 +61,7 @@ def test_names_a_missing_package(driver, word_tokenizer):
     assert "lacks the package tokenizers" in message
 
 
+@pytest.mark.long
 def test_the_signal_to_save_does_not_end_it(driver, word_tokenizer):
     signalled = driver.folder / "python"
     signalled.write_text(

@@ -51,6 +51,7 @@ def trained_tokenizer(style: str) -> Tokenizer:
     return tokenizer
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_hub_tokenizers_agree_with_transformers_also_once_exported(driver, name):
     texts = [awkward_text(1, 120_000), "Hello, world"]
@@ -91,6 +92,7 @@ def test_windows_give_the_ids_of_the_whole_text_from_any_seam_on(monkeypatch, st
     assert parts_from(seams[3]) == parts[seams[3] :]
 
 
+@pytest.mark.long_except("MistralConfig-*")
 @pytest.mark.parametrize(
     ("model", "legacy"), [(LlamaConfig, False), (LlamaConfig, True), (MistralConfig, False)]
 )
@@ -106,6 +108,7 @@ def test_space_markers_follow_the_class_that_transformers_picks(driver, model, l
     assert driver.ids(".", driver.write("a.txt", sample)) == [[*expected, 1]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("template", ["<s> $A", "<s> $A </s>"])
 def test_special_tokens_appear_once(driver, template):
     tokenizer = trained_tokenizer("llama-3")
@@ -120,6 +123,7 @@ def test_special_tokens_appear_once(driver, template):
     assert driver.ids("tokenizer.json", "a.txt") == [[0, *body, 1]]
 
 
+@pytest.mark.long
 def test_tokens_added_in_the_config_count_and_renew_the_cache(driver, word_tokenizer):
     (driver.folder / "a.txt").write_text("a <new> b")
     assert driver.ids(word_tokenizer, "a.txt") == [[2, 1, 1, 1, 3, 0]]
@@ -156,11 +160,12 @@ def test_a_tokenizers_own_code_is_not_run_and_torch_is_not_imported(word_tokeniz
         "print(load(pathlib.Path(sys.argv[1]), 4).encode('a b').ids, sys.modules.get('torch'))"
     )
     command = [sys.executable, "-c", program, word_tokenizer / "tokenizer.json"]
-    package = Path(text.__file__).parents[1]
+    package = Path(text.__file__).parents[2]
     done = subprocess.run(command, cwd=package, capture_output=True, text=True, check=True)
     assert (done.stdout, done.stderr) == ("[2, 3] None\n", "")
 
 
+@pytest.mark.long
 def test_a_missing_end_token_is_a_warning(driver, word_tokenizer):
     (word_tokenizer / "tokenizer_config.json").unlink()
     (driver.folder / "a.txt").write_text("a b")
@@ -169,6 +174,7 @@ def test_a_missing_end_token_is_a_warning(driver, word_tokenizer):
     assert "names no end token" in done.stderr
 
 
+@pytest.mark.long
 def test_refusals_name_the_cause(driver, word_tokenizer):
     def refusal(vocabulary=4):
         return driver.refusal("rows", word_tokenizer, vocabulary, "data.train=a.txt")

@@ -139,6 +139,7 @@ def test_a_long_run_makes_a_small_page_that_keeps_its_spike(sluice):
     assert (output / "report.html").stat().st_size < 100_000
 
 
+@pytest.mark.long_except("losses0")
 @pytest.mark.parametrize("losses", [[], [None], [3], [0, 0]])
 def test_a_run_that_has_only_begun(sluice, losses):
     output = made_up_output(sluice.folder / "run", [{"loss": loss} for loss in losses])

@@ -11,7 +11,10 @@ import pytest
 from oracle import LLAMA
 
 SAMPLES = Path(os.environ.get("SLUICE_SAMPLES", "")) / "deepspeed"
-pytestmark = pytest.mark.skipif("SLUICE_SAMPLES" not in os.environ, reason="no SLUICE_SAMPLES")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif("SLUICE_SAMPLES" not in os.environ, reason="no SLUICE_SAMPLES"),
+]
 
 # Precision, rows in a step, and the tiers of the weights and the optimizer, as each file reads.
 EXPECTED = {

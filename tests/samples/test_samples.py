@@ -15,7 +15,10 @@ import oracle
 from harness import CHECKOUT
 
 SAMPLES = Path(os.environ.get("SLUICE_SAMPLES", ""))
-pytestmark = pytest.mark.skipif("SLUICE_SAMPLES" not in os.environ, reason="no SLUICE_SAMPLES")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif("SLUICE_SAMPLES" not in os.environ, reason="no SLUICE_SAMPLES"),
+]
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_GPU = {"train.device": "cuda", "memory.device_budget": "78GiB", "memory.host_budget": "120GiB"}
 

@@ -13,7 +13,7 @@ import harness
 from oracle import LLAMA
 
 WHEEL = os.environ.get("SLUICE_WHEEL")
-pytestmark = pytest.mark.skipif(not WHEEL, reason="SLUICE_WHEEL names no wheel")
+pytestmark = [pytest.mark.long, pytest.mark.skipif(not WHEEL, reason="SLUICE_WHEEL names no wheel")]
 
 
 @pytest.fixture
