@@ -79,8 +79,11 @@ def with_config(sluice, config, **saved_as):
 
 
 LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
 PHI3_FACTORS = {key: oracle.LONG_ROPE[key] for key in ("short_factor", "long_factor")}
 OLDER_CONFIGS = {
+    # transformers' Llama rotates every channel, whatever this says.
+    "llama": LLAMA | {"partial_rotary_factor": 0.5},
     "gemma2": LLAMA | {"model_type": "gemma2", "sliding_window": 5, "rope_theta": 70.0},
     "gemma3_text": oracle.GEMMA
     | LINEAR
@@ -100,7 +103,7 @@ OLDER_CONFIGS = {
     "olmo2": LLAMA | {"model_type": "olmo2", "rope_theta": 70.0, "eos_token_id": 2},
     "olmo3": LLAMA
     | {"model_type": "olmo3", "num_hidden_layers": 5, "sliding_window": 6, "eos_token_id": 2}
-    | {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}},
+    | {"rope_scaling": YARN},
     "smollm3": LLAMA
     | SMALL_IDS
     | {"model_type": "smollm3", "no_rope_layer_interval": 2}
