@@ -20,7 +20,7 @@ add_libraries() {
   for name in $(objdump -p "$1" | awk '$1 == "NEEDED" { print $2 }'); do
     if [[ $name =~ $provided || -e $bundle/lib/$name ]]; then continue; fi
     path=$(ldd "$1" | awk -v name="$name" '$1 == name { print $3 }')
-    cp --dereference "$path" "$bundle/lib/$name"
+    strip --strip-unneeded -o "$bundle/lib/$name" "$path"
     add_libraries "$path"
   done
 }

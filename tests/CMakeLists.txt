@@ -1,12 +1,19 @@
 find_package(GTest REQUIRED)
 
-# sluice_test(NAME SOURCES ... [LIBRARIES ...]) makes bin/NAME_test from the tests of layer NAME.
+# sluice_test(NAME [SHARED] SOURCES ... [LIBRARIES ...]) makes bin/NAME_test from the tests of layer NAME.
+# With SHARED it links libsluice.so, so that a GPU bundle has the kernels only once for all of these.
 # Tests that need a GPU skip themselves where there is none.
 function(sluice_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "SHARED" "" "SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
-  target_link_libraries(${name}_test PRIVATE sluice_${name} ${arg_LIBRARIES} GTest::gmock
-                                             GTest::gtest_main)
+  if(arg_SHARED)
+    target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}
+                                                    ${PROJECT_SOURCE_DIR}/include)
+    target_link_libraries(${name}_test PRIVATE libsluice)
+  else()
+    target_link_libraries(${name}_test PRIVATE sluice_${name})
+  endif()
+  target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name}_test)
   set_tests_properties(${name} PROPERTIES TIMEOUT 300)
 endfunction()

@@ -122,8 +122,7 @@ nn::RopeSpec spec_of(const formats::ModelConfig& rope, RopeShape shape, Architec
   const auto context = static_cast<double>(original);
   const std::string type = rope.find(type_key(rope), codec::text()).value_or("default");
 
-  // Dynamic scaling is plain RoPE up to the model's limit. LongRoPE's amplitude follows the limit.
-  if (type == "dynamic" || type == "longrope") model.longer_rows_work = false;
+  if (type == "dynamic") model.longer_rows_work = false;  // it is plain RoPE up to the limit
   if (type == "longrope") return long_rope(rope, context, theta, shape);
   Scaling scaling;
   if (type == "linear") {
@@ -147,6 +146,11 @@ nn::RopeSpec spec_of(const formats::ModelConfig& rope, RopeShape shape, Architec
   return spec;
 }
 
+// Whether that type of RoPE depends on the original context.
+bool extends_context(const Json& type) {
+  return type == "yarn" || type == "llama3" || type == "longrope";
+}
+
 void fill_in(Json& rope, const char* key, const Json& value) {
   if (rope.value(key, Json()).is_null() && !value.is_null()) rope[key] = value;
 }
@@ -159,8 +163,7 @@ Json completed(const formats::ModelConfig& config, const char* key) {
   // As in transformers, this one counts even against the object's own.
   const char* const original = "original_max_position_embeddings";
   const Json type = rope.value(type_key(config.section(key)), Json());
-  if (!config.raw(original).is_null() &&
-      (type == "yarn" || type == "llama3" || type == "longrope")) {
+  if (!config.raw(original).is_null() && extends_context(type)) {
     rope[original] = config.raw(original);
   }
   return rope;
@@ -170,7 +173,7 @@ Json completed(const formats::ModelConfig& config, const char* key) {
 Json spelled_out(Json rope, int64_t limit, bool limit_changes) {
   fill_in(rope, "rope_type", rope.value("type", "default"));
   fill_in(rope, "rope_theta", kUsualTheta);
-  if (limit_changes && (rope["rope_type"] == "yarn" || rope["rope_type"] == "llama3")) {
+  if (limit_changes && extends_context(rope["rope_type"])) {
     fill_in(rope, "original_max_position_embeddings", limit);
     fill_in(rope, "factor",
             static_cast<double>(limit) / rope["original_max_position_embeddings"].get<double>());

@@ -120,10 +120,11 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
              RopeTables& tables) {
   const int64_t stream = builder.bytes(hidden);
   plan::BlockLayout block{.name = builder.layout.units.at(builder.unit).name,
-                          .units = {builder.unit},
+                          .units = builder.adapter_unit
+                                       ? std::vector{builder.unit, *builder.adapter_unit}
+                                       : std::vector{builder.unit},
                           .output_bytes_per_token = stream,
                           .slice_tokens = kernels::reference::kAttentionTile};
-  if (builder.adapter_unit) block.units.push_back(*builder.adapter_unit);
 
   for (const ResidualSpec& each : spec) {
     const size_t first = block.saved.size();

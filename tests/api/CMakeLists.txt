@@ -1,5 +1,6 @@
 set(needs Sluice::torch MPI::MPI_CXX)
-sluice_test(api SOURCES fine_tune_test.cc main.cc sharded_model_test.cc LIBRARIES ${needs})
+sluice_test(api SHARED
+  SOURCES fine_tune_test.cc main.cc sharded_model_test.cc LIBRARIES ${needs})
 
 sluice_test_on_3(api -*/cuda 1)
 

@@ -1,4 +1,4 @@
-sluice_test(engine SOURCES engine_test.cc ../dist/main.cc LIBRARIES sluice_models Sluice::torch)
+sluice_test(engine SHARED SOURCES engine_test.cc ../dist/main.cc LIBRARIES Sluice::torch)
 set_tests_properties(engine PROPERTIES COST 3 ENVIRONMENT GTEST_FILTER=-*EveryCombination*)
 
 # These mostly wait for their random delays, so they start first and together.

@@ -1,1 +1,1 @@
-sluice_test(nn SOURCES layer_test.cc LIBRARIES sluice_models Sluice::torch)
+sluice_test(nn SHARED SOURCES layer_test.cc LIBRARIES Sluice::torch)
