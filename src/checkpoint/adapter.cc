@@ -71,7 +71,8 @@ std::string adapted_tensor(const std::string& saved) {
   return name;
 }
 
-Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder) {
+Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
+                             const Wrapper& wrapper) {
   if (!fs::exists(folder / formats::kAdapterWeightsFile)) {
     throw InputError("the adapter ", folder, " has no ", formats::kAdapterWeightsFile,
                      ". Sluice never ",
@@ -81,11 +82,24 @@ Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder) {
   const auto file =
       std::make_shared<const formats::SafetensorsReader>(folder / formats::kAdapterWeightsFile);
   Shapes saved;
-  for (const auto& [name, tensor] : file->tensors()) {
-    if (!name.ends_with(kAdapterAliasEnding)) saved[name] = tensor.shape;
+  std::map<std::string, std::string> stored_names;
+  for (const auto& [stored, tensor] : file->tensors()) {
+    if (stored.ends_with(kAdapterAliasEnding)) continue;
+    if (wrapper.name_in_other_parts(without(stored, kAdapterPrefix))) {
+      throw InputError("the adapter ", folder, " also changes the model outside its text, as in ",
+                       stored,
+                       ", which Sluice passes on as it is. Merge it with PEFT's "
+                       "merge_and_unload(), and give the saved model");
+    }
+    // Under transformers 4, the modules had the names that the files still have.
+    const std::string name =
+        str(kAdapterPrefix, wrapper.module_name(without(stored, kAdapterPrefix)));
+    saved[name] = tensor.shape;
+    stored_names[name] = stored;
   }
-  return {base, folder, saved, [file](const std::string& name, int64_t first, Buffer to) {
-            file->read(name, first, to);
+  return {base, folder, saved,
+          [file, stored_names](const std::string& name, int64_t first, Buffer to) {
+            file->read(stored_names.at(name), first, to);
           }};
 }
 

@@ -10,6 +10,7 @@
 #include "src/checkpoint/adapter_config.h"
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/tensor_map.h"
+#include "src/checkpoint/wrapper.h"
 
 namespace sluice::checkpoint {
 
@@ -21,7 +22,8 @@ std::string adapted_tensor(const std::string& saved);
 class Adapter {
  public:
   // As PEFT saves it.
-  static Adapter from_folder(const TensorMap& base, const std::filesystem::path& folder);
+  static Adapter from_folder(const TensorMap& base, const std::filesystem::path& folder,
+                             const Wrapper& wrapper);
   static Adapter from_checkpoint(const TensorMap& base,
                                  const std::shared_ptr<const Checkpoint>& checkpoint);
 

@@ -69,8 +69,9 @@ void warn_of_leftovers(const formats::WeightReader& files, const std::set<std::s
 }
 
 // Some tied models store the head too. Its start is enough to tell a copy from a head of its own.
-void require_tied(const formats::WeightReader& files, const std::string& head,
-                  const std::string& embedding, const fs::path& folder) {
+bool head_differs(const formats::WeightReader& files, const std::string& head,
+                  const std::string& embedding) {
+  if (files.find(head) == nullptr || files.find(embedding) == nullptr) return false;
   const int64_t count = std::min(
       {files.find(head)->elements(), files.find(embedding)->elements(), int64_t{1} << 18U});
   const auto start_of = [&](const std::string& name) {
@@ -78,13 +79,16 @@ void require_tied(const formats::WeightReader& files, const std::string& head,
     files.read(name, 0, {values.data(), count, DType::kFp32});
     return values;
   };
-  if (start_of(head) != start_of(embedding)) {
-    throw InputError("config.json ties the head to the embedding, but in ", folder,
-                     " they differ. Set tie_word_embeddings to false there");
-  }
+  return start_of(head) != start_of(embedding);
 }
 
 }  // namespace
+
+bool has_own_head(const fs::path& folder, const std::string& embedding, const Wrapper& wrapper) {
+  const formats::WeightReader files(folder);
+  return head_differs(files, stored_name(kHeadName, files, wrapper),
+                      stored_name(embedding, files, wrapper));
+}
 
 InitialState InitialState::random(const TensorMap& tensors, RandomKey key) {
   const auto draw = [key](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
@@ -109,8 +113,9 @@ InitialState InitialState::from_folder(const TensorMap& tensors, const fs::path&
     used.insert(name);
   });
   const std::string head = stored_name(kHeadName, *files, wrapper);
-  if (files->find(head) != nullptr && used.insert(head).second) {
-    require_tied(*files, head, names[tensors.front().name], folder);
+  if (used.insert(head).second && head_differs(*files, head, names[tensors.front().name])) {
+    throw InputError("config.json ties the head to the embedding, but in ", folder,
+                     " they differ. Set tie_word_embeddings to false there");
   }
   warn_of_leftovers(*files, used, wrapper, folder);
   return {tensors,

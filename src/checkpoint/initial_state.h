@@ -57,4 +57,8 @@ class InitialState {
   Source source_;
 };
 
+// Whether a Hugging Face folder holds a head that is no copy of the tensor `embedding`.
+bool has_own_head(const std::filesystem::path& folder, const std::string& embedding,
+                  const Wrapper& wrapper);
+
 }  // namespace sluice::checkpoint

@@ -21,6 +21,13 @@ std::string Wrapper::stored_name(const std::string& name) const {
   return name;
 }
 
+std::string Wrapper::module_name(const std::string& stored) const {
+  for (const auto& [in_modules, in_files] : renamed) {
+    if (stored.starts_with(in_files)) return in_modules + stored.substr(in_files.size());
+  }
+  return stored;
+}
+
 std::optional<std::string> Wrapper::name_in_other_parts(const std::string& stored) const {
   // Some versions of transformers saved the modules' own names.
   const std::string name =

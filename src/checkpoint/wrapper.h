@@ -21,6 +21,7 @@ struct Wrapper {
   std::vector<std::string> other_parts;  // their modules
 
   std::string stored_name(const std::string& name) const;
+  std::string module_name(const std::string& stored) const;
   // What an export calls a stored tensor, if it is one of the other parts'.
   std::optional<std::string> name_in_other_parts(const std::string& stored) const;
 };

@@ -46,7 +46,7 @@ ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType d
                                const std::optional<std::string>& base) {
   const runtime::ModelSource source =
       runtime::ModelSource::locate(checkpoint.folder(), std::nullopt, data::HubFiles::kAll, base);
-  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const models::Architecture architecture = source.architecture();
   const nn::Decoder decoder(architecture, {.sequence_length = 1});
   return {checkpoint::TensorMap::of_base(decoder.layout()).specs(dtype),
           source.open(decoder.layout(), architecture.wrapper, /*seed=*/0).masters(),
@@ -88,7 +88,7 @@ void export_checkpoint(const ExportOptions& options) {
   const DType dtype = codec::choice<DType>()
                           .read(options.dtype)
                           .value_or(codec::choice<DType>().read(precision).value_or(DType::kFp32));
-  const std::optional<checkpoint::AdapterConfig> adapter =
+  std::optional<checkpoint::AdapterConfig> adapter =
       checkpoint::AdapterConfig::find(checkpoint.folder());
   const bool merge = adapter && (options.merge_lora ||
                                  (adapter->base_identity && !adapter->base_identity->peft_loads));
@@ -99,6 +99,7 @@ void export_checkpoint(const ExportOptions& options) {
   const runtime::ModelOrigin origin = origin_of(checkpoint, settings);
   const models::Architecture architecture =
       models::read_architecture(checkpoint.folder() / "config.json");
+  if (adapter) adapter->excluded = architecture.wrapper.other_parts;
   const auto [tensors, read, other_parts] = merge
                                                 ? merged_into_base(checkpoint, dtype, options.base)
                                                 : as_saved(checkpoint, dtype, architecture.wrapper);

@@ -208,7 +208,8 @@ void GenerateCommand::start(runtime::FoundModel found, const data::Prompting& pr
   const int64_t longest =
       std::ssize(std::ranges::max(prompting.prompts, {}, &generate::Tokens::size));
   config_.data.sequence_length = std::min(longest + sampling.max_new_tokens, limit);
-  model_ = train::load_model_for(world_, *device_, config_, std::move(found), train::Use::kGenerating);
+  model_ =
+      train::load_model_for(world_, *device_, config_, std::move(found), train::Use::kGenerating);
 
   plan::PlanRequest request = config_.plan_request();
   request.generation = {std::ssize(prompting.prompts), config_.train.generation_batch,

@@ -52,8 +52,26 @@ std::string read_template_file(const fs::path& path) {
   return std::regex_replace(text, std::regex("\r\n?"), "\n");
 }
 
+// Those under the key chat_template of a JSON file.
+Templates templates_in(const fs::path& file) {
+  Templates found;
+  try {
+    // A bare text is a list of one to iterate over, and null an empty one.
+    for (const Json& entry : read_json_object(file).value("chat_template", Json())) {
+      if (entry.is_object()) {
+        found[entry.at("name")] = entry.at("template");
+      } else if (!entry.get_ref<const std::string&>().empty()) {
+        found[kDefault] = entry;
+      }
+    }
+  } catch (const Json::exception&) {
+    throw InputError("chat_template in ", file, " is neither Jinja nor a list of named templates");
+  }
+  return found;
+}
+
 // As in transformers, files of Jinja take the place of all that the config holds.
-Templates own_templates(const std::optional<std::string>& tokenizer) {
+Templates tokenizers_templates(const std::optional<std::string>& tokenizer) {
   Templates found;
   if (!tokenizer || tokenizer == kByteTokenizer) return found;
   const auto files = tokenizer_files(*tokenizer);
@@ -62,22 +80,15 @@ Templates own_templates(const std::optional<std::string>& tokenizer) {
     found[name == kChatTemplateFile ? kDefault : path.stem().string()] = read_template_file(path);
   }
   if (!found.empty() || !files.contains(kTokenizerConfig)) return found;
+  return templates_in(files.at(kTokenizerConfig));
+}
 
-  const fs::path& config = files.at(kTokenizerConfig);
-  try {
-    // A bare text is a list of one to iterate over, and null an empty one.
-    for (const Json& entry : read_json_object(config).value("chat_template", Json())) {
-      if (entry.is_object()) {
-        found[entry.at("name")] = entry.at("template");
-      } else if (!entry.get_ref<const std::string&>().empty()) {
-        found[kDefault] = entry;
-      }
-    }
-  } catch (const Json::exception&) {
-    throw InputError("chat_template in ", config,
-                     " is neither Jinja nor a list of named templates");
-  }
-  return found;
+// A model that also sees images may keep its template only in its processor's file.
+Templates own_templates(const std::optional<std::string>& tokenizer) {
+  Templates found = tokenizers_templates(tokenizer);
+  if (!found.empty() || !tokenizer || tokenizer == kByteTokenizer) return found;
+  const auto files = tokenizer_files(*tokenizer);
+  return files.contains(kProcessorTemplate) ? templates_in(files.at(kProcessorTemplate)) : found;
 }
 
 Json added_tokens(const std::string& tokenizer_json) {
@@ -268,8 +279,8 @@ std::optional<std::string> chosen_chat_template(const DataConfig& config,
   const Templates given = templates_in_use(config, tokenizer);
   Templates dated = given;
   for (auto& [name, jinja] : dated) jinja = with_date(jinja, config.template_date);
-  const bool is_own = !config.chat_template && has_own_template(tokenizer);
-  if ((is_own && dated == given) || !dated.contains(kDefault)) return std::nullopt;
+  const bool is_tokenizers = !config.chat_template && !tokenizers_templates(tokenizer).empty();
+  if ((is_tokenizers && dated == given) || !dated.contains(kDefault)) return std::nullopt;
   if (!dated.contains(kToolUse)) return dated[kDefault];
 
   for (auto& [name, jinja] : dated) {

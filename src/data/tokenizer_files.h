@@ -17,9 +17,10 @@ inline constexpr const char* kTokenizerJson = "tokenizer.json";
 inline constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
 inline constexpr const char* kChatTemplateFolder = "additional_chat_templates";
+inline constexpr const char* kProcessorTemplate = "chat_template.json";
 inline constexpr std::array kTokenizerFiles{
     kTokenizerJson, kTokenizerConfig,  "special_tokens_map.json", "added_tokens.json", "vocab.json",
-    "merges.txt",   "tokenizer.model", kChatTemplateFile,         "chat_template.json"};
+    "merges.txt",   "tokenizer.model", kChatTemplateFile,         kProcessorTemplate};
 
 // A model's own small files that go with it into an export: how it generates and sees images.
 inline constexpr std::array kModelSettingsFiles{

@@ -100,7 +100,7 @@ nn::RopeSpec long_rope(const formats::ModelConfig& config, double context, doubl
 }
 
 const char* type_key(const formats::ModelConfig& rope) {
-  return rope.mentions("rope_type") ? "rope_type" : "type";
+  return rope.raw("rope_type").is_null() ? "type" : "rope_type";
 }
 
 // `rope` has all that concerns it, in transformers 5's way.
@@ -171,7 +171,8 @@ Json completed(const formats::ModelConfig& config, const char* key) {
 
 // With every key that it depends on, so that a longer limit leaves the angles as they are.
 Json spelled_out(Json rope, int64_t limit, bool limit_changes) {
-  fill_in(rope, "rope_type", rope.value("type", "default"));
+  fill_in(rope, "rope_type", rope.value("type", Json()));
+  fill_in(rope, "rope_type", "default");
   fill_in(rope, "rope_theta", kUsualTheta);
   if (limit_changes && extends_context(rope["rope_type"])) {
     fill_in(rope, "original_max_position_embeddings", limit);
@@ -229,7 +230,14 @@ RopeByLayerType read_rope_by_layer_type(const formats::ModelConfig& config, cons
     both.refuse("expected an object for each of full_attention and sliding_attention");
   }
   Json full = both.section("full_attention").object();
-  full.update(config.section("rope_scaling").object());
+  const formats::ModelConfig scaling = config.section("rope_scaling");
+  if (!scaling.mentions("rope_type") &&
+      scaling.find("type", codec::text()).value_or("default") != "default") {
+    scaling.refuse(
+        "transformers 4 heeds \"type\" in this family, and 5 does not. Call it \"rope_type\" to "
+        "scale RoPE, or remove it");
+  }
+  full.update(scaling.object());
   fill_in(full, "rope_theta", config.raw("rope_theta"));
   Json sliding = both.section("sliding_attention").object();
   if (sliding_theta_key != nullptr) fill_in(sliding, "rope_theta", config.raw(sliding_theta_key));

@@ -49,10 +49,12 @@ SublayerLayout SelfAttention::declare(const UnitBuilder& builder) const {
   const plan::Cost attend{.attention_flops =
                               4 * seen * static_cast<double>(spec_.heads * spec_.head_dim)};
 
-  // The reference holds a few tiles of scores.
-  const int64_t scores = builder.runs_references() ? 5 * kernels::reference::kAttentionTile *
-                                                         options.sequence_length * log_sums
-                                                   : 0;
+  // The reference holds a few tiles of scores. No kernel has both a soft cap and dropout.
+  const bool has_no_kernel = spec_.soft_cap > 0 && spec_.dropout.value_or(0) > 0;
+  const int64_t scores =
+      builder.runs_references() || has_no_kernel
+          ? 5 * kernels::reference::kAttentionTile * options.sequence_length * log_sums
+          : 0;
   return {.name = "attention",
           .dropout_name = "output",
           .takes_fp8 = input_.takes_fp8(),

@@ -59,8 +59,8 @@ void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path
   on_first_rank(runner.world(), [&] {
     const checkpoint::Progress progress = [&] { runner.note("merging the adapters"); };
     const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(model.layout());
-    const checkpoint::InitialState merged =
-        model.weights.merged_with(checkpoint::Adapter::from_folder(base, adapters));
+    const checkpoint::InitialState merged = model.weights.merged_with(
+        checkpoint::Adapter::from_folder(base, adapters, model.architecture.wrapper));
     const checkpoint::ModelWriter writer(base.specs(dtype), folder, kSetAside, model.other_parts);
     writer.write_all(merged.masters(), progress);
     writer.publish(model.files(dtype), progress);

@@ -13,7 +13,7 @@ FoundModel find_model(World& world, const std::string& path,
     found.origin = ModelOrigin::read(source.config_json, source.tokenizer, source.adapters);
     return source.serialize();
   }));
-  world.together([&] { found.architecture = models::read_architecture(found.source.config_json); });
+  world.together([&] { found.architecture = found.source.architecture(); });
   return found;
 }
 

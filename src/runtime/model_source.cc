@@ -77,8 +77,8 @@ ModelSource ModelSource::locate(const std::string& name,
     if (!data::tokenizer_files(adapter).empty()) source.tokenizer = adapter;
   }
   if (files == data::HubFiles::kAll) {
-    models::read_architecture(
-        source.config_json);  // a refusal should not come after a long download
+    // A refusal should not come after a long download.
+    models::read_architecture(source.config_json);
     for (const Mention& mention : chain) mention.locate(files);
   }
   if (tokenizer == data::kByteTokenizer) {
@@ -135,10 +135,25 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     const auto checkpoint = checkpoint::find_checkpoint(folder) ? verified(folder) : nullptr;
     if (share == 0)
       require_base_of(folder, state, [&] { return checkpoint::Checksum::to_hex(state.digest()); });
-    state = state.merged_with(checkpoint ? checkpoint::Adapter::from_checkpoint(tensors, checkpoint)
-                                         : checkpoint::Adapter::from_folder(tensors, folder));
+    state =
+        state.merged_with(checkpoint ? checkpoint::Adapter::from_checkpoint(tensors, checkpoint)
+                                     : checkpoint::Adapter::from_folder(tensors, folder, wrapper));
   }
   return state;
+}
+
+models::Architecture ModelSource::architecture() const {
+  const formats::ModelConfig config(read_json_object(config_json), str(config_json));
+  models::Architecture model = models::architecture_of(config);
+  // transformers' configs of such models tie by default, and write that down even beside a head of
+  // its own, which they then go on using.
+  if (model.head.tied && !model.wrapper.renamed.empty() && weights &&
+      formats::has_model_weights(*weights) &&
+      checkpoint::has_own_head(*weights, model.prefix + model.embedding.name + ".weight",
+                               model.wrapper)) {
+    return models::architecture_of(config.with({{"tie_word_embeddings", false}}));
+  }
+  return model;
 }
 
 bool ModelSource::is_plain_folder() const {
@@ -191,6 +206,7 @@ FolderContent ModelOrigin::files(const models::Architecture& architecture, int64
   }
   if (dtype) {
     Json saved = architecture.config_for_export(config, longer_rows);
+    saved.erase("auto_map");  // it names the base's own code, which is not exported
     saved["torch_dtype"] = saved["dtype"] = torch_name(*dtype);  // of transformers 4, and of 5
     all["config.json"] = to_text(saved, 2) + "\n";
   }

@@ -26,6 +26,7 @@ struct ModelSource {
   std::string serialize() const;
   static ModelSource deserialize(const std::string& text);
 
+  models::Architecture architecture() const;
   // The weights, with the adapters merged in. Of each checkpoint among them, it verifies one of
   // `shares` parts. `seed` is for random weights.
   checkpoint::InitialState open(const plan::ModelLayout& model, const checkpoint::Wrapper& wrapper,

@@ -22,7 +22,7 @@ Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
     const IoFeatures io{.request_bytes = memory.nvme_block_size,
                         .queue_depth = memory.nvme_queue_depth};
     // Each node has disks and limits of its own, so its first rank may have something to warn of.
-    const bool is_muted = watchdog_ && world.rank() > 0 && world.local_rank() == 0;
+    const bool is_muted = settings.mutes_other_ranks && world.rank() > 0 && world.local_rank() == 0;
     if (is_muted) log::set_level(log::Level::kWarning);
     store_ = std::make_unique<engine::ParameterStore>(
         layout, plan, settings.optimizer, settings.scaler,

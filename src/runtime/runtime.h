@@ -22,9 +22,10 @@ class Runtime {
     OptimizerConfig optimizer;
     ScalerConfig scaler;
     MemoryConfig memory;
-    // In seconds. With one, the job ends if it hangs for that long, so only a front end that owns
-    // the process may set it.
+    // These two are for a front end that owns the process. With a timeout, in seconds, the job ends
+    // if it hangs for that long.
     std::optional<double> timeout;
+    bool mutes_other_ranks = false;  // it has set the log's level of all but the first to errors
   };
 
   // The first three must outlive it.

@@ -109,6 +109,10 @@ void announce(const Setup& setup, const Device& device, int64_t steps_done) {
     log::info(
         "PEFT cannot load model.path as a base, so the export will have the adapters merged in");
   }
+  if (!setup.model.architecture.wrapper.other_parts.empty() &&
+      setup.model.other_parts.tensors().empty()) {
+    log::warning("model.path has no weights for its vision tower, so the export will have none");
+  }
   if (config.lora.enabled && !config.lora.tokens->empty()) {
     log::info("Beside the adapters, the rows of ", config.lora.tokens->size(),
               " token(s) are trained: ", join(*config.lora.tokens));

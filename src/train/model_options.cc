@@ -71,8 +71,9 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .fp8 = precision == config::Precision::kFp8};
 }
 
-runtime::LoadedModel load_model_for(World& world, const Device& device, const config::Config& config,
-                                runtime::FoundModel found, Use use) {
+runtime::LoadedModel load_model_for(World& world, const Device& device,
+                                    const config::Config& config, runtime::FoundModel found,
+                                    Use use) {
   found.architecture = with_dropout(std::move(found.architecture), config);
   nn::DecoderOptions options;
   world.together([&] {
@@ -90,7 +91,8 @@ runtime::LoadedModel load_model_for(World& world, const Device& device, const co
 }
 
 runtime::Runtime::Settings runtime_settings(const config::Config& config) {
-  return {config.optimizer, config.scaler, config.memory, config.train.timeout};
+  return {config.optimizer, config.scaler, config.memory, config.train.timeout,
+          /*mutes_other_ranks=*/true};
 }
 
 }  // namespace sluice::train

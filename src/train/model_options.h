@@ -25,8 +25,9 @@ runtime::ExportKind export_kind(const runtime::ModelSource& source, const config
 
 enum class Use : uint8_t { kTraining, kGenerating };
 // All of the above, and load_model(). Collective.
-runtime::LoadedModel load_model_for(World& world, const Device& device, const config::Config& config,
-                                runtime::FoundModel found, Use use = Use::kTraining);
+runtime::LoadedModel load_model_for(World& world, const Device& device,
+                                    const config::Config& config, runtime::FoundModel found,
+                                    Use use = Use::kTraining);
 
 runtime::Runtime::Settings runtime_settings(const config::Config& config);
 

@@ -197,8 +197,8 @@ void Run::evaluate() {
   device_ = world_.open_device(config_.train.device);
   runtime::FoundModel found = find_given_model();
   if (stands_in) found.verified = checkpoint;
-  setup_ =
-      set_up(world_, *device_, config_, load_model_for(world_, *device_, config_, std::move(found)));
+  setup_ = set_up(world_, *device_, config_,
+                  load_model_for(world_, *device_, config_, std::move(found)));
   log::info(
       "Evaluating ",
       checkpoint ? checkpoint->folder().string() : describe_weights(config_, setup_->model.source),
@@ -244,7 +244,7 @@ bool Run::is_runs_own_model(const fs::path& checkpoint) const {
   const runtime::ModelSource source = runtime::ModelSource::locate(
       config_.model.path.value(), config_.model.tokenizer, data::HubFiles::kAll);
   if (source.is_random()) return true;
-  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const models::Architecture architecture = source.architecture();
   const nn::Decoder decoder(architecture, {.sequence_length = 1});
   const std::string identity =
       model_identity(read_json_object(source.config_json),

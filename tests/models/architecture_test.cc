@@ -70,12 +70,14 @@ TEST(ArchitectureTest, SetsOnlyTheDropoutsThatAFamilyHas) {
 
 TEST(ArchitectureTest, AnExportKeepsItsAnglesInBothSpellingsAndUnderALongerLimit) {
   const char* const yarn =
-      R"({"num_hidden_layers": 6, "rope_theta": 300, "rope_scaling": {"type": "yarn", "factor": 4}})";
+      R"({"num_hidden_layers": 6, "rope_theta": 300,
+      "rope_scaling": {"rope_type": "yarn", "type": null, "factor": 4}})";
   std::vector<Json> configs{
       changed("llama", yarn), changed("gemma3_text", yarn), changed("olmo3", yarn),
       changed("gemma3_text", R"({"rope_parameters": {"sliding_attention": {"rope_theta": 70}}})"),
       changed("phi3", R"({"partial_rotary_factor": 0.25, "original_max_position_embeddings": 16,
-          "rope_parameters": {"rope_type": "longrope", "short_factor": [1, 2], "long_factor": [3, 4]}})")};
+          "rope_parameters": {"rope_type": "longrope",
+                              "short_factor": [1, 2], "long_factor": [3, 4]}})")};
   for (const std::string& type : list_model_types()) configs.push_back(tiny_config(type));
   for (const Json& config : configs) {
     SCOPED_TRACE(to_text(config));
@@ -119,6 +121,7 @@ TEST(ArchitectureTest, RefusesWhatItWouldComputeInAnotherWay) {
            {"gemma2", R"({"final_logit_softcapping": "30"})", "final_logit_softcapping"},
            {"gemma3_text", R"({"use_bidirectional_attention": true})", "causal"},
            {"gemma3_text", R"({"rope_parameters": {"rope_theta": 5}})", "sliding_attention"},
+           {"gemma3_text", R"({"rope_scaling": {"type": "linear", "factor": 8}})", "rope_type"},
            {"gemma3", R"({"architectures": ["Gemma3ForSequenceClassification"]})", "not a causal"},
            {"mistral3", R"({"text_config": {"model_type": "mistral4"}})", "mistral4"},
            {"mistral3", R"({"text_config": {"model_type": "gemma3"}})", "text_config"},

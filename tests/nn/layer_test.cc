@@ -32,7 +32,8 @@ class FirstLayer {
     };
     for (const plan::UnitLayout& unit : decoder_.layout().units) {
       weights_.push_back(kernels::buffer_of(owned_.emplace_back(random({unit.elements}))));
-      gradients_.push_back(kernels::buffer_of(sums_.emplace_back(at::zeros({unit.elements}, device))));
+      gradients_.push_back(
+          kernels::buffer_of(sums_.emplace_back(at::zeros({unit.elements}, device))));
     }
     input_ = random({kTokens, model.embedding.hidden});
     grad_output_ = random(input_.sizes());
