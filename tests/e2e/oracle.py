@@ -130,7 +130,7 @@ FAMILIES = {
     "gemma2": GEMMA
     | {"model_type": "gemma2", "attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
     "gemma3_text": GEMMA3,
-    # No row passes the first one's original length. A row of every batch passes the second's.
+    # No record passes the first one's original length. Some records pass the second's.
     "phi3": PHI3
     | {"rope_parameters": LONG_ROPE, "sliding_window": 9}
     | {"original_max_position_embeddings": 160, "max_position_embeddings": 640},
@@ -251,8 +251,14 @@ def load_model(folder):
     return model
 
 
+def has_long_rope(model):
+    return (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
 def loss_of(model, records):
     """The mean over all trained tokens of a padded batch: transformers' own loss."""
+    if has_long_rope(model):
+        return loss_of_each_alone(model, records)
 
     def padded(key, filler):
         rows = [torch.tensor(record.get(key, record["input_ids"])) for record in records]
@@ -260,6 +266,17 @@ def loss_of(model, records):
 
     # Padding is on the right, so causal attention keeps it from the real tokens.
     return model(input_ids=padded("input_ids", 1), labels=padded("labels", -100)).loss
+
+
+def loss_of_each_alone(model, records):
+    """transformers picks LongRoPE's factors by the batch's length, and Sluice by the number of
+    inputs in each record. A record's last token is only a target."""
+    logits, targets = [], []
+    for record in records:
+        if ids := record["input_ids"][:-1]:
+            logits.append(model(input_ids=torch.tensor([ids])).logits[0])
+            targets += record.get("labels", record["input_ids"])[1:]
+    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(targets))
 
 
 @dataclass
@@ -312,6 +329,8 @@ def optimize(model, batches, loss_of_batch, settings):
 def complete_greedily(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": count}
+    if has_long_rope(model):  # a cache would hold keys that have the other factors
+        options["use_cache"] = False
     return model.generate(ids, do_sample=False, **options)[0, len(prompt) :].tolist()
 
 

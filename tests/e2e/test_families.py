@@ -13,7 +13,7 @@ import oracle
 from harness import OFFLOADED, random_records
 from oracle import FAMILIES, LLAMA, RECIPE, SMALL_IDS, TEXT_FAMILIES, VISION_FAMILIES, VOCABULARY
 
-EVERY_FAMILY = TEXT_FAMILIES + VISION_FAMILIES
+EVERY_FAMILY = [*TEXT_FAMILIES, "phi3-long", *VISION_FAMILIES]
 # The last step leaves two of three ranks with no row.
 RECORDS = random_records([150, 2, 3, 97, 2, 5, 31, 4, 19, 23, 8, 11, 14], VOCABULARY)
 RECOMPUTED = OFFLOADED | {"memory.activations": "recompute"}
@@ -24,7 +24,7 @@ def in_bytes(family):
 
 
 @pytest.mark.long_except("gemma2")
-@pytest.mark.parametrize("family", [*EVERY_FAMILY, "phi3-long"])
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_three_ranks_that_offload_and_recompute_match_transformers(sluice, family):
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
     settings = {"model.path": folder} | sluice.records(RECORDS) | RECIPE | RECOMPUTED

@@ -27,13 +27,11 @@ PROMPTS = [it["input_ids"] for it in random_records([5, 140, 1, 33, 12], VOCABUL
 @pytest.mark.parametrize("family", FAMILIES)
 def test_greedy_completions_of_every_family(sluice, family):
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
-    # Sluice picks LongRoPE's factors once for all prompts, and transformers for each token.
-    prompts = [it for it in PROMPTS if family != "phi3-long" or len(it) > 10]
 
     def compare():
-        done = sluice.generate(folder, prompts, "--max-tokens=15", "train.generation_batch=2")
+        done = sluice.generate(folder, PROMPTS, "--max-tokens=15", "train.generation_batch=2")
         model = oracle.load_model(folder)
-        assert completions(done) == [oracle.complete_greedily(model, it, 15) for it in prompts]
+        assert completions(done) == [oracle.complete_greedily(model, it, 15) for it in PROMPTS]
 
     compare()
     oracle.forbid_repeats(folder)

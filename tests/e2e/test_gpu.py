@@ -241,7 +241,7 @@ def test_each_family_follows_transformers_in_bf16(sluice, config, records):
     assert_bf16_follows_transformers(sluice, config, records)
 
 
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, "phi3-long"])
 def test_each_family_generates_transformers_tokens_in_fp32(sluice, family):
     folder = oracle.save_model(fused(family), sluice.folder / "model")
     oracle.forbid_repeats(folder)
@@ -252,12 +252,12 @@ def test_each_family_generates_transformers_tokens_in_fp32(sluice, family):
     assert completions(sluice.generate(folder, prompts, *arguments)) == expected
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi3-long", "granite", "olmo3"])
+@pytest.mark.parametrize("family", ["gemma2", "phi3", "granite", "olmo3"])
 def test_each_family_follows_the_cpu_in_fp8(sluice, family):
     assert_fp8_follows_the_cpu(sluice, fused(family), FULL_ROWS)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "phi3", "mistral3-ministral3"])
+@pytest.mark.parametrize("family", ["gemma3", "phi3-long", "mistral3-ministral3"])
 def test_each_family_follows_the_cpu_with_lora(sluice, family):
     """test_families.py and test_vision.py hold the CPU to PEFT."""
     settings = {"model.path": oracle.save_model(fused(family), sluice.folder / "model")}
