@@ -32,7 +32,7 @@ def words(count, seed):
 def log_probabilities(model, prompt, answer, temperature=1):
     """Of each of the answer's tokens."""
     ids = torch.tensor(list((prompt + answer).encode()))
-    logits = model(ids[None, :-1]).logits[0] / temperature
+    logits = model(ids[None]).logits[0, :-1] / temperature
     return logits.log_softmax(-1).gather(1, ids[1:, None])[-len(answer) :, 0]
 
 

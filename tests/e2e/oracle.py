@@ -53,6 +53,9 @@ YARN_ROPE = {
 }
 # These families' own special tokens lie beyond the small vocabulary.
 SMALL_IDS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+# The padding token's embedding is zero. In a record that starts with it, every norm multiplies a
+# gradient by 1000, and all others then underflow in fp8.
+NO_PADDING = {"pad_token_id": None}
 GEMMA = LLAMA | {"head_dim": 10, "query_pre_attn_scalar": 7, "sliding_window": 5}
 GEMMA3 = GEMMA | {
     "model_type": "gemma3_text",
@@ -257,8 +260,11 @@ def has_long_rope(model):
 
 def loss_of(model, records):
     """The mean over all trained tokens of a padded batch: transformers' own loss."""
-    if has_long_rope(model):
-        return loss_of_each_alone(model, records)
+    if has_long_rope(model) and len(records) > 1:  # a batch would get its longest record's factors
+        labels = [record.get("labels", record["input_ids"])[1:] for record in records]
+        counts = [len(each) - each.count(-100) for each in labels]
+        alone = [n * loss_of(model, [it]) for n, it in zip(counts, records, strict=True) if n]
+        return sum(alone) / sum(counts)
 
     def padded(key, filler):
         rows = [torch.tensor(record.get(key, record["input_ids"])) for record in records]
@@ -266,17 +272,6 @@ def loss_of(model, records):
 
     # Padding is on the right, so causal attention keeps it from the real tokens.
     return model(input_ids=padded("input_ids", 1), labels=padded("labels", -100)).loss
-
-
-def loss_of_each_alone(model, records):
-    """transformers picks LongRoPE's factors by the batch's length, and Sluice by the number of
-    inputs in each record. A record's last token is only a target."""
-    logits, targets = [], []
-    for record in records:
-        if ids := record["input_ids"][:-1]:
-            logits.append(model(input_ids=torch.tensor([ids])).logits[0])
-            targets += record.get("labels", record["input_ids"])[1:]
-    return torch.nn.functional.cross_entropy(torch.cat(logits), torch.tensor(targets))
 
 
 @dataclass

@@ -100,6 +100,7 @@ def test_bad_settings_are_refused(sluice, brief, change, words):
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "quantized (gptq)"),
         (LLAMA | {"rope_scaling": {"type": "spiral"}}, '"spiral" is not supported'),
         (LLAMA | {"rope_scaling": {"type": "longrope"}}, "_factor"),
+        (LLAMA | {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (FAMILIES["phi3"] | {"partial_rotary_factor": 0.5}, "_factor"),
         (FAMILIES["gemma3_text"] | {"use_bidirectional_attention": True}, "bidirectional"),
         (LLAMA | {"hidden_act": "relu"}, '"relu" is not supported'),

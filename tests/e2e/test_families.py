@@ -82,8 +82,6 @@ LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40}
 PHI3_FACTORS = {key: oracle.LONG_ROPE[key] for key in ("short_factor", "long_factor")}
 OLDER_CONFIGS = {
-    # transformers' Llama rotates every channel, whatever this says.
-    "llama": LLAMA | {"partial_rotary_factor": 0.5},
     "gemma2": LLAMA | {"model_type": "gemma2", "sliding_window": 5, "rope_theta": 70.0},
     "gemma3_text": oracle.GEMMA
     | LINEAR

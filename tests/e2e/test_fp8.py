@@ -7,26 +7,26 @@ import oracle
 from harness import OFFLOADED, assert_same_bits, random_records, saved_state
 from oracle import FAMILIES, GPT2, RECIPE, TEXT_FAMILIES, VOCABULARY
 
+SIZES = {"hidden_size": 48, "intermediate_size": 80, "head_dim": 8}
 MODELS = {
     "gpt2": GPT2 | {"n_embd": 48, "n_head": 3},
     "qwen2": FAMILIES["qwen2"]
     | {"hidden_size": 48, "intermediate_size": 80, "max_position_embeddings": 4100},
 } | {
-    family: oracle.resized(FAMILIES[family], hidden_size=48, intermediate_size=80, head_dim=8)
+    family: oracle.resized(FAMILIES[family], **SIZES, **oracle.NO_PADDING)
     for family in [*TEXT_FAMILIES, "gemma3", "mistral3"]
 }
 RECORDS = random_records([31, 7, 19, 44, 12, 5] * 4, VOCABULARY)
 TWO_TILES = random_records([1100], VOCABULARY)
 
 
-@pytest.mark.long_except("gpt2-*", "olmo2-*")
+@pytest.mark.long_except("gpt2-*")
 @pytest.mark.parametrize(
     ("family", "records", "changes"),
     [
         ("gpt2", RECORDS, {}),
         ("qwen2", RECORDS, {}),
         ("qwen2", TWO_TILES, {"data.sequence_length": 4100}),
-        *((family, RECORDS, {}) for family in TEXT_FAMILIES),
     ],
 )
 def test_each_gradient_is_autograds_within_the_rounding(sluice, family, records, changes):
@@ -48,6 +48,55 @@ def test_each_gradient_is_autograds_within_the_rounding(sluice, family, records,
     for name, (ours, exact) in pairs.items():
         # A gradient's factors are rounded by about 7% on each of up to 12 GEMMs: 24% in all.
         assert (ours - exact).norm() < exact.norm() / 3, name
+
+
+def rounded(tensor, dtype):
+    scale = torch.finfo(dtype).max / 2 / tensor.abs().max()
+    return (tensor * scale).to(dtype).float() / scale
+
+
+class Fp8Product(torch.autograd.Function):
+    """A linear layer whose factors are rounded as docs/precision.md says."""
+
+    @staticmethod
+    def forward(context, inputs, weight):
+        inputs, weight = (rounded(it, torch.float8_e4m3fn) for it in (inputs, weight))
+        context.save_for_backward(inputs, weight)
+        return inputs @ weight.T
+
+    @staticmethod
+    def backward(context, gradient):
+        inputs, weight = context.saved_tensors
+        gradient = rounded(gradient, torch.float8_e5m2)
+        return gradient @ weight, gradient.flatten(0, -2).T @ inputs.flatten(0, -2)
+
+
+@pytest.mark.long_except("olmo2")
+@pytest.mark.parametrize("family", TEXT_FAMILIES)
+def test_each_familys_gradients_are_as_exact_as_fp8_allows(sluice, family):
+    """Norms after a sublayer magnify the rounding, so PyTorch measures it for each tensor."""
+    folder = oracle.save_model(MODELS[family], sluice.folder / "model", torch.bfloat16)
+    settings = {"model.path": folder, "train.precision": "fp8"} | sluice.records(RECORDS)
+    run = sluice.train(settings | {"optimizer.betas": [0, 0], "optimizer.clip_norm": 0})
+    gradients = saved_state(run.output / "checkpoints/step-1")
+
+    exact, in_fp8 = oracle.load_model(folder), oracle.load_model(folder)
+    for module in in_fp8.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.forward = lambda inputs, it=module: Fp8Product.apply(inputs, it.weight)
+    for model in (exact, in_fp8):
+        oracle.loss_of(model, RECORDS).backward()
+
+    # A vector's error is too few numbers to compare, so the vectors are taken together.
+    groups = [[name] for name, it in exact.named_parameters() if it.ndim > 1]
+    groups.append([name for name, it in exact.named_parameters() if it.ndim == 1])
+    for names in groups:
+        ours = torch.cat([gradients[name, "first_moment"] for name in names])
+        theirs, truth = (
+            torch.cat([model.get_parameter(name).grad for name in names])
+            for model in (in_fp8, exact)
+        )
+        assert (ours - truth).norm() < 1.5 * (theirs - truth).norm() < truth.norm(), names
 
 
 def test_scales_follow_weights_that_grow(sluice):

@@ -223,7 +223,7 @@ def assert_fp8_follows_the_cpu(sluice, config, records):
 
 def fused(family, **sizes):
     sizes = {"hidden_size": 96, "intermediate_size": 128, "head_dim": 16} | sizes
-    return oracle.resized(FAMILIES[family], **sizes)
+    return oracle.resized(FAMILIES[family], **sizes, **oracle.NO_PADDING)
 
 
 GEMMAS_HEADS = {"head_dim": 256, "query_pre_attn_scalar": 144}
