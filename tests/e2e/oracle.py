@@ -53,6 +53,9 @@ YARN_ROPE = {
 }
 # These families' own special tokens lie beyond the small vocabulary.
 SMALL_IDS = {"pad_token_id": 3, "bos_token_id": 1, "eos_token_id": 2}
+# The padding token's embedding is zero. In a record that starts with it, every norm multiplies a
+# gradient by 1000, and all others then underflow in fp8.
+NO_PADDING = {"pad_token_id": None}
 GEMMA = LLAMA | {"head_dim": 10, "query_pre_attn_scalar": 7, "sliding_window": 5}
 GEMMA3 = GEMMA | {
     "model_type": "gemma3_text",
@@ -130,7 +133,7 @@ FAMILIES = {
     "gemma2": GEMMA
     | {"model_type": "gemma2", "attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.5},
     "gemma3_text": GEMMA3,
-    # No row passes the first one's original length. A row of every batch passes the second's.
+    # No record passes the first one's original length. Some records pass the second's.
     "phi3": PHI3
     | {"rope_parameters": LONG_ROPE, "sliding_window": 9}
     | {"original_max_position_embeddings": 160, "max_position_embeddings": 640},
@@ -251,8 +254,17 @@ def load_model(folder):
     return model
 
 
+def has_long_rope(model):
+    return (getattr(model.config, "rope_parameters", None) or {}).get("rope_type") == "longrope"
+
+
 def loss_of(model, records):
     """The mean over all trained tokens of a padded batch: transformers' own loss."""
+    if has_long_rope(model) and len(records) > 1:  # a batch would get its longest record's factors
+        labels = [record.get("labels", record["input_ids"])[1:] for record in records]
+        counts = [len(each) - each.count(-100) for each in labels]
+        alone = [n * loss_of(model, [it]) for n, it in zip(counts, records, strict=True) if n]
+        return sum(alone) / sum(counts)
 
     def padded(key, filler):
         rows = [torch.tensor(record.get(key, record["input_ids"])) for record in records]
@@ -312,6 +324,8 @@ def optimize(model, batches, loss_of_batch, settings):
 def complete_greedily(model, prompt, count, **options):
     ids = torch.tensor([prompt])
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": count}
+    if has_long_rope(model):  # a cache would hold keys that have the other factors
+        options["use_cache"] = False
     return model.generate(ids, do_sample=False, **options)[0, len(prompt) :].tolist()
 
 
