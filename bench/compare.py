@@ -32,7 +32,7 @@ def attempt(run: Callable[[], Result]) -> Result:
 
 def compare_training(runner: Runner, workload: Workload, with_peers: bool) -> Results:
     name = workload.config
-    ours = attempt(partial(runner.sluice, name, CHECKOUT / "configs" / f"{name}.json"))
+    ours = attempt(partial(runner.sluice, name, CHECKOUT / f"configs/bench/{name}.json"))
     yield "Sluice", ours
     for peer in workload.peers if with_peers and "failed" not in ours else ():
         theirs = attempt(partial(runner.peer, name, peer))

@@ -12,7 +12,7 @@ class Peer:
 
 @dataclass(frozen=True)
 class Workload:
-    config: str  # its name in configs/
+    config: str  # its name in configs/bench
     title: str
     peers: tuple[Peer, ...] = ()
 

@@ -3,7 +3,7 @@
 #
 # Trains with one rank for each GPU of every host, or one for each host if there are no GPUs:
 #
-#   launch/mpirun.sh --host a,b -- configs/llama-8b.json output=/shared/run
+#   launch/mpirun.sh --host a,b -- configs/bench/llama-8b.json output=/shared/run
 #
 # Ctrl-C, SIGTERM, SIGHUP and SIGUSR1 save and stop the run. See docs/clusters.md.
 set -euo pipefail

@@ -21,7 +21,7 @@ def runner(sluice, monkeypatch):
 @pytest.mark.long_except("llama-3b", "qwen-7b-fp8")
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.config)
 def test_every_workload_has_a_plan_on_one_h100(sluice, workload):
-    config = CHECKOUT / f"configs/{workload.config}.json"
+    config = CHECKOUT / f"configs/bench/{workload.config}.json"
     budgets = ["memory.host_budget=110GiB"]
     if "device_budget" in config.read_text():
         device_gib = int(re.search(r'"device_budget": "(\d+)GiB"', config.read_text())[1])

@@ -134,3 +134,16 @@ def test_a_model_stops_although_its_tokenizer_lacks_the_markers(sluice, source, 
     )
     [ids] = AutoModelForCausalLM.from_pretrained(export).generate(**prompt, max_new_tokens=20)
     assert tokenizer.decode(ids[prompt.input_ids.shape[1] :]) == "Hello" + ending
+
+
+def test_a_template_that_only_the_processor_has_is_used_and_exported(sluice):
+    folder = sluice.folder / "tokenizer"
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TURNS}))
+    settings = settings_for(sluice, folder, {"messages": MESSAGES})
+    expected = AutoTokenizer.from_pretrained(SMOL).apply_chat_template(
+        MESSAGES, chat_template=TURNS
+    )
+    assert shown(sluice, settings)[0]["input_ids"] == expected.input_ids
+    exported = AutoTokenizer.from_pretrained(sluice.train(settings).output / "model")
+    assert exported.apply_chat_template(MESSAGES).input_ids == expected.input_ids

@@ -149,3 +149,13 @@ def test_rows_past_the_models_limit_raise_it_and_keep_the_rope(sluice, family):
     for model in (oracle.load_model(folder), exported):
         loss = oracle.loss_of(model, records).item()
         assert run.series("loss") == pytest.approx([loss], abs=1e-5)
+
+
+@pytest.mark.long
+def test_an_export_names_no_code_that_it_lacks(sluice):
+    base = oracle.save_model(FAMILIES["phi3"], sluice.folder / "base")
+    config = json.loads((base / "config.json").read_text())
+    config["auto_map"] = {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}
+    (base / "config.json").write_text(json.dumps(config))
+    run = sluice.train({"model.path": base} | sluice.records(RECORDS[:4]))
+    assert "auto_map" not in json.loads((run.output / "model/config.json").read_text())

@@ -5,6 +5,7 @@ import json
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import adapters
 import oracle
@@ -75,6 +76,41 @@ def test_peft_loads_the_adapter_on_the_whole_model_and_adapts_only_its_text(slui
     assert all(map(is_text, adapted))
     oracle.assert_same_loss(loaded, trained.model, RECORDS[:4])
 
+    sluice.tool("export", run.output, "again")
+    configs = [it / "adapter_config.json" for it in (sluice.folder / "again", run.output / "model")]
+    assert configs[0].read_text() == configs[1].read_text()
+
     sluice.tool("export", run.output, "merged", "--merge-lora")
     assert_keeps_the_rest(sluice.folder / "merged", base)
     oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, RECORDS[:4])
+
+
+def saved_adapter(sluice, **options):
+    """PEFT's own, on Gemma 3."""
+    base = oracle.save_model(FAMILIES["gemma3"], sluice.folder / "base")
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"], **options)
+    model = peft.get_peft_model(oracle.load_model(base), config)
+    model.save_pretrained(sluice.folder / "adapter")
+    return model.eval(), {"model.path": sluice.folder / "adapter"} | sluice.records(RECORDS[:4])
+
+
+@pytest.mark.long
+def test_an_adapter_with_the_names_of_transformers_4_is_merged_in(sluice):
+    model, settings = saved_adapter(sluice, exclude_modules=".*vision_tower.*")
+    path = sluice.folder / "adapter/adapter_model.safetensors"
+    older = {
+        name.replace("model.language_model.", "language_model.model."): tensor
+        for name, tensor in load_file(path).items()
+    }
+    assert older.keys() != load_file(path).keys()
+    save_file(older, path)
+    run = sluice.train(settings | {"train.global_batch": 4})
+    assert run.series("loss") == pytest.approx(
+        [oracle.loss_of(model, RECORDS[:4]).item()], abs=1e-5
+    )
+
+
+@pytest.mark.long
+def test_an_adapter_of_the_vision_tower_is_refused(sluice):
+    _, settings = saved_adapter(sluice)
+    assert "merge_and_unload" in sluice.refusal(settings)

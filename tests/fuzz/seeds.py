@@ -24,7 +24,8 @@ OVERRIDES = [
 
 
 def config():
-    yield from (path.read_bytes() for path in sorted(CONFIGS.glob("*.json")))
+    for folder in ("recipes", "bench"):
+        yield from (path.read_bytes() for path in sorted((CONFIGS / folder).glob("*.json")))
     for override in OVERRIDES:
         yield f'\ufeff{{"model": {{"path": "m",}}, /* a */}} // b\0{override}'.encode()
 
