@@ -146,14 +146,14 @@ models::Architecture ModelSource::architecture() const {
   const formats::ModelConfig config(read_json_object(config_json), str(config_json));
   models::Architecture model = models::architecture_of(config);
   // transformers' configs of such models tie by default, and write that down even beside a head of
-  // its own, which they then go on using.
-  if (model.head.tied && !model.wrapper.renamed.empty() && weights &&
-      formats::has_model_weights(*weights) &&
-      checkpoint::has_own_head(*weights, model.prefix + model.embedding.name + ".weight",
-                               model.wrapper)) {
-    return models::architecture_of(config.with({{"tie_word_embeddings", false}}));
+  // its own, which they then go on using. So the weights decide, unless the config says not to tie.
+  if (model.wrapper.renamed.empty() || !config.flag("tie_word_embeddings", true) || !weights ||
+      !formats::has_model_weights(*weights)) {
+    return model;
   }
-  return model;
+  const bool has_own_head = checkpoint::has_own_head(
+      *weights, model.prefix + model.embedding.name + ".weight", model.wrapper);
+  return models::architecture_of(config.with({{"tie_word_embeddings", !has_own_head}}));
 }
 
 bool ModelSource::is_plain_folder() const {

@@ -45,8 +45,9 @@ def assert_keeps_the_rest(export, base):
     ids=["gemma3", "mistral3", "mistral3-ministral3", "module-names"],
 )
 def test_every_export_of_a_resumed_run_keeps_the_vision_weights(sluice, family, dtype, layout):
-    base = oracle.save_model(FAMILIES[family], sluice.folder / "base", dtype, **layout)
-    settings = sluice.with_output({"model.path": base} | sluice.records(RECORDS) | RECIPE)
+    given = oracle.save_model(FAMILIES[family], sluice.folder / "base", dtype, **layout)
+    settings = sluice.with_output({"model.path": given} | sluice.records(RECORDS) | RECIPE)
+    base = oracle.save_model(FAMILIES[family], sluice.folder / "as-on-the-hub", dtype)
     stopped = sluice.train(settings | {"train.stop_after": 2}, ranks=2)
     sluice.tool("export", stopped.output / "checkpoints/step-2", "early", "--dtype=bf16")
     assert_keeps_the_rest(sluice.folder / "early", base)
