@@ -24,7 +24,7 @@ set_target_properties(libsluice PROPERTIES
 set(rpath ${torch_lib})
 if(SLUICE_WITH_CUDA)
   cmake_path(GET SLUICE_NCCL PARENT_PATH nccl_lib)
-  list(APPEND rpath ${nccl_lib} ${cublas_lib})
+  list(APPEND rpath ${nccl_lib} ${cublas_lib} ${cudnn_lib})
 endif()
 set_target_properties(libsluice sluice PROPERTIES
   INSTALL_RPATH "${rpath}" INSTALL_RPATH_USE_LINK_PATH ON)

@@ -1,4 +1,4 @@
-# Defines Sluice::torch and, with CUDA, Sluice::nccl.
+# Defines Sluice::torch and, with CUDA, Sluice::nccl and Sluice::cudnn.
 #
 # The libraries are linked directly because the wheel's own find_package(Torch) demands a CUDA
 # toolkit even for a CPU build, and overrides the CUDA architectures. A LibTorch on
@@ -28,7 +28,7 @@ if(SLUICE_WITH_CUDA)
     "-Wl,--push-state,--no-as-needed,${torch_lib}/libtorch_cuda.so,--pop-state"
     ${torch_lib}/libc10_cuda.so CUDA::cudart)
 
-  # A process holds one cuBLAS and one NCCL, so ours must be those that LibTorch was built against.
+  # A process holds one cuBLAS, cuDNN and NCCL, so ours must be those that LibTorch was built against.
   find_library(SLUICE_CUBLAS_LT NAMES libcublasLt.so.13 REQUIRED
                HINTS ${torch_root}/../nvidia/cu13/lib ${torch_lib} ${CUDAToolkit_LIBRARY_DIR})
   cmake_path(GET SLUICE_CUBLAS_LT PARENT_PATH cublas_lib)
@@ -39,4 +39,16 @@ if(SLUICE_WITH_CUDA)
   add_library(Sluice::nccl INTERFACE IMPORTED)
   target_include_directories(Sluice::nccl INTERFACE ${SLUICE_NCCL_INCLUDE})
   target_link_libraries(Sluice::nccl INTERFACE ${SLUICE_NCCL} CUDA::cudart)
+
+  set(cudnn_hint ${torch_root}/../nvidia/cudnn)
+  find_library(SLUICE_CUDNN NAMES libcudnn.so.9 HINTS ${cudnn_hint}/lib ${torch_lib} REQUIRED)
+  find_path(SLUICE_CUDNN_INCLUDE cudnn.h HINTS ${cudnn_hint}/include REQUIRED)
+  # The wheel nvidia-cudnn-frontend puts its headers here.
+  find_path(SLUICE_CUDNN_FRONTEND cudnn_frontend.h HINTS ${torch_root}/.. ${wheels}
+            PATH_SUFFIXES include REQUIRED)
+  add_library(Sluice::cudnn INTERFACE IMPORTED)
+  target_include_directories(Sluice::cudnn INTERFACE ${SLUICE_CUDNN_INCLUDE} ${SLUICE_CUDNN_FRONTEND})
+  target_link_libraries(Sluice::cudnn INTERFACE "-Wl,${SLUICE_CUDNN}")
+  cmake_path(GET SLUICE_CUDNN PARENT_PATH cudnn_lib)
+  list(PREPEND CMAKE_BUILD_RPATH ${cudnn_lib})
 endif()

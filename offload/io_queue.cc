@@ -1,5 +1,6 @@
 #include "sluice/offload/io_queue.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,7 +12,9 @@
 
 #include <liburing.h>
 
+#include "sluice/core/device.h"
 #include "sluice/core/error.h"
+#include "sluice/offload/extent.h"
 
 namespace sluice {
 namespace {
@@ -139,6 +142,18 @@ UringQueue make_uring_queue(Buffer staging, int64_t depth) {
   auto ring = std::make_unique<Ring>(narrow<unsigned>(depth));
   const bool registered = !staging.empty() && ring->register_buffer(staging);
   return {std::move(ring), registered};
+}
+
+// Some file systems refuse the flag, and some only the first request.
+bool enable_direct_io(const File& file) {
+  const int flags = fcntl(file.descriptor(), F_GETFL);
+  const MemoryHandle page = map_host_memory(kPageBytes);
+  if (fcntl(file.descriptor(), F_SETFL, flags | O_DIRECT) == 0 &&
+      pwrite(file.descriptor(), page.get(), kPageBytes, 0) == kPageBytes) {
+    return true;
+  }
+  fcntl(file.descriptor(), F_SETFL, flags);
+  return false;
 }
 
 }  // namespace sluice

@@ -138,6 +138,7 @@ void Pipeline::serve(Lane& lane, const std::stop_token& stop) {
       if (!failure) lane.run(progress->job, first, count);
     } catch (...) {
       failure = std::current_exception();
+      if (progress->job.on_failure) progress->job.on_failure(failure);
     }
     lock.lock();
     if (!progress->failure) progress->failure = failure;

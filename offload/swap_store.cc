@@ -53,18 +53,6 @@ void reserve(const File& file, int64_t bytes) {
   }
 }
 
-// Some file systems refuse the flag, and some only the first request.
-bool enable_direct_io(const File& file) {
-  const int flags = fcntl(file.descriptor(), F_GETFL);
-  const MemoryHandle page = map_host_memory(kPageBytes);
-  if (fcntl(file.descriptor(), F_SETFL, flags | O_DIRECT) == 0 &&
-      pwrite(file.descriptor(), page.get(), kPageBytes, 0) == kPageBytes) {
-    return true;
-  }
-  fcntl(file.descriptor(), F_SETFL, flags);
-  return false;
-}
-
 }  // namespace
 
 SwapStore::SwapStore(const std::vector<std::string>& folders, int64_t bytes, IoFeatures features)

@@ -142,11 +142,11 @@ StepReport ShardedModel::step(const at::Tensor& inputs, const at::Tensor& target
   engine::StepResult result;
   const RandomKey random = RandomKey(options.seed).with(state_->steps).with(world.rank());
   api::StagePass pass(
-      state_->model->stages, inputs, runtime.plan().split.micro_batch,
+      state_->model->stages, inputs, runtime.plan().split.rows_of(1),
       {{loss, targets, std::llround(all_rows), runtime.store().scaler().scale(), random}});
   state_->run([&](engine::ScheduleDriver& driver) {
-    result =
-        driver.step(pass, {rate, [&] { return std::vector{pass.loss()}; }, /*apply=*/all_rows > 0});
+    result = driver.step(pass, runtime.plan().split.sweeps,
+                         {rate, [&] { return std::vector{pass.loss()}; }, /*apply=*/all_rows > 0});
     if (result.partly_applied) {
       throw Error("the gradient of ", runtime.layout().units[*result.non_finite_unit].name,
                   " is not finite, and under backward overlap that is known too late to skip the ",
@@ -167,10 +167,11 @@ at::Tensor ShardedModel::predict(const at::Tensor& inputs) {
 
   std::vector<at::Tensor> outputs;
   const int64_t at_once = state_->model->options.rows;
+  const plan::BatchSplit& split = state_->runtime().plan().split;
   for (int64_t first = 0; first < most; first += at_once) {
     api::StagePass pass(state_->model->stages, inputs.slice(0, first, first + at_once),
-                        state_->runtime().plan().split.micro_batch);
-    state_->run([&](engine::ScheduleDriver& driver) { driver.evaluate(pass); });
+                        split.rows_of(1));
+    state_->run([&](engine::ScheduleDriver& driver) { driver.evaluate(pass, split.sweeps); });
     outputs.insert(outputs.end(), pass.outputs().begin(), pass.outputs().end());
   }
   return rows > 0 ? at::cat(outputs) : at::empty(state_->no_outputs, at::kFloat);
@@ -251,9 +252,15 @@ void ShardedModel::with_weights_gathered(const std::function<void(bool gathered)
 
 void ShardedModel::save(const std::filesystem::path& folder) {
   state_->runtime();  // refuses a model that has failed
-  const auto record = [&] { return Json{{"constants", state_->constants()}}; };
-  state_->checkpointer->save(resolved(folder), state_->steps, {record});
-  state_->checkpointer->prune(resolved(folder), {.keep = state_->model->options.keep_checkpoints});
+  const auto prune = [output = checkpoint::CheckpointDirectory(resolved(folder)),
+                      keep = state_->model->options.keep_checkpoints] {
+    output.prune({.keep = keep});
+  };
+  state_->checkpointer->begin_save(
+      resolved(folder), state_->steps,
+      {.record = {{"constants", state_->constants()}}, .after_publishing = prune},
+      runtime::Checkpointer::Staging::kLittle);
+  state_->checkpointer->finish_save();
 }
 
 bool ShardedModel::resume(const std::filesystem::path& folder) {

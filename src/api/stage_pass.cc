@@ -107,6 +107,13 @@ plan::BlockLayout describe_loss(const at::Tensor& example_output) {
   return {.name = "loss", .scratch_bytes_per_token = kCopies * row};
 }
 
+std::vector<int64_t> StagePass::micro_batch_sizes() const {
+  std::vector<int64_t> sizes;
+  for (int64_t left = inputs_.size(0); left > 0; left -= micro_batch_)
+    sizes.push_back(std::min(left, micro_batch_));
+  return sizes;
+}
+
 at::Tensor StagePass::rows_of(const engine::BlockCall& call, const at::Tensor& all) const {
   return all.slice(0, call.micro_batch * micro_batch_, (call.micro_batch + 1) * micro_batch_);
 }

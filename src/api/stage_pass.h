@@ -67,7 +67,7 @@ class StagePass final : public engine::TrainingPass {
         micro_batch_(micro_batch),
         training_(std::move(training)) {}
 
-  int64_t micro_batches() const override { return ceil_div(inputs_.size(0), micro_batch_); }
+  std::vector<int64_t> micro_batch_sizes() const override;
   at::Tensor forward(const engine::BlockCall& call, const at::Tensor& input,
                      engine::SavedActivations& saved) override;
   at::Tensor finish(const engine::BlockCall& call, const at::Tensor& input) override;

@@ -1,1 +1,1 @@
-sluice_layer(checkpoint USES plan optim formats core)
+sluice_layer(checkpoint USES plan optim formats offload core)

@@ -90,16 +90,25 @@ bool has_own_head(const fs::path& folder, const std::string& embedding, const Wr
                       stored_name(embedding, files, wrapper));
 }
 
-InitialState InitialState::random(const TensorMap& tensors, RandomKey key) {
-  const auto draw = [key](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
-                          Buffer to) {
-    const RandomKey own = key.with(tensor.name);
-    const auto [mean, deviation] = tensor.initializer;
-    for (int64_t i = 0; i < to.elements; ++i) {
-      to.as<float>()[i] = deviation == 0 ? mean : mean + (deviation * own.normal(first + i));
-    }
-  };
-  return {tensors, draw};
+InitialState InitialState::random(const TensorMap& tensors, RandomKey key,
+                                  DrawNormals draw_normals) {
+  if (!draw_normals) {
+    draw_normals = [](RandomKey own, int64_t first, std::span<float> to) {
+      for (float& value : to) value = own.normal(first++);
+    };
+  }
+  return {tensors, [key, draw_normals = std::move(draw_normals)](const plan::NamedTensor& tensor,
+                                                                 optim::StatePart /*part*/,
+                                                                 int64_t first, Buffer to) {
+            const std::span values(to.as<float>(), to.elements);
+            const auto [mean, deviation] = tensor.initializer;
+            if (deviation == 0) {
+              std::ranges::fill(values, mean);
+              return;
+            }
+            draw_normals(key.with(tensor.name), first, values);
+            for (float& value : values) value = mean + (deviation * value);
+          }};
 }
 
 InitialState InitialState::from_folder(const TensorMap& tensors, const fs::path& folder,

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,12 +15,16 @@
 
 namespace sluice::checkpoint {
 
+// A faster way to RandomKey::normal(), from index `first` on.
+using DrawNormals = std::function<void(RandomKey key, int64_t first, std::span<float> to)>;
+
 // What a run starts from. Any range of a unit can be had alone, so a rank makes or reads only its
 // shard. A source whose tensors are not the model's is an InputError. Thread safe.
 class InitialState {
  public:
   // An element depends on the key, its tensor's name and its index in that tensor.
-  static InitialState random(const TensorMap& tensors, RandomKey key);
+  static InitialState random(const TensorMap& tensors, RandomKey key,
+                             DrawNormals draw_normals = nullptr);
   static InitialState from_folder(const TensorMap& tensors, const std::filesystem::path& folder,
                                   const Wrapper& wrapper);
   static InitialState from_checkpoint(const TensorMap& tensors,

@@ -7,7 +7,6 @@
 
 #include "src/checkpoint/checksum.h"
 #include "src/checkpoint/finite.h"
-#include "src/formats/safetensors.h"
 #include "src/optim/state.h"
 
 namespace sluice::checkpoint {
@@ -15,15 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kElementsAtOnce = 2 * kMiB;
-
 std::string rank_file_name(int64_t rank) { return str("rank-", rank, ".safetensors"); }
-
-struct SavedShard {
-  int unit;
-  optim::StatePart part;
-  formats::TensorSpec spec;
-};
 
 // In the order of the file: the wider types first.
 std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, int ranks) {
@@ -41,6 +32,12 @@ std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, int ranks) 
   std::ranges::stable_partition(shards,
                                 [](const SavedShard& it) { return it.spec.dtype == DType::kFp32; });
   return shards;
+}
+
+formats::SafetensorsHeader header_of(const std::vector<SavedShard>& shards) {
+  std::vector<formats::TensorSpec> tensors(shards.size());
+  std::ranges::transform(shards, tensors.begin(), &SavedShard::spec);
+  return {tensors, {}};
 }
 
 Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit,
@@ -62,46 +59,33 @@ int64_t checkpoint_bytes(const plan::ModelLayout& model, int ranks) {
   return bytes * ranks;
 }
 
-uint64_t write_rank_file(const fs::path& folder, const plan::ModelLayout& model, int rank,
-                         int ranks, const ShardSource& source) {
-  const std::vector<SavedShard> shards = saved_shards(model, ranks);
-  std::vector<formats::TensorSpec> tensors(shards.size());
-  std::ranges::transform(shards, tensors.begin(), &SavedShard::spec);
-  const fs::path path = folder / rank_file_name(rank);
-  const formats::SafetensorsWriter writer(path, tensors, {});
+RankFile::RankFile(const fs::path& folder, const plan::ModelLayout& model, int rank, int ranks,
+                   int64_t staging_bytes)
+    : model_(model),
+      rank_(rank),
+      shards_(saved_shards(model, ranks)),
+      header_(header_of(shards_)),
+      file_(folder / rank_file_name(rank), header_.file_bytes,
+            std::max(staging_bytes, 2 * std::ssize(header_.bytes))) {
+  file_.put(0, {header_.bytes.data(), std::ssize(header_.bytes)});
+}
 
-  // Tensors of one type lie in the order given, so the checksum can follow the writing.
-  Checksum checksum;
-  const File file(path, File::Mode::kRead);
-  checksum.add(file, file.size() - (checkpoint_bytes(model, ranks) / ranks));
-  std::vector<float> wide;
-  std::vector<uint16_t> halves;
-  for (size_t i = 0; i < shards.size(); ++i) {
-    const auto& [unit, part, spec] = shards[i];
-    for (int64_t first = 0; first < spec.shape[0]; first += kElementsAtOnce) {
-      wide.resize(std::min(kElementsAtOnce, spec.shape[0] - first));
-      const Buffer exact{wide.data(), std::ssize(wide), DType::kFp32};
-      source(unit, part, first, exact);
-      const DType used_as =
-          part == optim::StatePart::kMaster ? model.units[unit].format.weights : DType::kFp32;
-      if (const std::optional<int64_t> at = first_non_finite(exact, used_as)) {
-        throw Error("the run has diverged: the ", name_of(part), " of ",
-                    model.units[unit].name_at((rank * spec.shape[0]) + first + *at),
-                    " is not finite in ", name_of(used_as), ". Try a lower optimizer.lr");
-      }
-      Buffer piece = exact;
-      if (spec.dtype != DType::kFp32) {
-        halves.resize(wide.size());
-        piece = {halves.data(), exact.elements, spec.dtype};
-        convert(piece, exact);
-      }
-      writer.write(spec.name, first, piece);
-      checksum.add(piece);
-    }
-    // Unit by unit, so that no one wait is long and dirty pages do not pile up.
-    if (i + 1 == shards.size() || shards[i + 1].unit != unit) writer.sync();
+void RankFile::put(size_t shard, int64_t first, Buffer exact) {
+  const auto& [unit, part, spec] = shards_[shard];
+  const DType used_as =
+      part == optim::StatePart::kMaster ? model_.units[unit].format.weights : DType::kFp32;
+  if (const std::optional<int64_t> at = first_non_finite(exact, used_as)) {
+    return fail(std::make_exception_ptr(
+        Error("the run has diverged: the ", name_of(part), " of ",
+              model_.units[unit].name_at((rank_ * spec.shape[0]) + first + *at),
+              " is not finite in ", name_of(used_as), ". Try a lower optimizer.lr")));
   }
-  return checksum.value();
+  const int64_t offset = header_.tensors.at(spec.name).offset + (first * size_of(spec.dtype));
+  if (spec.dtype == DType::kFp32) return file_.put(offset, exact);
+  std::vector<uint16_t> halves(exact.elements);
+  const Buffer narrowed{halves.data(), exact.elements, spec.dtype};
+  convert(narrowed, exact);
+  file_.put(offset, narrowed);
 }
 
 void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model,

@@ -3,21 +3,44 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <span>
+#include <vector>
 
 #include "src/checkpoint/manifest.h"
+#include "src/checkpoint/write_behind.h"
+#include "src/formats/safetensors.h"
 #include "src/plan/layout.h"
 
 namespace sluice::checkpoint {
 
-// Fills an fp32 buffer from element `first` of this rank's shard on.
-using ShardSource = std::function<void(int unit, optim::StatePart part, int64_t first, Buffer to)>;
+// One part of the state of a unit, as a rank holds it.
+struct SavedShard {
+  int unit;
+  optim::StatePart part;
+  formats::TensorSpec spec;
+};
 
-// Streams this rank's shards to its file, a few MiB at a time, and syncs it. Returns its checksum.
-// A number that is not finite is an Error.
-uint64_t write_rank_file(const std::filesystem::path& folder, const plan::ModelLayout& model,
-                         int rank, int ranks, const ShardSource& source);
+// This rank's file. It is filled and written as a WriteBehindFile is.
+class RankFile {
+ public:
+  // The model must outlive it.
+  RankFile(const std::filesystem::path& folder, const plan::ModelLayout& model, int rank, int ranks,
+           int64_t staging_bytes);
+
+  const std::vector<SavedShard>& shards() const { return shards_; }  // in the order of the file
+  // Takes fp32 values of one of those, from element `first` on. It throws nothing: a failure, such
+  // as a number that is not finite, is left for write() to throw.
+  void put(size_t shard, int64_t first, Buffer exact);
+  void fail(const std::exception_ptr& failure) { file_.fail(failure); }
+  uint64_t write(const Progress& progress) { return file_.write(progress); }
+
+ private:
+  const plan::ModelLayout& model_;
+  int rank_;
+  std::vector<SavedShard> shards_;
+  formats::SafetensorsHeader header_;
+  WriteBehindFile file_;
+};
 
 // Adds the manifest, which lists the ranks' files and whatever else the folder holds.
 void seal_checkpoint(const std::filesystem::path& folder, const plan::ModelLayout& model,

@@ -7,6 +7,7 @@
 
 #include "src/checkpoint/writer.h"
 #include "src/cli/command.h"
+#include "src/data/sources/files.h"
 #include "src/plan/memory.h"
 #include "src/plan/planner.h"
 #include "src/plan/probe/machine.h"
@@ -20,7 +21,7 @@ namespace {
 struct PlanQuery {
   int ranks = 1;
   int nodes = 1;
-  int threads_per_node = 1;
+  bool reads_any_data = false;
   bool as_json = false;
 };
 
@@ -31,7 +32,6 @@ DeviceKind device_to_plan_for(const config::Config& config) {
 }
 
 std::vector<std::string> list_assumptions(const config::Config& config,
-                                          const plan::ModelLayout& model,
                                           const plan::Machine& machine) {
   std::vector<std::string> found;
   const auto add = [&](const auto&... parts) { found.push_back(str(parts...)); };
@@ -46,16 +46,38 @@ std::vector<std::string> list_assumptions(const config::Config& config,
         "memory.nvme_paths have on this machine: ", format_bytes(machine.budgets[Tier::kNvme]),
         " a rank");
   }
-  const bool has_files = !config.data.train.empty() && config.data.train[0] != "random";
-  if (has_files && !config.data.sequence_length) {
-    add("the plan is for rows of ", format_count(model.sequence_length), " tokens, and ",
-        "a longer chat would lengthen them. `sluice prepare` gives the run's ",
-        "data.sequence_length");
-  }
   return found;
 }
 
-std::string report_plan(config::Config config, const PlanQuery& query) {
+void require_quick_to_read(const data::DataConfig& config) {
+  constexpr int64_t kMostBytes = 128 * kMiB;
+  int64_t bytes = 0;
+  for (const data::SourceFile& file :
+       data::find_sources(config.train, config, "data.train").files) {
+    std::error_code not_regular;
+    bytes += narrow<int64_t>(
+        std::min<uintmax_t>(std::filesystem::file_size(file.path, not_regular), kMostBytes));
+  }
+  if (bytes >= kMostBytes)
+    throw InputError(
+        "data.train may take long to read. With --read-data, the plan follows its real lengths");
+}
+
+// Tokenizes it as the run would, which then finds that in the cache. It sets the rows' `length`.
+runtime::TrainingData open_data(const config::Config& config, const runtime::ModelSource& source,
+                                const models::Architecture& architecture, int64_t& length) {
+  data::CorpusContext context = train::corpus_context(config, source, architecture, length);
+  const std::string ticket = data::prepare_corpus(config.data, context);
+  if (!config.data.sequence_length) {
+    context.sequence_length = data::automatic_sequence_length(
+        data::needed_row_length(context, ticket), architecture.max_positions);
+  }
+  data::review_corpus(config.data, context, ticket);
+  length = context.sequence_length;
+  return train::in_batches(config, data::open_corpus(config.data, context, ticket));
+}
+
+std::string report_plan(World& world, config::Config config, const PlanQuery& query) {
   if (query.nodes > query.ranks) {
     throw InputError("--nodes is ", query.nodes, ", more than the ", query.ranks,
                      " rank(s). --ranks counts those of all nodes together");
@@ -64,20 +86,41 @@ std::string report_plan(config::Config config, const PlanQuery& query) {
   const runtime::ModelSource source = runtime::ModelSource::locate(
       config.model.path.value(), config.model.tokenizer, data::HubFiles::kDescription);
   const models::Architecture architecture = models::read_architecture(source.config_json);
-  const plan::ModelLayout model =
-      nn::Decoder(architecture, train::options_of(architecture, config, device, query.ranks))
-          .layout();
+  nn::DecoderOptions options = train::options_of(architecture, config, device, query.ranks);
   const plan::Machine machine = plan::assume_machine(
-      {device, query.ranks, query.nodes, query.threads_per_node, model.sequence_parallel},
+      {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel},
       config.memory);
-  config = config::relax_deepspeed(config, model, machine);
-  const std::vector<std::string> assumptions = list_assumptions(config, model, machine);
+  std::vector<std::string> assumptions = list_assumptions(config, machine);
+  std::optional<runtime::TrainingData> data;
+  try {
+    if (!config.data.train.empty() && !train::has_random_data(config)) {
+      if (!query.reads_any_data) require_quick_to_read(config.data);
+      data = open_data(config, source, architecture, options.sequence_length);
+    }
+  } catch (const InputError& error) {
+    assumptions.push_back(str("the plan is for full rows of ",
+                              format_count(options.sequence_length), " tokens, since ",
+                              error.what()));
+  }
   if (!query.as_json) std::ranges::for_each(assumptions, log::warning<std::string>);
-  const plan::Plan plan = plan::make_plan(model, machine, config.plan_request());
+
+  plan::ModelLayout model = nn::Decoder(architecture, options).layout();
+  config = config::relax_deepspeed(config, model, machine);
+  plan::PlanRequest request = config.plan_request();
+  if (data) {
+    const int64_t steps = train::count_steps(config, *data->corpus.train);
+    request = train::with_data(world, request, config, model, *data, steps, query.ranks);
+    model =
+        nn::Decoder(architecture, train::with_fewest_tiles(architecture, options, machine, request))
+            .layout();
+  }
+  const plan::Plan plan = plan::make_plan(model, machine, request);
 
   const plan::StepTime time = plan::predict_step_time(model, plan, machine);
-  const double rate =
-      static_cast<double>(config.train.global_batch * model.row_length()) / time.seconds;
+  const int64_t rows = plan.data.has_full_rows
+                           ? request.global_batch
+                           : std::min(request.global_batch, data->corpus.train->counts().rows);
+  const double rate = static_cast<double>(rows * plan.data.usual.longest) / time.seconds;
   if (query.as_json) {
     return to_text({{"plan", plan::describe(plan, model)},
                     {"predicted_bytes", plan::predict_bytes(model, plan).to_json()},
@@ -100,7 +143,7 @@ std::string report_plan(config::Config config, const PlanQuery& query) {
       train::describe_model(architecture, model), "\nRanks: ", query.ranks, " on ", query.nodes,
       " node(s), with train.device=", name_of(device), "\n",
       train::describe_plan(model, plan, machine), " (", format_count(std::llround(rate)),
-      " tokens/s with full rows, from ",
+      " tokens/s", plan.data.has_full_rows ? " with full rows" : "", ", from ",
       measured ? "this host's rates" : "built-in rates; `sluice doctor` measures this host's",
       ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, query.ranks)),
       " for each checkpoint, ", format_bytes(train::export_bytes(config, source, model)),
@@ -118,10 +161,12 @@ void add_plan(CLI::App& app) {
   command->add_option("--ranks", query->ranks, "Ranks on all nodes together")
       ->check(CLI::Range(1, kMaxRanks));
   command->add_option("--nodes", query->nodes, "Nodes")->check(CLI::Range(1, kMaxRanks));
+  command->add_flag("--read-data", query->reads_any_data, "Tokenize the data, however large it is");
   command->add_flag("--json", query->as_json, "Print JSON");
   command->callback([config, query] {
-    query->threads_per_node = World().threads();
-    std::cout << report_plan(config->load(query->ranks, !query->as_json), *query) << '\n';
+    if (query->as_json) log::set_level(log::Level::kWarning);  // progress shares standard output
+    World world;
+    std::cout << report_plan(world, config->load(query->ranks, !query->as_json), *query) << '\n';
   });
 }
 

@@ -80,8 +80,10 @@ void TrainSettings::declare(Fields& fields) {
   fields.add("train.global_batch", global_batch, codec::integer(1, kMaxRows),
              "Rows in a step, over all ranks; it need not divide by anything");
   fields.add("train.micro_batch", micro_batch, codec::or_auto(codec::integer(1, kMaxRows)),
-             "Rows that pass through a block together");
-  fields.add("train.sweep", sweep, codec::or_auto(codec::integer(1, 4096)),
+             "Rows that pass through a block together; auto leaves that to train.micro_tokens");
+  fields.add("train.micro_tokens", micro_tokens, codec::or_auto(codec::integer(1, kGiB)),
+             "Tokens that pass through a block together; a longer row goes alone");
+  fields.add("train.sweep", sweep, codec::or_auto(codec::integer(1, plan::kMaxSweep)),
              "Micro-batches that share one gather of each unit");
   fields.add(
       "train.generation_batch", generation_batch, codec::or_auto(codec::integer(1, kMaxRows)),
@@ -218,7 +220,8 @@ plan::PlanRequest Config::plan_request() const {
           train.sweep,
           optimizer.overlap_for(train.precision == Precision::kFp16),
           memory,
-          {sequences, train.generation_batch, /*is_frequent=*/rolls_out}};
+          {sequences, train.generation_batch, /*is_frequent=*/rolls_out},
+          train.micro_tokens};
 }
 
 int64_t Config::rows_per_batch() const {

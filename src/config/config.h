@@ -46,6 +46,7 @@ struct TrainSettings {
   std::optional<double> epochs;
   int64_t global_batch = 32;
   std::optional<int64_t> micro_batch;
+  std::optional<int64_t> micro_tokens;
   std::optional<int64_t> sweep;
   std::optional<int64_t> generation_batch;
   int64_t sequence_parallel = 1;

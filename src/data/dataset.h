@@ -1,7 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
+
+#include "sluice/core/numeric.h"
 
 namespace sluice::data {
 
@@ -12,6 +15,10 @@ struct Row {
   std::vector<int32_t> tokens;
   std::vector<int32_t> targets;          // what follows each token, or kUntrained
   std::vector<int32_t> segment_lengths;  // each at least 1
+
+  int64_t trained_tokens() const {
+    return std::ssize(targets) - std::ranges::count(targets, kUntrained);
+  }
 };
 
 // How the rows came about.
@@ -30,6 +37,10 @@ class Dataset {
 
   virtual DatasetCounts counts() const = 0;
   virtual Row row(int64_t index) const = 0;
+  // That row's, without its tokens where those are slow to read.
+  virtual std::vector<int32_t> segment_lengths(int64_t index) const {
+    return row(index).segment_lengths;
+  }
 };
 
 }  // namespace sluice::data

@@ -66,7 +66,7 @@ void Executor::run(const plan::Schedule& schedule, const Inputs& inputs) {
     const ProfilerRange range(label);
     const Waits waits = hazards_.waits_of(operation);
 
-    Timeline::Entry entry{&operation, stall_of(operation), {}, seconds_now()};
+    Timeline::Entry entry{operation, stall_of(operation), {}, seconds_now()};
     for (const auto& wait : waits) entry.waits.push_back(wait.mark);
     if (operation.action == plan::Action::kUpdate)
       entry.waits.push_back({inputs.decision->decided.event()});
@@ -163,8 +163,10 @@ Event Executor::run_on_lanes(const plan::Operation& operation, const Waits& wait
     job.after.push_back(inputs.decision->decided.event());
     return update_lanes_.submit(std::move(job));
   }
-  if (operation.action == plan::Action::kAccumulate) {
-    Job job = accumulate_job(operation, storage_);
+  if (operation.action == plan::Action::kAccumulate ||
+      operation.action == plan::Action::kSnapshot) {
+    Job job = operation.action == plan::Action::kSnapshot ? inputs.snapshot()
+                                                          : accumulate_job(operation, storage_);
     job.after = std::move(after);
     return transfer_lanes_.submit(std::move(job));
   }
@@ -186,7 +188,8 @@ Stall Executor::stall_of(const plan::Operation& operation) const {
   const auto on_disk = [&](const plan::Place& place) {
     return storage_.whole(place.space, place.id).tier() == Tier::kNvme;
   };
-  if (std::ranges::any_of(operation.reads, on_disk) ||
+  if (operation.action == plan::Action::kSnapshot ||
+      std::ranges::any_of(operation.reads, on_disk) ||
       std::ranges::any_of(operation.writes, on_disk)) {
     return Stall::kDisk;
   }

@@ -43,13 +43,13 @@ class Executor {
     Compute* compute = nullptr;
     std::shared_ptr<const StepDecision> decision;
     std::function<void()> before_update;  // called before each is submitted; may be null
+    std::function<Job()> snapshot;        // makes the job of a kSnapshot
   };
 
   // `watchdog` may be null.
   Executor(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
            Device& device, Communicator& group, Watchdog* watchdog);
 
-  // The schedule must outlive this object.
   void run(const plan::Schedule& schedule, const Inputs& inputs);
   // Waits for everything that has been submitted.
   void synchronize();

@@ -26,7 +26,7 @@ ParameterStore::ParameterStore(const plan::ModelLayout& layout, const plan::Plan
       optimizer_(optimizer),
       resources_(resources),
       scaler_(scaler, resources.device, resources.group, layout.precision == DType::kFp16),
-      schedules_(layout, plan, resources.group.rank()),
+      schedules_(layout, plan_, resources.group.rank()),
       storage_(plan::list_allocations(layout, plan), resources.device, resources.nvme_paths,
                resources.io, resources.world.threads()),
       executor_(layout, plan, storage_, resources.device, resources.group, resources.watchdog),
@@ -122,6 +122,16 @@ at::Tensor ParameterStore::acquire(int unit) {
   executor_.compute().synchronize();  // whatever last had that memory
   executor_.gather(kernels::buffer_of(whole), shard).wait();
   return whole;
+}
+
+void ParameterStore::write_back(int unit, const at::Tensor& whole) {
+  check(layout_.units[unit].frozen(), "a trained unit's weights follow its master");
+  executor_.compute().synchronize();
+  if (plan_.computes_in_place(unit)) return;
+  const Extent shard = storage_[plan::shard_place(layout_, plan_, plan::Space::kWeights, unit)];
+  const Buffer own =
+      kernels::buffer_of(whole).slice(resources_.group.rank() * shard.elements(), shard.elements());
+  executor_.transfer_lanes().copy(shard, {Tier::kDevice, own}).wait();
 }
 
 at::Tensor ParameterStore::all_to_all(const at::Tensor& from) {

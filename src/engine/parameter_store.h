@@ -68,6 +68,9 @@ class ParameterStore {
   // Acquires one unit's whole weights at once, in LibTorch's memory unless they rest whole on the
   // device. Letting go of the tensor releases them. They are stale after the next step.
   at::Tensor acquire(int unit);
+  // Keeps this rank's slice of what acquire() has given for a frozen unit, once all ranks have
+  // changed that alike.
+  void write_back(int unit, const at::Tensor& whole);
   // For a block that is running: slice m of the result is this rank's slice of member m's tensor,
   // within its sequence-parallel group.
   at::Tensor all_to_all(const at::Tensor& from);

@@ -21,6 +21,7 @@ struct WholeUnits {
   std::span<const Buffer> weights;
   std::span<const Buffer> gradients;
 
+  WholeUnits units() const { return *this; }  // of a call that has more
   at::Tensor weight(plan::ParameterId id) const { return view(weights, id); }
   // fp32, to be added to. Only a trained parameter has one.
   at::Tensor gradient(plan::ParameterId id) const { return view(gradients, id); }
@@ -46,8 +47,8 @@ class Pass {
  public:
   virtual ~Pass() = default;
 
-  // This rank's. There may be none, and no more than the plan has room for.
-  virtual int64_t micro_batches() const = 0;
+  // The size of each of this rank's, in what the layout counts as tokens. There may be none.
+  virtual std::vector<int64_t> micro_batch_sizes() const = 0;
 
   // Runs any block but the last, and fills `saved`, which comes with its entries empty. The first
   // block has no `input`.

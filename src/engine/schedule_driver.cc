@@ -11,22 +11,22 @@ namespace sluice::engine {
 namespace {
 
 // The tensors of one sweep, and the operations on the compute queue that make and use them.
-// Micro-batches beyond the pass's are skipped, so a rank with few rows runs the same schedule.
 class Sweep final : public Compute {
  public:
   // `training` is the same pass, or null if it goes only forward.
-  Sweep(const ParameterStore& store, int index, Pass& pass, TrainingPass* training)
+  Sweep(const ParameterStore& store, Pass& pass, TrainingPass* training, int64_t first,
+        std::span<const int64_t> sizes)
       : store_(store),
         pass_(pass),
         training_(training),
-        first_(int64_t{index} * store.plan().split.sweep),
-        flowing_(std::clamp<int64_t>(pass.micro_batches() - first_, 0, store.plan().split.sweep)),
+        activations_(training != nullptr ? &store.plan().activations_for(sizes) : nullptr),
+        first_(first),
+        flowing_(sizes.size()),
         held_(store.layout().blocks.size(), std::vector<Held>(flowing_.size())),
         weights_(store.layout().units.size()),
         gradients_(weights_.size()) {}
 
   void run(const plan::Operation& operation) override {
-    if (is_skipped(operation)) return;
     std::vector<Absent>& absent = held(operation).swapped_out;
     if (operation.action == plan::Action::kDrop) {
       for (const StashPolicy policy : {StashPolicy::kHost, StashPolicy::kNvme}) {
@@ -44,7 +44,6 @@ class Sweep final : public Compute {
   }
 
   std::vector<Swap> swaps(const plan::Operation& operation) override {
-    if (is_skipped(operation)) return {};
     const plan::Place& place =
         (operation.action == plan::Action::kSwapOut ? operation.writes : operation.reads)[0];
     const Extent slot = store_.storage()[place];
@@ -71,9 +70,6 @@ class Sweep final : public Compute {
     std::vector<Absent> swapped_out;
   };
 
-  bool is_skipped(const plan::Operation& operation) const {
-    return operation.micro_batch >= std::ssize(flowing_);
-  }
   Held& held(const plan::Operation& operation) {
     return held_[operation.block][operation.micro_batch];
   }
@@ -91,11 +87,11 @@ class Sweep final : public Compute {
     SavedActivations& saved = held(operation).saved;
 
     if (operation.action == plan::Action::kForward) {
-      const std::vector<StashPolicy>& policies = store_.plan().saved[operation.block];
-      saved.resize(policies.size());
+      saved.resize(store_.layout().blocks[operation.block].saved.size());
       flowing = pass_.forward(call, flowing, saved);
       for (size_t entry = 0; entry < saved.size(); ++entry) {
-        if (training_ == nullptr || policies[entry] == StashPolicy::kRecompute)
+        if (training_ == nullptr ||
+            activations_->saved[operation.block][entry] == StashPolicy::kRecompute)
           saved[entry].clear();
       }
     } else if (operation.action == plan::Action::kRecompute) {
@@ -113,7 +109,7 @@ class Sweep final : public Compute {
     std::vector<at::Tensor*> tensors;
     SavedActivations& saved = held(operation).saved;
     for (size_t entry = 0; entry < saved.size(); ++entry) {
-      if (store_.plan().saved[operation.block][entry] != policy) continue;
+      if (activations_->saved[operation.block][entry] != policy) continue;
       const size_t counted = store_.layout().blocks[operation.block].saved[entry].tensors;
       for (size_t i = 0; i < std::min(counted, saved[entry].size()); ++i) {
         if (saved[entry][i].defined()) tensors.push_back(&saved[entry][i]);
@@ -125,7 +121,8 @@ class Sweep final : public Compute {
   const ParameterStore& store_;
   Pass& pass_;
   TrainingPass* training_;
-  int64_t first_;  // of its micro-batches, among the pass's
+  const plan::ActivationPlan* activations_;  // null with it
+  int64_t first_;                            // of its micro-batches, among the pass's
 
   std::vector<at::Tensor> flowing_;      // by micro-batch: the hidden state, and later its gradient
   std::vector<std::vector<Held>> held_;  // by block and micro-batch
@@ -133,37 +130,40 @@ class Sweep final : public Compute {
   std::vector<Buffer> gradients_;
 };
 
-void require_room(const Pass& pass, const plan::Plan& plan, int sweeps) {
-  check(pass.micro_batches() <= int64_t{sweeps} * plan.split.sweep, pass.micro_batches(),
-        " micro-batches are more than the plan has room for");
-}
-
 }  // namespace
 
-StepResult ScheduleDriver::step(TrainingPass& pass, StepSettings settings) {
+StepResult ScheduleDriver::step(TrainingPass& pass, int sweeps, StepSettings settings) {
   check(!is_gathered(), "a step would leave the gathered weights stale");
-  const int sweeps = store_.plan().split.sweeps();
-  require_room(pass, store_.plan(), sweeps);
+  check(sweeps >= 1 && sweeps <= store_.plan().split.sweeps, "the plan has no room for ", sweeps,
+        " sweeps");
   const kernels::ComputeScope scope = store_.compute_scope();
   store_.begin_step(std::move(settings));
-  for (int sweep = 0; sweep < sweeps; ++sweep) {
-    store_.submit(store_.schedules().sweep(sweep),
-                  std::make_unique<Sweep>(store_, sweep, pass, &pass));
-  }
+  run_sweeps(pass, &pass, sweeps, Weights::kOwn);
   return store_.finish_step();
 }
 
-void ScheduleDriver::evaluate(Pass& pass, Weights weights, std::optional<int> sweeps) {
+void ScheduleDriver::evaluate(Pass& pass, int sweeps, Weights weights) {
   const kernels::ComputeScope scope = store_.compute_scope();
   if (is_gathered() && weights == Weights::kOwn) return evaluate_gathered(pass);
-  const plan::Schedule& schedule =
-      weights == Weights::kOwn ? store_.schedules().evaluation : store_.schedules().shadow;
-  const int count = sweeps.value_or(store_.plan().split.sweeps());
-  require_room(pass, store_.plan(), count);
-  for (int sweep = 0; sweep < count; ++sweep) {
-    store_.submit(schedule, std::make_unique<Sweep>(store_, sweep, pass, nullptr));
-  }
+  run_sweeps(pass, nullptr, sweeps, weights);
   store_.drain();
+}
+
+void ScheduleDriver::run_sweeps(Pass& pass, TrainingPass* training, int sweeps, Weights weights) {
+  const std::vector<int64_t> sizes = pass.micro_batch_sizes();
+  const int64_t count = std::ssize(sizes);
+  const int64_t each = store_.plan().split.sweep;
+  check(count <= sweeps * each, count, " micro-batches are more than the plan has room for");
+  for (int sweep = 0; sweep < sweeps; ++sweep) {
+    const int64_t first = std::min(sweep * each, count);
+    const auto own = std::span(sizes).subspan(first, std::min(each, count - first));
+    const plan::SweepKind kind{.training = training != nullptr,
+                               .first = sweep == 0,
+                               .last = sweep + 1 == sweeps,
+                               .shadow = weights == Weights::kShadow};
+    store_.submit(store_.schedules().sweep(kind, own),
+                  std::make_unique<Sweep>(store_, pass, training, first, own));
+  }
 }
 
 void ScheduleDriver::evaluate_gathered(Pass& pass) const {
@@ -171,7 +171,8 @@ void ScheduleDriver::evaluate_gathered(Pass& pass) const {
   std::vector<Buffer> weights(gathered_.size());
   std::ranges::transform(gathered_, weights.begin(),
                          [](const at::Tensor& unit) { return kernels::buffer_of(unit); });
-  for (int64_t batch = 0; batch < pass.micro_batches(); ++batch) {
+  const int64_t micro_batches = std::ssize(pass.micro_batch_sizes());
+  for (int64_t batch = 0; batch < micro_batches; ++batch) {
     BlockCall call{{layout, store_.device(), weights}, 0, batch};
     at::Tensor hidden;
     for (; call.index + 1 < std::ssize(layout.blocks); ++call.index) {

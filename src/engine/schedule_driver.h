@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "src/engine/parameter_store.h"
@@ -19,10 +18,10 @@ class ScheduleDriver {
 
   explicit ScheduleDriver(ParameterStore& store) : store_(store) {}
 
-  StepResult step(TrainingPass& pass, StepSettings settings);
-  // Forward only. Every rank asks for the same number of `sweeps`, and by default those of a step.
-  void evaluate(Pass& pass, Weights weights = Weights::kOwn,
-                std::optional<int> sweeps = std::nullopt);
+  // Every rank asks for the same number of `sweeps`, which must have room for its micro-batches.
+  StepResult step(TrainingPass& pass, int sweeps, StepSettings settings);
+  // Forward only.
+  void evaluate(Pass& pass, int sweeps, Weights weights = Weights::kOwn);
 
   // While `work` runs, every unit stays acquired, in the room that activations have left. So
   // evaluate() needs no schedule and no rank outside its group. No step may be taken meanwhile.
@@ -30,6 +29,7 @@ class ScheduleDriver {
   bool is_gathered() const { return !gathered_.empty(); }
 
  private:
+  void run_sweeps(Pass& pass, TrainingPass* training, int sweeps, Weights weights);
   void evaluate_gathered(Pass& pass) const;
 
   ParameterStore& store_;

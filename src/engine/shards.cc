@@ -1,6 +1,7 @@
 #include "src/engine/shards.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <mutex>
@@ -9,25 +10,31 @@
 #include "sluice/core/buffer.h"
 
 namespace sluice::engine {
+namespace {
+
+// Of a StoredArray's values and its companion.
+std::array<plan::Space, 2> spaces_of(optim::StatePart part) {
+  switch (part) {
+    case optim::StatePart::kMaster:
+      return {plan::Space::kWeights, plan::Space::kRemainders};
+    case optim::StatePart::kFirstMoment:
+      return {plan::Space::kFirstMoments, plan::Space::kFirstScales};
+    case optim::StatePart::kSecondMoment:
+      return {plan::Space::kSecondMoments, plan::Space::kSecondScales};
+    default:
+      return {plan::Space::kShadow, plan::Space::kShadowRemainders};
+  }
+}
+
+}  // namespace
 
 Extent Shards::shard(plan::Space space, int unit) const {
   return storage_[plan::shard_place(model_, plan_, space, unit)];
 }
 
 StoredArray Shards::stored(optim::StatePart part, int unit) const {
-  const auto array = [&](plan::Space values, plan::Space companion) {
-    return StoredArray{shard(values, unit), shard(companion, unit), part};
-  };
-  switch (part) {
-    case optim::StatePart::kMaster:
-      return array(plan::Space::kWeights, plan::Space::kRemainders);
-    case optim::StatePart::kFirstMoment:
-      return array(plan::Space::kFirstMoments, plan::Space::kFirstScales);
-    case optim::StatePart::kSecondMoment:
-      return array(plan::Space::kSecondMoments, plan::Space::kSecondScales);
-    default:
-      return array(plan::Space::kShadow, plan::Space::kShadowRemainders);
-  }
+  const auto [values, companion] = spaces_of(part);
+  return {shard(values, unit), shard(companion, unit), part};
 }
 
 void Shards::load(optim::StatePart part, const Source& source, Units units) {
@@ -54,6 +61,20 @@ void Shards::read(int unit, optim::StatePart part, int64_t first, Buffer to) {
   executor_.transfer_lanes()
       .submit(read_job(stored(part, unit).slice(first, to.elements), copy_out))
       .wait();
+}
+
+void Shards::snapshot(int unit, optim::StatePart part, const PieceVisitor& use,
+                      const std::function<void(const std::exception_ptr&)>& on_failure) {
+  plan::Operation operation{
+      .action = plan::Action::kSnapshot, .queue = plan::Queue::kTransferLanes, .unit = unit};
+  for (const plan::Space space : spaces_of(part))
+    operation.reads.push_back(plan::shard_place(model_, plan_, space, unit));
+  const auto make_job = [&] {
+    Job job = read_job(stored(part, unit), use);
+    job.on_failure = on_failure;
+    return job;
+  };
+  executor_.run({operation}, {.snapshot = make_job});
 }
 
 void Shards::edit(int unit, const Source& change) {

@@ -10,8 +10,8 @@
 
 namespace sluice::engine {
 
-// A rank's shards between steps, as fp32 whatever their tier and format. Each call first waits for
-// pending updates.
+// A rank's shards between steps, as fp32 whatever their tier and format. Each call but snapshot()
+// first waits for pending updates.
 class Shards {
  public:
   Shards(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
@@ -27,6 +27,10 @@ class Shards {
   // Copies out, as fp32, from element `first` of this rank's shard on: a whole number of pages
   // into each array that stores the part.
   void read(int unit, optim::StatePart part, int64_t first, Buffer to);
+  // Shows `use` all of one part of this rank's shard, as the pending update leaves it. That goes on
+  // in the background, in the order of the calls, and holds back only the unit's next update.
+  void snapshot(int unit, optim::StatePart part, const PieceVisitor& use,
+                const std::function<void(const std::exception_ptr&)>& on_failure);
   // Lets `change` alter fp32 pieces of this rank's shard of a master. It is called as a Source is.
   void edit(int unit, const Source& change);
   // Shows every rank all of the unit's master, a few MiB at a time: each piece of each rank's

@@ -23,7 +23,7 @@ Timeline::Mark Timeline::add(Entry entry) {
   // has then waited for those too, though it does not depend on them.
   constexpr double kBlockedSeconds = 1e-3;
   std::vector<Mark>& held = holding_up_submission_;
-  if (entry.operation->queue == plan::Queue::kCompute) {
+  if (entry.operation.queue == plan::Queue::kCompute) {
     entry.waits.insert(entry.waits.end(), held.begin(), held.end());
     held.clear();
   } else if (seconds_now() - entry.submitted > kBlockedSeconds) {
@@ -38,7 +38,7 @@ Stalls Timeline::take_stalls() {
   Stalls stalls{};
   const Entry* previous = nullptr;
   for (auto entry = entries_.begin() + (counted_ - first_); entry != entries_.end(); ++entry) {
-    if (entry->operation->queue != plan::Queue::kCompute) continue;
+    if (entry->operation.queue != plan::Queue::kCompute) continue;
     if (!entry->waits.empty()) {
       blame(entry->waits,
             previous != nullptr ? previous->done.time() : entries_[counted_ - first_].submitted,
@@ -58,7 +58,7 @@ void Timeline::blame(const std::vector<Mark>& waits, double from, Stalls& stalls
     const Mark& last = *std::ranges::max_element(*marks, {}, end_of);
     if (last.number < first_ || end_of(last) <= from) return;
     const Entry& culprit = entries_[last.number - first_];
-    if (culprit.operation->queue == plan::Queue::kCompute) return;
+    if (culprit.operation.queue == plan::Queue::kCompute) return;
     stalls.at(static_cast<size_t>(culprit.stall)) +=
         std::max(0.0, end_of(last) - latest(culprit.waits, from));
     marks = &culprit.waits;
@@ -69,10 +69,10 @@ void Timeline::forget_before(int64_t number) {
   for (; first_ < number && entries_.front().done.done(); ++first_, entries_.pop_front()) {
     if (!observer_) continue;
     const Entry& entry = entries_.front();
-    double& free = queue_free_.at(static_cast<size_t>(entry.operation->queue));
+    double& free = queue_free_.at(static_cast<size_t>(entry.operation.queue));
     const double end = std::max(free, entry.done.time());
     const double start = latest(entry.waits, std::max(free, entry.submitted));
-    observer_({entry.operation, std::min(start, end), end});
+    observer_({&entry.operation, std::min(start, end), end});
     free = end;
   }
   counted_ = std::max(counted_, first_);

@@ -45,8 +45,8 @@ class Timeline {
   };
 
   struct Entry {
-    const plan::Operation* operation = nullptr;  // must outlive the timeline
-    Stall stall = Stall::kCopies;                // what waiting for it counts as
+    plan::Operation operation;
+    Stall stall = Stall::kCopies;  // what waiting for it counts as
     std::vector<Mark> waits;
     double submitted = 0;
     Event done;

@@ -1,5 +1,7 @@
 #include "src/formats/safetensors.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -165,6 +167,20 @@ Extent locate(const File& file, const std::map<std::string, StoredTensor>& tenso
   return {tensor.offset + (first * size_of(*tensor.dtype)), *tensor.dtype};
 }
 
+// Threads read a tensor in small pieces and work on each, so the kernel's own read-ahead would
+// leave the disk idle. A read that reaches a multiple of the stride asks for the stride after the
+// next.
+void read_ahead(const File& file, int64_t offset, int64_t bytes) {
+  constexpr int64_t kStride = 4 * kMiB;
+  constexpr int64_t kMostInOneHint = 128 * kKiB;  // the kernel may ignore the rest
+  for (int64_t reached = round_up(offset + 1, kStride); reached <= offset + bytes;
+       reached += kStride) {
+    for (int64_t at = reached + kStride; at < reached + (2 * kStride); at += kMostInOneHint) {
+      posix_fadvise(file.descriptor(), at, kMostInOneHint, POSIX_FADV_WILLNEED);
+    }
+  }
+}
+
 // Calls `transfer(offset, stored, part)` for consecutive parts of `memory`, where `stored` is
 // scratch space for that part in the file's type. Its small size is what bounds memory.
 template <class Transfer>
@@ -210,6 +226,7 @@ SafetensorsReader::SafetensorsReader(const std::filesystem::path& path)
 
 void SafetensorsReader::read(const std::string& name, int64_t first, Buffer to) const {
   const Extent extent = locate(file_, tensors_, name, first, to);
+  read_ahead(file_, extent.offset, to.elements * size_of(extent.dtype));
   if (extent.dtype == to.dtype) {
     file_.read(extent.offset, to);
     return;
@@ -220,12 +237,10 @@ void SafetensorsReader::read(const std::string& name, int64_t first, Buffer to) 
   });
 }
 
-SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
-                                     const std::vector<TensorSpec>& tensors,
-                                     const std::map<std::string, std::string>& metadata)
-    : file_(path, File::Mode::kReplace) {
+SafetensorsHeader::SafetensorsHeader(const std::vector<TensorSpec>& specs,
+                                     const std::map<std::string, std::string>& metadata) {
   // Gaps are forbidden, so only putting wider types first aligns every tensor for mapping.
-  std::vector<TensorSpec> ordered = tensors;
+  std::vector<TensorSpec> ordered = specs;
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const TensorSpec& spec) { return size_of(spec.dtype); });
 
@@ -238,21 +253,29 @@ SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
     header[spec.name] = {{"dtype", type},
                          {"shape", spec.shape},
                          {"data_offsets", {data_bytes, data_bytes + spec.bytes()}}};
-    tensors_[spec.name] = {type, spec.dtype, spec.shape, data_bytes};
+    tensors[spec.name] = {type, spec.dtype, spec.shape, data_bytes};
     data_bytes += spec.bytes();
   }
 
   std::string text = header.dump();
-  int64_t length = round_up(std::ssize(text), kLengthBytes);
+  const int64_t length = round_up(std::ssize(text), kLengthBytes);
   check(length <= kMaxHeaderBytes, "a header of ", length, " bytes could not be read back");
   text.resize(length, ' ');
-  file_.write(0, Buffer{&length, kLengthBytes});
-  file_.write(kLengthBytes, text);
+  const auto length_bytes = std::bit_cast<std::array<char, kLengthBytes>>(length);
+  bytes = std::string(length_bytes.begin(), length_bytes.end()) + text;
+  for (auto& [name, tensor] : tensors) tensor.offset += std::ssize(bytes);
+  file_bytes = std::ssize(bytes) + data_bytes;
+}
 
-  const int64_t data_start = kLengthBytes + length;
-  for (auto& [name, tensor] : tensors_) tensor.offset += data_start;
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
+                                     const std::vector<TensorSpec>& tensors,
+                                     const std::map<std::string, std::string>& metadata)
+    : file_(path, File::Mode::kReplace) {
+  SafetensorsHeader header(tensors, metadata);
+  file_.write(0, header.bytes);
+  tensors_ = std::move(header.tensors);
   std::error_code failure;
-  std::filesystem::resize_file(path, data_start + data_bytes, failure);
+  std::filesystem::resize_file(path, header.file_bytes, failure);
   if (failure) throw Error("cannot write ", path, ": ", failure.message());
 }
 

@@ -48,6 +48,16 @@ struct TensorSpec {
   int64_t bytes() const;
 };
 
+// All of a file that comes before its tensors, and where each of those lies.
+struct SafetensorsHeader {
+  SafetensorsHeader(const std::vector<TensorSpec>& specs,
+                    const std::map<std::string, std::string>& metadata);
+
+  std::string bytes;
+  std::map<std::string, StoredTensor> tensors;  // those of one type lie in the order given
+  int64_t file_bytes = 0;
+};
+
 // Writes the header at once, and then takes the content in any order. Thread safe.
 class SafetensorsWriter {
  public:

@@ -1,12 +1,8 @@
 // Causal attention within segments, with grouped queries, a sliding window and dropout.
-//
-// Full rows of 16-bit values on a GPU go to cuDNN, the fastest. It builds a plan for every new
-// shape, has no window here and no deterministic backward, so the other 16-bit cases go to
-// FlashAttention. Neither has a soft cap, for which Sluice has a kernel of its own. fp32 and the
-// CPU use the reference, and so does a soft cap together with dropout.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -41,6 +37,11 @@ struct Attention {
   bool deterministic = false;
   int64_t first_head = 0;                // among the model's, for dropout
   const Sequences* sequences = nullptr;  // if the keys and values are a cache. No backward then.
+
+  int64_t longest() const;  // of the segments
+  int64_t most_keys() const;
+  // How many earlier tokens one sees, if the window hides any.
+  std::optional<int64_t> reach() const;
 };
 
 // Each is [tokens, heads, head_dim] with any stride between tokens. Keys and values may have fewer
@@ -55,19 +56,27 @@ struct Heads {
 // All contiguous.
 using Attended = std::vector<at::Tensor>;
 
+// A way to compute attention. Its backward takes only what its own forward has left.
+struct AttentionBackend {
+  const char* name;
+  bool (*supports)(const Attention& attention, const at::Tensor& queries);
+  Attended (*forward)(const Attention& attention, const Heads& heads);
+  Heads (*backward)(const Attention& attention, const Heads& heads, const Attended& attended,
+                    const at::Tensor& grad_output);
+};
+
+// Those that support this, the fastest first. The last is the reference, which supports everything.
+std::vector<AttentionBackend> attention_backends(const Attention& attention,
+                                                 const at::Tensor& queries);
+
+// With the fastest.
 Attended attention_forward(const Attention& attention, const Heads& heads);
 Heads attention_backward(const Attention& attention, const Heads& heads, const Attended& attended,
                          const at::Tensor& grad_output);
 
-}  // namespace sluice::kernels
-
-namespace sluice::kernels::reference {
-
-// Queries are taken this many at a time, so memory is linear in the length of a segment.
+// The reference takes this many queries at a time, so its memory is linear in a segment's length.
 inline constexpr int64_t kAttentionTile = 128;
+// cuDNN's ragged backward takes three fp32 arrays like the queries, for a multiple of this many.
+inline constexpr int64_t kRaggedTokenMultiple = 1024;
 
-at::Tensor attention_forward(const kernels::Attention& attention, const kernels::Heads& heads);
-kernels::Heads attention_backward(const kernels::Attention& attention, const kernels::Heads& heads,
-                                  const at::Tensor& grad_output);
-
-}  // namespace sluice::kernels::reference
+}  // namespace sluice::kernels

@@ -70,7 +70,7 @@ at::Tensor product_on_cpu(const Fp8Matrix& a, const Fp8Matrix& b) {
 }
 
 void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matrix& b,
-                     const at::Tensor& bias) {
+                     const at::Tensor& bias, bool adds) {
   const auto operand = [](const Fp8Matrix& matrix) {
     const bool wide = matrix.fp8.scalar_type() == at::kFloat8_e5m2;
     return cuda::Fp8Operand{buffer_of(matrix.fp8), buffer_of(matrix.scale), matrix.fp8.size(0),
@@ -78,7 +78,7 @@ void multiply_on_gpu(const at::Tensor& result, const Fp8Matrix& a, const Fp8Matr
   };
   const at::Tensor workspace = result.new_empty({kGemmWorkspaceBytes}, at::kByte);
   if constexpr (cuda::kBuilt) {
-    cuda::fp8_gemm(operand(a), operand(b), buffer_of(bias), buffer_of(result),
+    cuda::fp8_gemm(operand(a), operand(b), buffer_of(bias), buffer_of(result), adds,
                    buffer_of(workspace));
   }
 }
@@ -139,13 +139,13 @@ at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor&
     return (bias.defined() ? product.add_(bias) : product).to(at::kBFloat16);
   }
   at::Tensor product = a.fp8.new_empty({a.fp8.size(0), b.fp8.size(0)}, at::kBFloat16);
-  multiply_on_gpu(product, a, b, bias);
+  multiply_on_gpu(product, a, b, bias, /*adds=*/false);
   return product;
 }
 
 void add_fp8_product(const at::Tensor& sum, const Fp8Matrix& a, const Fp8Matrix& b) {
   if (sum.is_cuda()) {
-    multiply_on_gpu(sum, a, b, {});
+    multiply_on_gpu(sum, a, b, {}, /*adds=*/true);
   } else {
     sum.add_(product_on_cpu(a, b));
   }

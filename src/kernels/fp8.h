@@ -47,7 +47,7 @@ GemmOperand activation_backward(Activation kind, const at::Tensor& grad_output,
 
 // a b^T + bias, as bf16. `bias` may be undefined.
 at::Tensor fp8_product(const Fp8Matrix& a, const Fp8Matrix& b, const at::Tensor& bias = {});
-// sum += a b^T, with an fp32 `sum`.
+// sum += a b^T, with an fp32 or bf16 `sum`.
 void add_fp8_product(const at::Tensor& sum, const Fp8Matrix& a, const Fp8Matrix& b);
 
 // An InputError if the device is a GPU without fp8. The CPU rounds alike, and multiplies in fp32.

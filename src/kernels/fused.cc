@@ -48,14 +48,14 @@ at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const 
   }
   at::Tensor grad_sum = like(sum);
   const at::Tensor statistics = fp32_scratch(sum, {sum.size(0), 2});
-  const at::Tensor partials =
-      fp32_scratch(sum, {std::min(sum.size(0), kNormPartials), sum.size(1)});
+  const at::Tensor partials = fp32_scratch(
+      sum, {grad_weight.defined() ? std::min(sum.size(0), kNormPartials) : 0, sum.size(1)});
   if constexpr (cuda::kBuilt) {
     cuda::norm_backward(norm.args(), buffer_of(grad_output), buffer_of(sum),
                         buffer_of(grad_residual), buffer_of(grad_sum), buffer_of(statistics),
                         buffer_of(partials));
   }
-  grad_weight.add_(partials.sum(0));
+  if (grad_weight.defined()) grad_weight.add_(partials.sum(0));
   return grad_sum;
 }
 

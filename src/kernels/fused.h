@@ -31,6 +31,7 @@ struct Normed {
 
 Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual = {});
 // The gradient of `sum`: what flows back through the norm, plus `grad_residual` if it is defined.
+// `grad_weight` is undefined for a frozen weight.
 at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const at::Tensor& sum,
                          const at::Tensor& grad_residual, const at::Tensor& grad_weight);
 

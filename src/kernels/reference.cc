@@ -57,7 +57,7 @@ at::Tensor norm_backward(const kernels::Norm& norm, const at::Tensor& grad_outpu
                          const at::Tensor& sum, const at::Tensor& grad_residual,
                          const at::Tensor& grad_weight) {
   const auto [rows, scale] = normalize(norm, sum);
-  grad_weight.add_(rows.mul(grad_output).sum(0));
+  if (grad_weight.defined()) grad_weight.add_(rows.mul(grad_output).sum(0));
 
   // Normalizing discards the gradient's components along the row itself and along a constant row.
   const at::Tensor grad = fp32(grad_output).mul(gain_of(norm));

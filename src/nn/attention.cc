@@ -42,31 +42,34 @@ SublayerLayout SelfAttention::declare(const UnitBuilder& builder) const {
   const int group = options.sequence_parallel;
   const int64_t exchanged = group > 1 ? (2 * queries) + (copies_in(group) * keys_and_values) : 0;
 
-  // A token sees half of its row on average, and fewer if the window cuts that off.
-  const auto row = static_cast<double>(options.sequence_length);
-  const double reach = spec_.window > 0 ? std::min(row, static_cast<double>(spec_.window)) : row;
-  const double seen = reach * (1 - (reach / (2 * row)));
+  const double seen = plan::mean_reach(static_cast<double>(options.sequence_length), spec_.window);
   const plan::Cost attend{.attention_flops =
                               4 * seen * static_cast<double>(spec_.heads * spec_.head_dim)};
 
   // The reference holds a few tiles of scores. No kernel has both a soft cap and dropout.
   const bool has_no_kernel = spec_.soft_cap > 0 && spec_.dropout.value_or(0) > 0;
-  const int64_t scores =
-      builder.runs_references() || has_no_kernel
-          ? 5 * kernels::reference::kAttentionTile * options.sequence_length * log_sums
-          : 0;
+  const int64_t scores = builder.runs_references() || has_no_kernel
+                             ? 5 * kernels::kAttentionTile * options.sequence_length * log_sums
+                             : 0;
+  // cuDNN's workspace for ragged rows.
+  const int64_t sums =
+      builder.runs_references() ? 0 : 3 * spec_.heads * spec_.head_dim * size_of(DType::kFp32);
   return {.name = "attention",
           .dropout_name = "output",
           .takes_fp8 = input_.takes_fp8(),
+          .reads_input = input_.reads_input(),
           .saved = {{"projected", projected, true, moving(2 * projected, input_.cost())},
                     {"attended", queries + log_sums, true, attend, /*tensors=*/2}},
           .output = output_.cost(),
           .scratch_bytes_per_token =
-              (3 * projected) + (4 * queries) + (2 * exchanged) + builder.reference_bytes(width) +
+              std::max((3 * projected) + (4 * queries), (2 * projected) + queries + sums) +
+              (2 * exchanged) + builder.reference_bytes(width) +
               std::max(input_.scratch_bytes_per_token(), output_.scratch_bytes_per_token()),
-          .fixed_scratch_bytes = scores + input_.fixed_scratch_bytes(),
+          .fixed_scratch_bytes =
+              scores + (kernels::kRaggedTokenMultiple * sums) + input_.fixed_scratch_bytes(),
           .exchanged_bytes_per_token = exchanged,
-          .cached_bytes_per_token = keys_and_values};
+          .cached_bytes_per_token = keys_and_values,
+          .window = spec_.window};
 }
 
 int64_t SelfAttention::copies_in(int group) const {

@@ -42,7 +42,7 @@ struct Call : engine::WholeUnits {
   bool adapters;  // else LoRA's are left out
   WeightScales& scales;
 
-  Call on(const MicroBatch& other) const { return {{*this}, other, adapters, scales}; }
+  Call on(const MicroBatch& other) const { return {units(), other, adapters, scales}; }
   // Generation has too few tokens at a time to pay for rounding the weights.
   bool in_fp8() const { return layout.fp8 && batch.cache == nullptr; }
 };

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include "sluice/core/text.h"
+#include "src/nn/linear.h"
 
 namespace sluice::nn {
 namespace {
@@ -38,10 +39,17 @@ Decoder::Decoder(const DecoderSpec& spec, const DecoderOptions& options)
     }
     layers_.emplace_back(builder, spec.layers[i], spec.embedding.hidden, rope_tables_);
     if (options.lora.enabled) lora_targets_ = options.lora.resolve_targets(projections_in(builder));
+    if (options.stores_fp8) units_in_fp8_.push_back(builder.unit);
   }
   head_.emplace(add_unit("head", spec.prefix), spec.head, spec.embedding, embedding_.matrix());
   for (const RopeTable& table : std::views::values(rope_tables_))
     layout_.constant_bytes += table.bytes();
+  for (const int unit : units_in_fp8_) {
+    // The whole unit and its two forms. The CPU also widens it.
+    const int64_t copies = options.device == DeviceKind::kCpu ? 4 : 2;
+    layout_.loading_bytes = std::max(
+        layout_.loading_bytes, copies * layout_.units[unit].elements * size_of(options.precision));
+  }
 }
 
 UnitBuilder Decoder::add_unit(const std::string& name, const std::string& prefix) {
@@ -50,10 +58,26 @@ UnitBuilder Decoder::add_unit(const std::string& name, const std::string& prefix
   return {layout_, options_, layout_.add_unit(name, format), prefix};
 }
 
+void Decoder::round_unit(int unit, const at::Tensor& whole, WeightScales& scales) const {
+  for (plan::ParameterId id{unit}; id.index < std::ssize(layout_.units[unit].parameters);
+       ++id.index) {
+    const plan::Parameter& parameter = layout_.at(id);
+    if (parameter.shape.size() == 1) continue;
+    scales[id] =
+        store_in_fp8(whole.narrow(0, parameter.offset, parameter.elements()).view(parameter.shape));
+  }
+}
+
 bool Decoder::outgrows_cache_at(int64_t length) const {
   return std::ranges::any_of(std::views::values(rope_tables_), [length](const RopeTable& table) {
     return table.switch_length() > 0 && length == table.switch_length() + 1;
   });
+}
+
+std::vector<int64_t> DecoderPass::micro_batch_sizes() const {
+  std::vector<int64_t> sizes(batches_.size());
+  std::ranges::transform(batches_, sizes.begin(), &MicroBatch::size);
+  return sizes;
 }
 
 at::Tensor DecoderPass::forward(const engine::BlockCall& block, const at::Tensor& input,

@@ -27,6 +27,11 @@ class Decoder {
   // Whether a sequence that has just grown to `length` needs all its keys and values made again.
   bool outgrows_cache_at(int64_t length) const;
 
+  // Under DecoderOptions::stores_fp8, these frozen units must go through round_unit() once they are
+  // loaded, and every pass be given the `scales` that it adds to.
+  const std::vector<int>& units_in_fp8() const { return units_in_fp8_; }
+  void round_unit(int unit, const at::Tensor& whole, WeightScales& scales) const;
+
  private:
   friend class DecoderPass;
   UnitBuilder add_unit(const std::string& name, const std::string& prefix);
@@ -38,6 +43,7 @@ class Decoder {
   std::vector<Layer> layers_;
   std::optional<Head> head_;
   std::vector<std::string> lora_targets_;
+  std::vector<int> units_in_fp8_;
 };
 
 // A decoder on some micro-batches, for the engine to run.
@@ -48,13 +54,14 @@ class DecoderPass final : public engine::TrainingPass {
 
   // Without `adapters`, a LoRA model is its base.
   DecoderPass(const Decoder& decoder, std::vector<MicroBatch> batches, AtHead at_head,
-              bool adapters = true)
+              bool adapters = true, WeightScales scales = {})
       : decoder_(decoder),
         batches_(std::move(batches)),
         at_head_(std::move(at_head)),
-        adapters_(adapters) {}
+        adapters_(adapters),
+        scales_(std::move(scales)) {}
 
-  int64_t micro_batches() const override { return std::ssize(batches_); }
+  std::vector<int64_t> micro_batch_sizes() const override;
   at::Tensor forward(const engine::BlockCall& block, const at::Tensor& input,
                      engine::SavedActivations& saved) override;
   at::Tensor finish(const engine::BlockCall& block, const at::Tensor& input) override;
@@ -64,7 +71,7 @@ class DecoderPass final : public engine::TrainingPass {
 
  private:
   Call call_of(const engine::BlockCall& block) {
-    return {{block}, batches_.at(block.micro_batch), adapters_, scales_};
+    return {block.units(), batches_.at(block.micro_batch), adapters_, scales_};
   }
   const Layer& layer_of(const engine::BlockCall& block) const {
     return decoder_.layers_.at(block.index - 1);

@@ -47,7 +47,7 @@ Head::Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec
       .units = {builder.unit},
       .forward = {.flops = 2 * static_cast<double>(vocabulary_ * matrix.shape[1]),
                   .bytes = static_cast<double>(logits)},
-      .scratch_bytes_per_token = matrix.shape[1] * element,
+      .scratch_bytes_per_token = 2 * matrix.shape[1] * element,
       .slice_tokens = slice_tokens_,
       .slice_bytes_per_token =
           logits + (reference_copies * matrix.shape[0] * size_of(DType::kFp32))};
@@ -93,6 +93,25 @@ at::Tensor Head::logits_of(const Call& call, const at::Tensor& hidden) const {
 
 Head::Result Head::run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
                        double temperature) const {
+  const at::Tensor& trained = call.batch.trained;
+  if (!trained.defined()) return run_on(call, input, call.batch.targets, weights, temperature);
+
+  const auto picked = [&](const at::Tensor& all) {
+    return all.defined() ? all.index_select(0, trained) : all;
+  };
+  const Result part = trained.numel() > 0 ? run_on(call, picked(input), picked(call.batch.targets),
+                                                   picked(weights), temperature)
+                                          : Result();
+  const auto among_zeros = [&](const at::Tensor& zeros, const at::Tensor& values) {
+    return values.defined() ? zeros.index_copy_(0, trained, values) : zeros;
+  };
+  return {among_zeros(input.new_zeros({input.size(0)}, at::kFloat), part.log_probabilities),
+          weights.defined() ? among_zeros(input.new_zeros(input.sizes()), part.grad_input)
+                            : at::Tensor()};
+}
+
+Head::Result Head::run_on(const Call& call, const at::Tensor& input, const at::Tensor& targets,
+                          const at::Tensor& weights, double temperature) const {
   // What divides the logits divides the hidden states instead, which are far fewer numbers. The
   // temperature comes after the cap, so it divides that too.
   const double divisor = logit_divisor_ * temperature;
@@ -106,8 +125,8 @@ Head::Result Head::run(const Call& call, const at::Tensor& input, const at::Tens
     at::Tensor rows = slice(hidden);
     const at::Tensor logits = logits_of(call, rows);
     slice(result.log_probabilities)
-        .copy_(kernels::cross_entropy(logits, vocabulary_, slice(call.batch.targets),
-                                      slice(weights), soft_cap_ / temperature));
+        .copy_(kernels::cross_entropy(logits, vocabulary_, slice(targets), slice(weights),
+                                      soft_cap_ / temperature));
     if (weights.defined()) {
       // The logits now hold their gradient, and the rows are replaced by theirs.
       if (call.layout.trains(matrix_.weight))

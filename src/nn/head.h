@@ -10,8 +10,8 @@ namespace sluice::nn {
 
 // The last block: the final norm, the logits, and each target's log-probability.
 //
-// It never holds all logits. It works through the tokens in slices, whose size depends on the
-// vocabulary and the kind of device alone. An objective drives it, and it saves nothing:
+// It never holds all logits. It works through the trained tokens in slices, whose size depends on
+// the vocabulary and the kind of device alone. An objective drives it, and it saves nothing:
 // backward() makes the logits again. An objective that knows its weights beforehand calls only
 // that.
 class Head {
@@ -42,6 +42,8 @@ class Head {
   // With no `weights`, the result has no gradient.
   Result run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
              double temperature) const;
+  Result run_on(const Call& call, const at::Tensor& input, const at::Tensor& targets,
+                const at::Tensor& weights, double temperature) const;
 
   int64_t vocabulary_;
   Normalization norm_;

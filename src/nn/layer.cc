@@ -38,7 +38,10 @@ Residual::Residual(const UnitBuilder& builder, const ResidualSpec& spec, RopeTab
 std::vector<plan::SavedEntry> Residual::declare(int64_t stream_bytes) const {
   const SublayerLayout& own = layout();
   std::vector<plan::SavedEntry> entries = own.saved;
-  if (pre_norm_) {
+  if (pre_norm_ && !own.reads_input) {
+    entries.insert(entries.begin(), unsaved(own.name + " input"));
+    entries[1].cost = moving(2 * stream_bytes, entries[1].cost);
+  } else if (pre_norm_) {
     // A norm's two forms in fp8 take as many bytes as its values would.
     entries.insert(entries.begin(), {own.name + " input", stream_bytes, true,
                                      moving(2 * stream_bytes), counted_tensors(own.takes_fp8)});
@@ -86,11 +89,13 @@ void Residual::join(const Call& call, const at::Tensor& branch, const at::Tensor
 }
 
 void Residual::recompute(const Call& call, engine::SavedActivations& saved) const {
-  if (pre_norm_ && normed(saved).empty()) {
+  const bool needs_input = layout().reads_input || sublayers_entries(saved)[0].empty();
+  if (pre_norm_ && needs_input && normed(saved).empty()) {
     normed(saved) =
         entry_of(pre_norm_->forward(call, stream(saved), {}, sublayer_->input_forms(call)).output);
   }
   sublayer_->recompute(call, input(saved), sublayers_entries(saved));
+  if (pre_norm_ && !layout().reads_input) normed(saved).clear();
   if (post_norm_ && result(saved).empty()) {
     result(saved) = {sublayer_->output(call, input(saved), sublayers_entries(saved))};
   }
@@ -124,7 +129,7 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
                                        ? std::vector{builder.unit, *builder.adapter_unit}
                                        : std::vector{builder.unit},
                           .output_bytes_per_token = stream,
-                          .slice_tokens = kernels::reference::kAttentionTile};
+                          .slice_tokens = kernels::kAttentionTile};
 
   for (const ResidualSpec& each : spec) {
     const size_t first = block.saved.size();
@@ -147,6 +152,7 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
     block.repeated += own.repeated;
     block.exchanged_bytes_per_token += own.exchanged_bytes_per_token;
     block.cached_bytes_per_token += own.cached_bytes_per_token;
+    block.window = std::max(block.window, own.window);
   }
   block.forward = moving(3 * stream, residuals_.back().branch_cost(stream));
   for (const plan::SavedEntry& entry : block.saved) block.forward += entry.cost;

@@ -16,6 +16,12 @@ GemmOperand rounded(const GemmOperand& operand, kernels::Fp8Forms forms) {
   return operand.values.defined() ? kernels::to_fp8(operand.values, forms) : operand;
 }
 
+// Of store_in_fp8().
+at::Tensor stored_form(const at::Tensor& matrix, bool straight) {
+  const at::Tensor both = matrix.view(at::kFloat8_e4m3fn).view({2, -1});
+  return straight ? both[0].view(matrix.sizes()) : both[1].view({matrix.size(1), matrix.size(0)});
+}
+
 void require_fp8_shape(const std::string& name, const std::vector<int64_t>& shape) {
   if (shape[0] % kFp8Alignment == 0 && shape[1] % kFp8Alignment == 0) return;
   throw InputError("train.precision is fp8, which needs multiples of ", kFp8Alignment,
@@ -45,11 +51,15 @@ Linear::Linear(const UnitBuilder& builder, const LinearSpec& spec) : transposed_
   if (builder.layout.fp8) {
     require_fp8_shape(weights[0].name, builder.layout.at(weight_).shape);
     cost_.fp8_flops = cost_.flops;
+    is_stored_in_fp8_ = builder.options.stores_fp8;
     // The CPU widens the rounded matrix again.
-    rounded_bytes_ = builder.layout.at(weight_).elements() * (builder.runs_references() ? 7 : 1);
+    const int64_t rounded_copies = is_stored_in_fp8_ ? 0 : 1;
+    rounded_bytes_ =
+        builder.layout.at(weight_).elements() * (builder.runs_references() ? 7 : rounded_copies);
     takes_fp8_ = builder.layout.trains(weight_) && !adapters_;
   }
-  if (adapters_) cost_.flops += adapters_->flops();
+  if (adapters_) cost_ += adapters_->cost();
+  reads_input_ = adapters_ || builder.layout.trains(weight_);
 }
 
 kernels::Fp8Forms Linear::input_forms(const Call& call) const {
@@ -63,68 +73,73 @@ kernels::Fp8Forms Linear::gradient_forms() const {
 }
 
 at::Tensor Linear::forward(const Call& call, const GemmOperand& input) const {
-  at::Tensor output = multiply(call, input);
-  if (adapters_ && call.adapters) adapters_->add_forward(call, input.values, output);
-  return output;
-}
-
-at::Tensor Linear::multiply(const Call& call, const GemmOperand& input) const {
-  const at::Tensor bias = bias_ ? call.weight(*bias_) : at::Tensor();
-  if (call.in_fp8()) {
-    return kernels::fp8_product(rounded(input, {.straight = true}).straight(),
-                                rounded_weight(call, false), bias);
-  }
-  const at::Tensor matrix = oriented(call.weight(weight_)).t();
-  return bias_ ? at::addmm(bias, input.values, matrix) : input.values.mm(matrix);
+  return multiply(call, call.in_fp8() ? rounded(input, {.straight = true}) : input,
+                  /*backward=*/false,
+                  adapters_ ? adapters_->forward(call, input.values) : at::Tensor(),
+                  bias_ ? call.weight(*bias_) : at::Tensor());
 }
 
 at::Tensor Linear::backward(const Call& call, const GemmOperand& grad_output,
                             GemmOperand input) const {
-  if (bias_ && call.layout.trains(*bias_)) {
-    kernels::add_column_sums(call.gradient(*bias_), grad_output.values);
-  }
+  const bool trains = call.layout.trains(weight_);
+  if (bias_ && trains) kernels::add_column_sums(call.gradient(*bias_), grad_output.values);
   const at::Tensor grad_narrow =
       adapters_ ? adapters_->backward_weights(call, grad_output.values, input.values)
                 : at::Tensor();
-  at::Tensor grad_input = call.in_fp8()
-                              ? fp8_backward(call, grad_output, std::move(input))
-                              : plain_backward(call, grad_output.values, std::move(input.values));
-  if (adapters_) adapters_->add_backward_input(call, grad_narrow, grad_input);
-  return grad_input;
-}
-
-at::Tensor Linear::plain_backward(const Call& call, const at::Tensor& grad_output,
-                                  at::Tensor input) const {
-  if (call.layout.trains(weight_)) {
-    kernels::add_product(call.gradient(weight_), (transposed_ ? input : grad_output).t(),
-                         transposed_ ? grad_output : input);
-  }
-  input.reset();
-  return grad_output.mm(oriented(call.weight(weight_)));
-}
-
-at::Tensor Linear::fp8_backward(const Call& call, const GemmOperand& grad_output,
-                                GemmOperand input) const {
-  const bool trains = call.layout.trains(weight_);
-  GemmOperand grad =
-      rounded(grad_output, {kernels::Fp8Format::kE5M2, /*straight=*/true, /*transposed=*/trains});
-  if (trains) {
-    input = rounded(input, {.transposed = true});
-    kernels::add_fp8_product(call.gradient(weight_), (transposed_ ? input : grad).transposed(),
-                             (transposed_ ? grad : input).transposed());
-  }
+  const kernels::Fp8Forms forms{kernels::Fp8Format::kE5M2, /*straight=*/true,
+                                /*transposed=*/trains};
+  GemmOperand grad = call.in_fp8() ? rounded(grad_output, forms) : grad_output;
+  if (trains) add_weight_gradient(call, grad, input);
   input = {};
   grad.transposed_fp8.reset();
-  return kernels::fp8_product(grad.straight(), rounded_weight(call, true));
+  return multiply(call, grad, /*backward=*/true,
+                  adapters_ ? adapters_->backward_input(call, grad_narrow) : at::Tensor());
+}
+
+at::Tensor Linear::multiply(const Call& call, const GemmOperand& rows, bool backward,
+                            const at::Tensor& sum, const at::Tensor& bias) const {
+  if (sum.defined() && bias.defined()) sum.add_(bias);
+  if (call.in_fp8()) {
+    const kernels::Fp8Matrix matrix = rounded_weight(call, backward);
+    if (!sum.defined()) return kernels::fp8_product(rows.straight(), matrix, bias);
+    kernels::add_fp8_product(sum, rows.straight(), matrix);
+    return sum;
+  }
+  check(!is_stored_in_fp8_, "a matrix that is stored in fp8 was used in generation");
+  const at::Tensor weight = oriented(call.weight(weight_));
+  const at::Tensor matrix = backward ? weight : weight.t();
+  if (sum.defined()) return sum.addmm_(rows.values, matrix);
+  return bias.defined() ? at::addmm(bias, rows.values, matrix) : rows.values.mm(matrix);
+}
+
+void Linear::add_weight_gradient(const Call& call, const GemmOperand& grad_output,
+                                 const GemmOperand& input) const {
+  const GemmOperand seen = call.in_fp8() ? rounded(input, {.transposed = true}) : input;
+  const GemmOperand& rows = transposed_ ? seen : grad_output;
+  const GemmOperand& columns = transposed_ ? grad_output : seen;
+  if (call.in_fp8()) {
+    kernels::add_fp8_product(call.gradient(weight_), rows.transposed(), columns.transposed());
+  } else {
+    kernels::add_product(call.gradient(weight_), rows.values.t(), columns.values);
+  }
 }
 
 kernels::Fp8Matrix Linear::rounded_weight(const Call& call, bool transposed) const {
-  at::Tensor& scale = call.scales[weight_];
   const bool as_stored = transposed == transposed_;
+  if (is_stored_in_fp8_)
+    return {stored_form(call.weight(weight_), as_stored), call.scales.at(weight_)};
+  at::Tensor& scale = call.scales[weight_];
   const GemmOperand weight = kernels::to_fp8(
       call.weight(weight_), {.straight = as_stored, .transposed = !as_stored}, scale);
   scale = weight.scale;
   return as_stored ? weight.straight() : weight.transposed();
+}
+
+at::Tensor store_in_fp8(const at::Tensor& matrix) {
+  const GemmOperand forms = kernels::to_fp8(matrix, {.straight = true, .transposed = true});
+  stored_form(matrix, /*straight=*/true).copy_(forms.fp8);
+  stored_form(matrix, /*straight=*/false).copy_(forms.transposed_fp8);
+  return forms.scale;
 }
 
 }  // namespace sluice::nn

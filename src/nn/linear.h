@@ -24,6 +24,8 @@ class Linear {
   kernels::Fp8Forms input_forms(const Call& call) const;
   kernels::Fp8Forms gradient_forms() const;
   bool takes_fp8() const { return takes_fp8_; }  // in training
+  // Else its backward needs no input, since that makes only the gradients of trained weights.
+  bool reads_input() const { return reads_input_; }
 
   plan::Cost cost() const { return cost_; }
   // Its temporaries: the adapters' for each token, and its matrix in fp8.
@@ -36,21 +38,28 @@ class Linear {
   // As [outputs, inputs], whichever way it is stored.
   at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored.t() : stored; }
 
-  at::Tensor multiply(const Call& call, const kernels::GemmOperand& input) const;
-  at::Tensor plain_backward(const Call& call, const at::Tensor& grad_output,
-                            at::Tensor input) const;
-  at::Tensor fp8_backward(const Call& call, const kernels::GemmOperand& grad_output,
-                          kernels::GemmOperand input) const;
+  // The product with its matrix, or in backward with the transpose, added to `sum` if that is
+  // defined.
+  at::Tensor multiply(const Call& call, const kernels::GemmOperand& rows, bool backward,
+                      const at::Tensor& sum, const at::Tensor& bias = {}) const;
+  void add_weight_gradient(const Call& call, const kernels::GemmOperand& grad_output,
+                           const kernels::GemmOperand& input) const;
   // [outputs, inputs] in fp8, or its transpose.
   kernels::Fp8Matrix rounded_weight(const Call& call, bool transposed) const;
 
   bool transposed_;
   bool takes_fp8_ = false;
+  bool reads_input_ = true;
+  bool is_stored_in_fp8_ = false;
   plan::ParameterId weight_;
   std::optional<plan::ParameterId> bias_;
   std::optional<LoraAdapters> adapters_;
   plan::Cost cost_;
   int64_t rounded_bytes_ = 0;
 };
+
+// Overwrites a bf16 matrix with its two forms in fp8, which take the same room. Returns their
+// scale. That is how a Linear expects its matrix under DecoderOptions::stores_fp8.
+at::Tensor store_in_fp8(const at::Tensor& matrix);
 
 }  // namespace sluice::nn

@@ -3,14 +3,20 @@
 #include <cmath>
 #include <utility>
 
-#include <ATen/ops/cat.h>
-
 #include "sluice/core/error.h"
 #include "sluice/core/text.h"
 #include "src/kernels/fused.h"
 #include "src/kernels/tensor.h"
 
 namespace sluice::nn {
+namespace {
+
+// `to` may be some columns of a matrix, and may hold anything.
+void set_product(const at::Tensor& to, const at::Tensor& a, const at::Tensor& b, double scale = 1) {
+  to.addmm_(a, b, /*beta=*/0, scale);
+}
+
+}  // namespace
 
 std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
                                                  const LinearSpec& spec) {
@@ -29,10 +35,13 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
     const plan::ParameterId up = builder.layout.add_parameter(
         *builder.adapter_unit, {{str(module, checkpoint::kAdapterUp), {width, lora.rank}}});
     adapters.targets_.push_back({up, column, width});
-    adapters.flops_ += 2 * static_cast<double>(lora.rank * (inputs + width));
+    adapters.cost_.flops += 2 * static_cast<double>(lora.rank * (inputs + width));
   }
   if (downs.empty()) return std::nullopt;
   adapters.down_ = builder.layout.add_parameter(*builder.adapter_unit, downs);
+  adapters.outputs_ = next_column;
+  adapters.cost_ =
+      moving(builder.bytes(((lora.dropout > 0 ? 5 : 1) * inputs) + next_column), adapters.cost_);
   adapters.scale_ = lora.scale();
   adapters.dropout_ = static_cast<float>(lora.dropout);
   adapters.dropout_name_ = downs[0].name;
@@ -41,38 +50,40 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
   return adapters;
 }
 
-void LoraAdapters::add_forward(const Call& call, const at::Tensor& input,
-                               const at::Tensor& output) const {
+at::Tensor LoraAdapters::forward(const Call& call, const at::Tensor& input) const {
+  at::Tensor term = input.new_empty({input.size(0), outputs_});
+  if (!call.adapters) return term.zero_();
   const std::vector<at::Tensor> narrow = narrow_products(call, dropped(call, input));
+  int64_t written = 0;  // columns
   for (size_t i = 0; i < targets_.size(); ++i) {
-    targets_[i].part_of(output).addmm_(narrow[i], call.weight(targets_[i].up).t());
+    const Target& target = targets_[i];
+    term.slice(1, written, target.first_column).zero_();
+    set_product(target.part_of(term), narrow[i], call.weight(target.up).t());
+    written = target.first_column + target.width;
   }
+  term.slice(1, written).zero_();
+  return term;
 }
 
 at::Tensor LoraAdapters::backward_weights(const Call& call, const at::Tensor& grad_output,
                                           const at::Tensor& input) const {
   const at::Tensor seen = dropped(call, input);
-  std::vector<at::Tensor> narrow = narrow_products(call, seen);
+  const std::vector<at::Tensor> narrow = narrow_products(call, seen);
+  at::Tensor grad_narrow = input.new_empty({input.size(0), call.layout.at(down_).shape[0]});
+  const std::vector<at::Tensor> parts = grad_narrow.chunk(std::ssize(targets_), 1);
   for (size_t i = 0; i < targets_.size(); ++i) {
     const at::Tensor grad = targets_[i].part_of(grad_output);
     kernels::add_product(call.gradient(targets_[i].up), grad.t(), narrow[i]);
-    narrow[i] = grad.mm(call.weight(targets_[i].up));
+    set_product(parts[i], grad, call.weight(targets_[i].up), scale_);
   }
-  at::Tensor grad_narrow = at::cat(narrow, 1).mul_(scale_);
   kernels::add_product(call.gradient(down_), grad_narrow.t(), seen);
   return grad_narrow;
 }
 
-void LoraAdapters::add_backward_input(const Call& call, const at::Tensor& grad_narrow,
-                                      const at::Tensor& grad_input) const {
-  const kernels::Dropout mask = call.batch.dropout(dropout_name_, dropout_);
-  if (mask.probability == 0) {
-    grad_input.addmm_(grad_narrow, call.weight(down_));
-    return;
-  }
-  const at::Tensor grad = grad_narrow.mm(call.weight(down_));
-  kernels::dropout(grad, mask);
-  grad_input.add_(grad);
+at::Tensor LoraAdapters::backward_input(const Call& call, const at::Tensor& grad_narrow) const {
+  at::Tensor term = grad_narrow.mm(call.weight(down_));
+  kernels::dropout(term, call.batch.dropout(dropout_name_, dropout_));
+  return term;
 }
 
 at::Tensor LoraAdapters::dropped(const Call& call, const at::Tensor& input) const {
@@ -84,7 +95,10 @@ at::Tensor LoraAdapters::dropped(const Call& call, const at::Tensor& input) cons
 
 std::vector<at::Tensor> LoraAdapters::narrow_products(const Call& call,
                                                       const at::Tensor& input) const {
-  return input.mm(call.weight(down_).t()).mul_(scale_).chunk(std::ssize(targets_), 1);
+  const at::Tensor down = call.weight(down_);
+  const at::Tensor all = input.new_empty({input.size(0), down.size(0)});
+  set_product(all, input, down.t(), scale_);
+  return all.chunk(std::ssize(targets_), 1);
 }
 
 std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, plan::ParameterId matrix) {

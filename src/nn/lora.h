@@ -17,19 +17,24 @@ namespace sluice::nn {
 //
 // The projections read the same input, so their `down` matrices are stacked and share one mask.
 // Nothing is saved: the narrow product in the middle is cheaper to make again.
+//
+// Their products are bound by memory and the frozen GEMM is not. So they write their term first,
+// and that GEMM adds to it at no cost, where adding afterwards would read and write its result
+// again.
 class LoraAdapters {
  public:
   // Nothing if none of the spec's projections is a target.
   static std::optional<LoraAdapters> add_to(const UnitBuilder& builder, const LinearSpec& spec);
 
-  void add_forward(const Call& call, const at::Tensor& input, const at::Tensor& output) const;
+  // Their term of the output. It is zero where they do not reach, and if the call leaves them out.
+  at::Tensor forward(const Call& call, const at::Tensor& input) const;
   // Returns the gradient of the narrow product, for the next.
   at::Tensor backward_weights(const Call& call, const at::Tensor& grad_output,
                               const at::Tensor& input) const;
-  void add_backward_input(const Call& call, const at::Tensor& grad_narrow,
-                          const at::Tensor& grad_input) const;
+  // Their term of the input's gradient.
+  at::Tensor backward_input(const Call& call, const at::Tensor& grad_narrow) const;
 
-  double flops() const { return flops_; }
+  plan::Cost cost() const { return cost_; }
   int64_t scratch_bytes_per_token() const { return scratch_bytes_; }
 
  private:
@@ -53,7 +58,8 @@ class LoraAdapters {
   double scale_ = 1;
   float dropout_ = 0;
   std::string dropout_name_;
-  double flops_ = 0;
+  int64_t outputs_ = 0;  // of the GEMM
+  plan::Cost cost_;
   int64_t scratch_bytes_ = 0;
 };
 

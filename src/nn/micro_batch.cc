@@ -16,24 +16,35 @@ void append_range(std::vector<T>& to, int64_t first, int64_t count) {
   std::iota(to.end() - count, to.end(), narrow<T>(first));
 }
 
+// Their places, unless nearly all are trained: then picking them out would cost more than it saves.
+std::optional<std::vector<int64_t>> few_trained(const std::vector<int32_t>& targets) {
+  constexpr size_t kOneIn = 32;
+  std::vector<int64_t> found;
+  for (int64_t i = 0; i < std::ssize(targets); ++i) {
+    if (targets[i] != kUntrained) found.push_back(i);
+  }
+  if ((targets.size() - found.size()) * kOneIn < targets.size()) return std::nullopt;
+  return found;
+}
+
 }  // namespace
 
-MicroBatch::MicroBatch(std::span<const data::Row> some, int64_t first, const Setting& setting)
+MicroBatch::MicroBatch(std::span<const data::Row> some, std::span<const int64_t> where,
+                       const Setting& setting)
     : rows(some),
-      first_row(first),
-      first_token_id(first * setting.row_length),
+      places(where),
+      first_token_id(where[0] * setting.row_length),
       group(setting.group),
       key_(setting.dropout) {
   std::vector<int32_t> all_tokens;
   std::vector<int32_t> all_targets;
   std::vector<int32_t> all_positions;
   std::vector<int64_t> ids;
-  int64_t row_start = first_token_id;
+  auto place = places.begin();
   for (const data::Row& row : rows) {
     all_tokens.insert(all_tokens.end(), row.tokens.begin(), row.tokens.end());
     all_targets.insert(all_targets.end(), row.targets.begin(), row.targets.end());
-    append_range(ids, row_start, std::ssize(row.tokens));
-    row_start += setting.row_length;
+    append_range(ids, *place++ * setting.row_length, std::ssize(row.tokens));
     for (const int32_t length : row.segment_lengths) {
       append_range(all_positions, 0, length);
       segments.lengths.push_back(length);
@@ -44,9 +55,11 @@ MicroBatch::MicroBatch(std::span<const data::Row> some, int64_t first, const Set
   if (group != nullptr) filler_ = round_up(std::ssize(ids), group->size()) - std::ssize(ids);
   if (filler_ > 0) segments.lengths.push_back(narrow<int32_t>(filler_));
 
-  tokens = upload_own(std::move(all_tokens), 0, setting.device);
-  targets = upload_own(std::move(all_targets), kUntrained, setting.device);
-  positions = upload_own(std::move(all_positions), 0, setting.device);
+  tokens = kernels::upload(own_part(std::move(all_tokens), 0), setting.device);
+  positions = kernels::upload(own_part(std::move(all_positions), 0), setting.device);
+  const std::vector<int32_t> own_targets = own_part(std::move(all_targets), kUntrained);
+  targets = kernels::upload(own_targets, setting.device);
+  if (const auto few = few_trained(own_targets)) trained = kernels::upload(*few, setting.device);
   ids.resize(ids.size() + filler_);
   all_token_ids_ = kernels::upload(ids, setting.device);
   token_ids_ = all_token_ids_.narrow(0, group != nullptr ? group->member() * size() : 0, size());
@@ -58,12 +71,12 @@ MicroBatch::MicroBatch(std::span<const Continuation> parts, KeyValueCache& into,
     : cache(&into) {
   std::vector<int32_t> all_tokens;
   std::vector<int32_t> all_positions;
-  std::vector<int64_t> places;
+  std::vector<int64_t> in_cache;
   for (const auto& [added, slot, position, length] : parts) {
     sequence_lengths_.push_back(length);
     all_tokens.insert(all_tokens.end(), added.begin(), added.end());
     append_range(all_positions, position, std::ssize(added));
-    append_range(places, into.start_of(slot) + position, std::ssize(added));
+    append_range(in_cache, into.start_of(slot) + position, std::ssize(added));
     segments.lengths.push_back(narrow<int32_t>(added.size()));
     sequences.starts.push_back(narrow<int32_t>(into.start_of(slot)));
     sequences.lengths.push_back(narrow<int32_t>(position + std::ssize(added)));
@@ -72,7 +85,7 @@ MicroBatch::MicroBatch(std::span<const Continuation> parts, KeyValueCache& into,
 
   tokens = kernels::upload(all_tokens, device);
   positions = kernels::upload(all_positions, device);
-  cache_places = kernels::upload(places, device);
+  cache_places = kernels::upload(in_cache, device);
   sequences.starts_on_device = kernels::upload(sequences.starts, device);
   sequences.lengths_on_device = kernels::upload(sequences.lengths, device);
   lay_out_segments(device);
@@ -85,12 +98,12 @@ void MicroBatch::lay_out_segments(at::Device device) {
 }
 
 template <class T>
-at::Tensor MicroBatch::upload_own(std::vector<T> all, T filler, at::Device device) const {
-  if (group == nullptr) return kernels::upload(all, device);
+std::vector<T> MicroBatch::own_part(std::vector<T> all, T filler) const {
+  if (group == nullptr) return all;
   all.resize(all.size() + filler_, filler);
   const int64_t each = std::ssize(all) / group->size();
   const auto first = all.begin() + (group->member() * each);
-  return kernels::upload(std::vector<T>(first, first + each), device);
+  return {first, first + each};
 }
 
 MicroBatch MicroBatch::slice(int64_t first, int64_t count) const {
@@ -119,7 +132,7 @@ at::Tensor MicroBatch::in_sequences_beyond(int64_t limit) const {
     for (size_t i = 0; i < sequence_lengths_.size(); ++i) {
       flags.insert(flags.end(), segments.lengths[i], sequence_lengths_[i] > limit ? 1 : 0);
     }
-    found->second = upload_own(std::move(flags), 0, tokens.device());
+    found->second = kernels::upload(own_part(std::move(flags), 0), tokens.device());
   }
   return found->second;
 }
@@ -131,7 +144,7 @@ std::vector<float> MicroBatch::of_all_tokens(const at::Tensor& own) const {
 }
 
 at::Tensor MicroBatch::of_own_tokens(std::vector<float> all) const {
-  return upload_own(std::move(all), 0.0F, tokens.device());
+  return kernels::upload(own_part(std::move(all), 0.0F), tokens.device());
 }
 
 }  // namespace sluice::nn

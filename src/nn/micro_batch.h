@@ -38,9 +38,10 @@ struct MicroBatch {
     const SequenceGroup* group = nullptr;
   };
 
-  // `first` is the place of some[0] in the step's global batch. Dropout is keyed on that, so it
-  // does not change with the split. The rows must outlive this object.
-  MicroBatch(std::span<const data::Row> some, int64_t first, const Setting& setting);
+  // `where` has their places in the step's global batch. Dropout is keyed on those, so it does not
+  // change with the split. Both must outlive this object.
+  MicroBatch(std::span<const data::Row> some, std::span<const int64_t> where,
+             const Setting& setting);
   MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device);
 
   int64_t size() const { return tokens.numel(); }
@@ -60,9 +61,10 @@ struct MicroBatch {
   at::Tensor tokens;     // int32, like the next two
   at::Tensor targets;    // or kUntrained
   at::Tensor positions;  // within the segment
+  at::Tensor trained;    // int64: where the targets are trained. Undefined if nearly all are.
   kernels::Segments segments;
   std::span<const data::Row> rows;
-  int64_t first_row = 0;
+  std::span<const int64_t> places;
   int64_t first_token_id = 0;
   const SequenceGroup* group = nullptr;
 
@@ -74,7 +76,7 @@ struct MicroBatch {
  private:
   void lay_out_segments(at::Device device);
   template <class T>
-  at::Tensor upload_own(std::vector<T> all, T filler, at::Device device) const;
+  std::vector<T> own_part(std::vector<T> all, T filler) const;
 
   std::optional<RandomKey> key_;
   int64_t filler_ = 0;  // tokens

@@ -9,7 +9,8 @@ namespace {
 // A tile is large enough for a GEMM's full speed. Up to four of them, recomputing is not worth it.
 int64_t tile_for(const UnitBuilder& builder) {
   const int64_t tile = builder.options.device == DeviceKind::kCuda ? 8192 : 1024;
-  return builder.layout.tokens_held(1) > 4 * tile ? tile : 0;
+  const int64_t held = ceil_div(builder.layout.row_length(), builder.layout.sequence_parallel);
+  return builder.options.tiles_long_rows && held > 4 * tile ? tile : 0;
 }
 
 }  // namespace
@@ -19,7 +20,9 @@ Mlp::Mlp(const UnitBuilder& builder, const MlpSpec& spec)
       up_(builder, spec.up),
       down_(builder, spec.down),
       tile_(tile_for(builder)),
-      layout_(declare(builder, spec.down.inputs)) {}
+      layout_(declare(builder, spec.down.inputs)) {
+  builder.layout.tile_tokens = tile_;
+}
 
 SublayerLayout Mlp::declare(const UnitBuilder& builder, int64_t width) const {
   const int64_t expanded_width = width * kernels::inputs_per_output(activation_);
@@ -41,10 +44,15 @@ SublayerLayout Mlp::declare(const UnitBuilder& builder, int64_t width) const {
     return layout;
   }
   layout.takes_fp8 = up_.takes_fp8();
-  const int64_t kept = layout.takes_fp8 ? width : activated;
-  layout.saved = {{"expanded", expanded, true, up_.cost()},
-                  {"activated", kept, true, activation, counted_tensors(layout.takes_fp8)}};
-  layout.scratch_bytes_per_token = peak - expanded - kept;
+  layout.reads_input = up_.reads_input();
+  layout.saved = {{"expanded", expanded, true, up_.cost()}, unsaved("activated")};
+  if (down_.reads_input()) {
+    layout.saved[kActivated] = {"activated", layout.takes_fp8 ? width : activated, true, activation,
+                                counted_tensors(layout.takes_fp8)};
+  } else {
+    layout.output += activation;
+  }
+  layout.scratch_bytes_per_token = peak - expanded - layout.saved[kActivated].bytes_per_token;
   return layout;
 }
 
@@ -68,7 +76,8 @@ void Mlp::recompute(const Call& call, const kernels::GemmOperand& input,
                     std::span<engine::SavedTensors> saved) const {
   if (tile_ > 0) return;
   if (saved[kExpanded].empty()) saved[kExpanded] = {up_.forward(call, input)};
-  if (saved[kActivated].empty()) saved[kActivated] = entry_of(activate(call, saved[kExpanded][0]));
+  if (saved[kActivated].empty() && down_.reads_input())
+    saved[kActivated] = entry_of(activate(call, saved[kExpanded][0]));
 }
 
 at::Tensor Mlp::output(const Call& call, const kernels::GemmOperand& input,
@@ -86,7 +95,7 @@ at::Tensor Mlp::output(const Call& call, const kernels::GemmOperand& input,
   }
   at::Tensor result = down_.forward(call, activated);
   activated.fp8.reset();
-  saved[kActivated] = entry_of(activated);
+  if (down_.reads_input()) saved[kActivated] = entry_of(activated);
   return result;
 }
 

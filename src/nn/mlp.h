@@ -11,7 +11,7 @@ namespace sluice::nn {
 //
 // Its two intermediates are most of a layer's activations. So with very long rows it is tiled: it
 // takes the tokens a tile at a time, saves nothing, and its backward makes each tile's
-// intermediates again. That orders sums, so it follows from the row's length and never from a plan.
+// intermediates again. That orders sums, so it follows from sizes and never from a plan.
 class Mlp final : public Sublayer {
  public:
   Mlp(const UnitBuilder& builder, const MlpSpec& spec);

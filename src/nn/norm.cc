@@ -31,10 +31,8 @@ at::Tensor Normalization::backward(const Call& call, const at::Tensor& grad_outp
                                    const at::Tensor& sum, const at::Tensor& grad_residual) const {
   const bool trains = call.layout.trains(weight_);
   if (bias_ && trains) kernels::add_column_sums(call.gradient(*bias_), grad_output);
-  // The kernel makes the weight's gradient along the way, so a frozen one's is thrown away.
-  const at::Tensor grad_weight =
-      trains ? call.gradient(weight_) : sum.new_zeros({sum.size(1)}, at::kFloat);
-  return kernels::norm_backward(bind(call), grad_output, sum, grad_residual, grad_weight);
+  return kernels::norm_backward(bind(call), grad_output, sum, grad_residual,
+                                trains ? call.gradient(weight_) : at::Tensor());
 }
 
 }  // namespace sluice::nn

@@ -131,6 +131,9 @@ struct DecoderOptions {
   int sequence_parallel = 1;
   plan::ShadowWeights shadow = plan::ShadowWeights::kNone;
   bool fp8 = false;
+  // The layers' matrices are frozen and nothing is generated, so they are rounded to fp8 only once.
+  bool stores_fp8 = false;
+  bool tiles_long_rows = true;  // see Mlp
 };
 
 }  // namespace sluice::nn

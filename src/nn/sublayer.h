@@ -16,6 +16,7 @@ struct SublayerLayout {
   std::string name;
   std::string dropout_name;  // keys the mask of the dropout that follows it
   bool takes_fp8 = false;    // its input, in training
+  bool reads_input = true;   // in backward; else only its first entry is made from it
   std::vector<plan::SavedEntry> saved;
   plan::Cost output;  // of making its result from what it has saved
   plan::Cost repeated;
@@ -23,6 +24,7 @@ struct SublayerLayout {
   int64_t fixed_scratch_bytes = 0;
   int64_t exchanged_bytes_per_token = 0;
   int64_t cached_bytes_per_token = 0;
+  int64_t window = 0;
 };
 
 // What a residual connection goes around: attention, or an MLP. It declares its parameters when it
@@ -51,12 +53,16 @@ class Sublayer {
 // For an entry's last use: its memory is free as soon as the result is.
 inline at::Tensor take(engine::SavedTensors& entry) { return std::exchange(entry, {}).at(0); }
 
+// An entry that backward does not read, as where weights are frozen. It stays empty.
+inline plan::SavedEntry unsaved(std::string name) { return {std::move(name)}; }
+
 // An entry may hold a GEMM's operand. In fp8, any of its first three tensors may be large.
 inline int counted_tensors(bool in_fp8) { return in_fp8 ? 3 : 1; }
 inline engine::SavedTensors entry_of(const kernels::GemmOperand& operand) {
   return {operand.values, operand.fp8, operand.transposed_fp8, operand.scale};
 }
 inline kernels::GemmOperand operand_in(const engine::SavedTensors& entry) {
+  if (entry.empty()) return {};
   return {entry.at(0), entry.at(1), entry.at(2), entry.at(3)};
 }
 inline kernels::GemmOperand take_operand(engine::SavedTensors& entry) {

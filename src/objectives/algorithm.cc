@@ -18,7 +18,7 @@ std::string describe_metrics(const Metrics& metrics, int decimals) {
 bool for_each_evaluation_batch(runtime::ModelRunner& runner, const runtime::TrainingData& data,
                                const StopCheck& should_stop,
                                const std::function<void(const std::vector<int64_t>&)>& visit) {
-  const data::Sampler in_order(data.corpus.eval->counts().rows, data.global_batch, std::nullopt);
+  const data::Sampler in_order = data.evaluation_order();
   for (int64_t i = 0; i < in_order.steps_per_epoch(); ++i) {
     runner.note("evaluating");
     if (should_stop && should_stop()) return false;

@@ -31,11 +31,11 @@ class RowByRow final : public runtime::HeadLoss {
     const std::vector<float> all =
         batch.of_all_tokens(head_.log_probabilities(call, input, rows_.temperature));
     std::vector<float> gradient(all.size());
-    int64_t index = batch.first_row;
+    auto place = batch.places.begin();
     size_t first = 0;
     for (const data::Row& row : batch.rows) {
       const size_t count = row.tokens.size();
-      rows_.score({index++, row, std::span(all).subspan(first, count),
+      rows_.score({*place++, row, std::span(all).subspan(first, count),
                    std::span(gradient).subspan(first, count), totals_});
       first += count;
     }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 #include <iterator>
+#include <utility>
 #include <vector>
 
 #include "src/plan/step_time.h"
@@ -19,15 +20,16 @@ struct Saving {
 };
 
 // Best first. Among equals, later blocks come first: they hold the memory for the shortest time.
-std::vector<Saving> rank_savings(const ModelLayout& model, const Plan& plan, const Rates& rates) {
+std::vector<Saving> rank_savings(const ModelLayout& model, const Plan& plan,
+                                 const ActivationPlan& activations, const Rates& rates) {
   std::vector<Saving> savings;
   for (size_t block = model.blocks.size(); block-- > 0;) {
-    for (size_t index = 0; index < plan.saved[block].size(); ++index) {
-      if (plan.saved[block][index] != StashPolicy::kRecompute) continue;
+    for (size_t index = 0; index < activations.saved[block].size(); ++index) {
+      if (activations.saved[block][index] != StashPolicy::kRecompute) continue;
       const SavedEntry& entry = model.blocks[block].saved[index];
-      savings.push_back(
-          {block, index, entry.bytes_per_token,
-           seconds_of(entry.cost, rates) / static_cast<double>(entry.bytes_per_token)});
+      savings.push_back({block, index, entry.bytes_per_token,
+                         seconds_of(on_usual_data(entry.cost, model, block, plan.data), rates) /
+                             static_cast<double>(entry.bytes_per_token)});
     }
   }
   std::ranges::stable_sort(savings, std::greater<>(), &Saving::seconds_per_byte);
@@ -36,12 +38,16 @@ std::vector<Saving> rank_savings(const ModelLayout& model, const Plan& plan, con
 
 class Spender {
  public:
-  Spender(const ModelLayout& model, const Machine& machine, Plan& plan)
+  // `activations` is one of the plan's.
+  Spender(const ModelLayout& model, const Machine& machine, const Plan& plan,
+          ActivationPlan& activations)
       : model_(model),
         machine_(machine),
         plan_(plan),
-        savings_(rank_savings(model, plan, machine.rates)),
-        allocated_(total_bytes(list_allocations(model, plan))) {}
+        activations_(activations),
+        savings_(rank_savings(model, plan, activations, machine.rates)),
+        allocated_(total_bytes(list_allocations(model, plan))),
+        earlier_peak_(predict_tensor_bytes(model, plan)) {}
 
   // Leaves `headroom` of the device free. Returns whether nothing is recomputed any more.
   bool keep(int64_t headroom) {
@@ -73,25 +79,26 @@ class Spender {
   int64_t swap_headroom() const {
     int64_t most = 0;
     for (size_t block = 0; block < model_.blocks.size(); ++block) {
-      if (!plan_.saved[block].empty()) {
+      if (!activations_.saved[block].empty()) {
         most = std::max(most, hidden_bytes(block, machine_.rates.link_bytes));
       }
     }
-    return most * model_.tokens_held(plan_.split.micro_batch);
+    return most * activations_.size.micro_tokens;
   }
 
  private:
-  StashPolicy& policy_of(const Saving& it) { return plan_.saved[it.block][it.entry]; }
+  StashPolicy& policy_of(const Saving& it) { return activations_.saved[it.block][it.entry]; }
 
   // How many more bytes a token can leave the device under the block's forward. Swaps get half of
   // the link: weights, gradients and the update use it too.
   int64_t hidden_bytes(size_t block, double rate) const {
     const BlockLayout& layout = model_.blocks[block];
-    auto bytes = static_cast<int64_t>(seconds_of(layout.forward, machine_.rates) * rate / 2);
+    const Cost forward = on_usual_data(layout.forward, model_, block, plan_.data);
+    auto bytes = static_cast<int64_t>(seconds_of(forward, machine_.rates) * rate / 2);
     int64_t all_saved = 0;
     for (size_t entry = 0; entry < layout.saved.size(); ++entry) {
       all_saved += layout.saved[entry].bytes_per_token;
-      if (plan_.saved[block][entry] >= StashPolicy::kHost) {
+      if (activations_.saved[block][entry] >= StashPolicy::kHost) {
         bytes -= layout.saved[entry].bytes_per_token;
       }
     }
@@ -99,18 +106,18 @@ class Spender {
   }
 
   bool try_policy(const Saving& saving, StashPolicy policy, int64_t headroom) {
-    const auto slot_bytes = [&] {
-      return swap_place(model_, plan_, policy, narrow<int>(saving.block), 0).elements;
+    const auto swap_bytes = [&] {
+      return swap_place(model_, plan_, policy, narrow<int>(saving.block)).elements;
     };
-    const int64_t before = slot_bytes();
+    const int64_t before = swap_bytes();
     policy_of(saving) = policy;
     TierBytes allocated = allocated_;
     if (policy != StashPolicy::kKeep) {
-      allocated[policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme] +=
-          (slot_bytes() - before) * plan_.split.sweep;
+      allocated[policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme] += swap_bytes() - before;
     }
     TierBytes total = allocated;
-    total[Tier::kDevice] += predict_tensor_bytes(model_, plan_) + headroom;
+    total[Tier::kDevice] +=
+        std::max(earlier_peak_, predict_tensor_bytes(model_, plan_, activations_) + headroom);
     if (!machine_.holds(total)) {
       policy_of(saving) = StashPolicy::kRecompute;
       return false;
@@ -121,46 +128,34 @@ class Spender {
 
   const ModelLayout& model_;
   const Machine& machine_;
-  Plan& plan_;
+  const Plan& plan_;
+  ActivationPlan& activations_;
   std::vector<Saving> savings_;
   TierBytes allocated_;
+  int64_t earlier_peak_;  // of tensors, in sweeps of any size
 };
 
-void set_each(const ModelLayout& model, Plan& plan,
-              const std::function<StashPolicy(const SavedEntry&)>& policy_of) {
-  plan.saved.clear();
+ActivationPlan entry_by_entry(const ModelLayout& model, SweepSize size,
+                              const std::function<StashPolicy(const SavedEntry&)>& policy_of) {
+  ActivationPlan activations{size};
   for (const BlockLayout& block : model.blocks) {
-    std::ranges::transform(block.saved, std::back_inserter(plan.saved.emplace_back()), policy_of);
+    std::ranges::transform(block.saved, std::back_inserter(activations.saved.emplace_back()),
+                           policy_of);
   }
+  return activations;
 }
 
-}  // namespace
+void spend_freely(const ModelLayout& model, const Machine& machine, const Plan& plan,
+                  ActivationPlan& activations) {
+  const ActivationPlan smallest = std::exchange(
+      activations,
+      uniform_activations(model, activations.size, StashPolicy::kKeep, StashPolicy::kKeep));
+  if (machine.holds(predict_bytes(model, plan))) return;
+  activations = smallest;
+  if (Spender(model, machine, plan, activations).keep(0)) return;
+  activations = smallest;
 
-void set_activation_policies(const ModelLayout& model, StashPolicy recomputable, StashPolicy other,
-                             Plan& plan) {
-  set_each(model, plan,
-           [&](const SavedEntry& entry) { return entry.recomputable ? recomputable : other; });
-}
-
-void keep_all_but_the_cheap(const ModelLayout& model, Plan& plan) {
-  set_each(model, plan, [](const SavedEntry& entry) {
-    const bool cheap = entry.cost.flops == 0 && entry.cost.attention_flops == 0;
-    return entry.recomputable && cheap ? StashPolicy::kRecompute : StashPolicy::kKeep;
-  });
-}
-
-void reduce_recomputation(const ModelLayout& model, const Machine& machine,
-                          std::optional<StashPolicy> only, Plan& plan) {
-  if (only) {
-    if (*only >= StashPolicy::kHost) Spender(model, machine, plan).swap_out(*only);
-    return;
-  }
-  Plan all_kept = plan;
-  if (Spender(model, machine, all_kept).keep(0)) {
-    plan = all_kept;
-    return;
-  }
-  Spender spender(model, machine, plan);
+  Spender spender(model, machine, plan, activations);
   spender.keep(spender.swap_headroom());
   spender.swap_out(StashPolicy::kHost);
   bool disk_is_idle = true;
@@ -169,6 +164,43 @@ void reduce_recomputation(const ModelLayout& model, const Machine& machine,
   }
   if (disk_is_idle) spender.swap_out(StashPolicy::kNvme);
   spender.keep(0);
+}
+
+}  // namespace
+
+ActivationPlan uniform_activations(const ModelLayout& model, SweepSize size,
+                                   StashPolicy recomputable, StashPolicy other) {
+  return entry_by_entry(model, size, [&](const SavedEntry& entry) {
+    return entry.recomputable ? recomputable : other;
+  });
+}
+
+void set_activation_policies(const ModelLayout& model, StashPolicy recomputable, StashPolicy other,
+                             Plan& plan) {
+  plan.activations.clear();
+  for (const StepSize& step : plan.data.bounds) {
+    const SweepSize size = plan.split.sweep_in(step, model);
+    if (!plan.activations.empty() && plan.activations.back().size == size) continue;
+    plan.activations.push_back(uniform_activations(model, size, recomputable, other));
+  }
+}
+
+ActivationPlan keep_all_but_the_cheap(const ModelLayout& model, SweepSize size) {
+  return entry_by_entry(model, size, [](const SavedEntry& entry) {
+    const bool cheap = entry.cost.flops == 0 && entry.cost.attention_flops == 0;
+    return entry.recomputable && cheap ? StashPolicy::kRecompute : StashPolicy::kKeep;
+  });
+}
+
+void reduce_recomputation(const ModelLayout& model, const Machine& machine,
+                          std::optional<StashPolicy> only, Plan& plan) {
+  for (ActivationPlan& activations : plan.activations) {
+    if (!only) {
+      spend_freely(model, machine, plan, activations);
+    } else if (*only >= StashPolicy::kHost) {
+      Spender(model, machine, plan, activations).swap_out(*only);
+    }
+  }
 }
 
 }  // namespace sluice::plan

@@ -1,37 +1,12 @@
-// The plans that are worth trying: how to split the batch, and where to place each unit.
+// The plans that are worth trying: where to place each unit, for each batch split.
 #pragma once
 
-#include <cstdint>
 #include <vector>
 
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
 namespace sluice::plan {
-
-// The least n in [low, high] for which `holds`, or `high` if there is none.
-template <class Predicate>
-int64_t least(int64_t low, int64_t high, Predicate holds) {
-  if (holds(low)) return low;
-  while (high - low > 1) {
-    const int64_t middle = low + ((high - low) / 2);
-    (holds(middle) ? high : low) = middle;
-  }
-  return high;
-}
-
-// Past this many tokens a micro-batch's GEMMs gain nothing; at a quarter they lose a few percent.
-constexpr int64_t micro_batch_tokens(DeviceKind device) {
-  return device == DeviceKind::kCuda ? 16384 : 4096;
-}
-
-// The batch split changes the order of summation. So it follows from sizes and budgets alone: not
-// from rates, threads, the overlap mode or the tiers that were asked for.
-BatchSplit choose_split(const ModelLayout& model, const Machine& machine,
-                        const PlanRequest& request);
-
-// `split`, and then the smaller ones that the request allows, in order of preference.
-std::vector<BatchSplit> with_fallbacks(const BatchSplit& split, const PlanRequest& request);
 
 // The ways to place a run, in order of preference, each with its activations at their smallest.
 // Not all need fit; if none does, they are the nearest misses. `gathered` is GenerationPlan's.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 #include <utility>
 #include <vector>
@@ -44,6 +45,9 @@ class Hazards {
       std::erase_if(accesses, [&](const Access& earlier) {
         return writes ? covers(place, earlier) : repeats(operation, place, earlier);
       });
+      for (Access& earlier : accesses) {
+        if (writes) trim(earlier, place);
+      }
       accesses.push_back({place.offset, place.end(), writes, operation.queue, mark});
     });
   }
@@ -72,6 +76,15 @@ class Hazards {
 
   static bool covers(const Place& place, const Access& earlier) {
     return place.offset <= earlier.begin && earlier.end <= place.end();
+  }
+
+  // Slots of changing sizes may never cover each other whole.
+  static void trim(Access& earlier, const Place& place) {
+    if (place.offset <= earlier.begin) {
+      earlier.begin = std::max(earlier.begin, place.end());
+    } else if (earlier.end <= place.end()) {
+      earlier.end = std::min(earlier.end, place.offset);
+    }
   }
 
   // A read waits for the one that it repeats, so that it can take its place. Nothing else would

@@ -117,13 +117,29 @@ int64_t ModelLayout::count_trained_parameters() const {
   return count;
 }
 
-double ModelLayout::training_flops(int64_t segment_length) const {
-  Cost forward;
-  for (const BlockLayout& block : blocks) forward += block.forward;
-  const auto length = static_cast<double>(segment_length);
-  const double share_of_row = length / static_cast<double>(sequence_length);
-  return length *
-         (forward.flops + forward.backward_flops() + (3 * forward.attention_flops * share_of_row));
+double mean_reach(double segment_length, int64_t window) {
+  const double reach =
+      window > 0 ? std::min(segment_length, static_cast<double>(window)) : segment_length;
+  return reach * (1 - (reach / (2 * segment_length)));
+}
+
+FlopCounter::FlopCounter(const ModelLayout& model) {
+  for (const BlockLayout& block : model.blocks) {
+    const Cost& cost = block.forward;
+    (&block == &model.blocks.back() ? head_ : per_token_) += cost.flops + cost.backward_flops();
+    per_pair_[block.window] += 3 * cost.attention_flops /
+                               mean_reach(static_cast<double>(model.sequence_length), block.window);
+  }
+}
+
+double FlopCounter::below_head(std::span<const int32_t> segment_lengths) const {
+  double flops = 0;
+  for (const double length : segment_lengths) {
+    flops += length * per_token_;
+    for (const auto& [window, each] : per_pair_)
+      flops += length * mean_reach(length, window) * each;
+  }
+  return flops;
 }
 
 }  // namespace sluice::plan

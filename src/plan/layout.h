@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -82,6 +84,9 @@ struct UnitLayout {
   std::string name_at(std::optional<int64_t> element) const;
 };
 
+// How many tokens the mean one of a segment attends to.
+double mean_reach(double segment_length, int64_t window);
+
 // Work for each token.
 struct Cost {
   double flops = 0;
@@ -117,6 +122,7 @@ struct BlockLayout {
   Cost repeated;                      // the part of forward that backward does again in any plan
   int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
   int64_t cached_bytes_per_token = 0;     // in generation
+  int64_t window = 0;                     // of its attention; 0 for none
 };
 
 // A second copy of the trained units' weights, which a pass can use in their place.
@@ -135,15 +141,13 @@ struct ModelLayout {
   bool fp8 = false;  // the layers' GEMMs round their bf16 factors to it
   std::vector<UnitLayout> units;
   std::vector<BlockLayout> blocks;  // the last is the head
+  int64_t tile_tokens = 0;          // that the MLPs take at a time; 0 for all
   int64_t constant_bytes = 0;       // of tables that the blocks keep
   int64_t sampling_bytes = 0;       // that the head takes to choose tokens
+  int64_t loading_bytes = 0;        // of tensors, before the first step
 
   const char* precision_name() const;
   int64_t row_length() const { return sequences_per_row * sequence_length; }
-  // The most tokens that one rank holds of a micro-batch.
-  int64_t tokens_held(int64_t rows) const {
-    return ceil_div(rows * row_length(), sequence_parallel);
-  }
 
   int add_unit(std::string name, UnitFormat format);
   // `tensors` are stacked by rows. With `padded_rows`, zero rows follow up to that many.
@@ -154,9 +158,23 @@ struct ModelLayout {
   std::vector<int> trained_units() const;
   int64_t count_parameters() const;
   int64_t count_trained_parameters() const;
-  // Forward and backward of one segment, with no recomputation and only the causal half of
-  // attention: the numerator of MFU.
-  double training_flops(int64_t segment_length) const;
+};
+
+// Counts forward and backward, with no recomputation and only the causal half of attention. That is
+// the numerator of MFU.
+class FlopCounter {
+ public:
+  explicit FlopCounter(const ModelLayout& model);
+
+  double below_head(std::span<const int32_t> segment_lengths) const;
+  double of_head(int64_t trained_tokens) const {
+    return head_ * static_cast<double>(trained_tokens);
+  }
+
+ private:
+  double per_token_ = 0;
+  double head_ = 0;
+  std::map<int64_t, double> per_pair_;  // of a token and one that it attends to, by window
 };
 
 }  // namespace sluice::plan

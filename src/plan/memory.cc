@@ -14,23 +14,32 @@
 namespace sluice::plan {
 namespace {
 
-// cuBLAS's and cuDNN's workspaces, and what the caching allocator cannot reuse.
+// cuBLAS's and cuDNN's workspaces, and the caching allocator's part-filled pages.
 constexpr int64_t kCudaAllowance = 256 * kMiB;
-// A micro-batch's tokens, targets, positions and ids.
-constexpr int64_t kBatchBytesPerToken = 20;
+// A micro-batch's tokens, targets, positions, ids, and which of them are trained.
+constexpr int64_t kBatchBytesPerToken = 28;
+// The caching allocator holds this much more than its tensors, in the gaps between them.
+constexpr int64_t kCudaSlackPercent = 2;
 
-// Of a micro-batch. Transposed fp8 codes are padded.
-int64_t saved_tokens(const ModelLayout& model, const Plan& plan) {
-  return round_up(model.tokens_held(plan.split.micro_batch), model.fp8 ? kFp8Alignment : 1);
+// Transposed fp8 codes are padded.
+int64_t padded(const ModelLayout& model, int64_t tokens) {
+  return round_up(tokens, model.fp8 ? kFp8Alignment : 1);
+}
+
+SweepSize padded(const ModelLayout& model, SweepSize size) {
+  const int64_t largest = padded(model, size.micro_tokens);
+  const int64_t padding = size.micro_batches * (padded(model, 1) - 1);
+  return {size.micro_batches, largest,
+          std::min(size.micro_batches * largest, size.tokens + padding)};
 }
 
 // Of the block's entries for which `counts` holds of the policy.
 template <class Predicate>
-int64_t saved_bytes_per_token(const ModelLayout& model, const Plan& plan, size_t block,
+int64_t saved_bytes_per_token(const BlockLayout& block, std::span<const StashPolicy> policies,
                               Predicate counts) {
   int64_t bytes = 0;
-  for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
-    if (counts(plan.saved[block][entry])) bytes += model.blocks[block].saved[entry].bytes_per_token;
+  for (size_t entry = 0; entry < policies.size(); ++entry) {
+    if (counts(policies[entry])) bytes += block.saved[entry].bytes_per_token;
   }
   return bytes;
 }
@@ -53,28 +62,50 @@ int64_t slice_bytes(const BlockLayout& block, int64_t tokens) {
 // The peak comes in some block's backward, at its first micro-batch. The saved activations of that
 // block and of all before it are held then, and so is every micro-batch's hidden state or its
 // gradient.
-int64_t training_bytes(const ModelLayout& model, const Plan& plan) {
+int64_t training_bytes(const ModelLayout& model, const Plan& plan,
+                       const ActivationPlan& activations) {
   const auto is_kept = [](StashPolicy policy) { return policy == StashPolicy::kKeep; };
   const auto is_swapped = [](StashPolicy policy) { return policy >= StashPolicy::kHost; };
-  const int64_t tokens = saved_tokens(model, plan);
+  const auto [micro_batches, micro_tokens, tokens] = padded(model, activations.size);
   int64_t kept = 0;
   int64_t carried = 0;
   int64_t swapped_before = 0;
   int64_t peak = 0;
   for (size_t index = 0; index < model.blocks.size(); ++index) {
     const BlockLayout& block = model.blocks[index];
-    const int64_t swapped = saved_bytes_per_token(model, plan, index, is_swapped);
-    kept += saved_bytes_per_token(model, plan, index, is_kept);
+    const std::vector<StashPolicy>& policies = activations.saved[index];
+    const int64_t swapped = saved_bytes_per_token(block, policies, is_swapped);
+    kept += saved_bytes_per_token(block, policies, is_kept);
     carried = std::max(carried, block.output_bytes_per_token);
     // The neighbouring micro-batch's entries are on their way in or out.
-    const int64_t in_flight = std::max(swapped_before, plan.split.sweep > 1 ? swapped : 0);
-    const int64_t restored = saved_bytes_per_token(model, plan, index, std::not_fn(is_kept));
-    const int64_t per_token = (plan.split.sweep * (kept + carried)) + carried + restored +
-                              in_flight + block.scratch_bytes_per_token;
-    peak = std::max(peak, (per_token * tokens) + slice_bytes(block, tokens));
+    const int64_t in_flight = std::max(swapped_before, micro_batches > 1 ? swapped : 0);
+    const int64_t restored = saved_bytes_per_token(block, policies, std::not_fn(is_kept));
+    const int64_t at_work = carried + restored + in_flight + block.scratch_bytes_per_token;
+    peak = std::max(peak, ((kept + carried) * tokens) + (at_work * micro_tokens) +
+                              slice_bytes(block, micro_tokens));
     swapped_before = swapped;
   }
-  return peak + (plan.split.rows * model.row_length() * kBatchBytesPerToken);
+  return peak + (plan.data.bounds.back().tokens * kBatchBytesPerToken);
+}
+
+// A block's, on one micro-batch whose entries are not kept.
+int64_t forward_bytes(const BlockLayout& block, int64_t tokens) {
+  int64_t per_token = block.output_bytes_per_token + block.scratch_bytes_per_token;
+  for (const SavedEntry& entry : block.saved) per_token += entry.bytes_per_token;
+  return (per_token * tokens) + slice_bytes(block, tokens);
+}
+
+// Every micro-batch's hidden state, and one block's forward.
+int64_t evaluation_bytes(const ModelLayout& model, const Plan& plan) {
+  if (!plan.data.evaluation) return 0;
+  const SweepSize size = padded(model, plan.split.sweep_in(*plan.data.evaluation, model));
+  int64_t carried = 0;
+  int64_t peak = 0;
+  for (const BlockLayout& block : model.blocks) {
+    carried = std::max(carried, block.output_bytes_per_token);
+    peak = std::max(peak, (carried * size.tokens) + forward_bytes(block, size.micro_tokens));
+  }
+  return peak + (plan.data.evaluation->tokens * kBatchBytesPerToken);
 }
 
 // The cache, the gathered weights, and one block's forward or the head's sampling.
@@ -87,9 +118,7 @@ int64_t generation_bytes(const ModelLayout& model, const Plan& plan) {
   }
   int64_t peak = sequences > 0 ? model.sampling_bytes : 0;
   for (const BlockLayout& block : std::span(model.blocks).first(model.blocks.size() - 1)) {
-    int64_t per_token = block.output_bytes_per_token + block.scratch_bytes_per_token;
-    for (const SavedEntry& entry : block.saved) per_token += entry.bytes_per_token;
-    peak = std::max(peak, (per_token * tokens) + slice_bytes(block, tokens));
+    peak = std::max(peak, forward_bytes(block, tokens));
   }
   return bytes + peak;
 }
@@ -132,17 +161,30 @@ Place squared_norm_place(Tier tier, int unit) {
           DType::kFp64};
 }
 
-Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
-                 int micro_batch) {
-  const int64_t tokens = saved_tokens(model, plan);
+int64_t swap_slot_bytes(const ModelLayout& model, const ActivationPlan& activations,
+                        StashPolicy policy, int block, int64_t tokens) {
   int64_t bytes = 0;
-  for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
-    if (plan.saved[block][entry] != policy) continue;
+  for (size_t entry = 0; entry < activations.saved[block].size(); ++entry) {
+    if (activations.saved[block][entry] != policy) continue;
     const SavedEntry& swapped = model.blocks[block].saved[entry];
-    bytes += footprint(swapped.bytes_per_token * tokens) + ((swapped.tensors - 1) * kPageBytes);
+    bytes += footprint(swapped.bytes_per_token * padded(model, tokens)) +
+             ((swapped.tensors - 1) * kPageBytes);
   }
-  return {policy == StashPolicy::kHost ? Space::kHostSwap : Space::kNvmeSwap, block,
-          micro_batch * bytes, bytes};
+  return bytes;
+}
+
+Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block) {
+  int64_t bytes = 0;
+  for (const ActivationPlan& activations : plan.activations) {
+    const auto slot = [&](int64_t tokens) {
+      return swap_slot_bytes(model, activations, policy, block, tokens);
+    };
+    // Padding adds less to a slot than two slots of one token take.
+    const auto [micro_batches, micro_tokens, tokens] = activations.size;
+    bytes = std::max(bytes, std::min(micro_batches * slot(micro_tokens),
+                                     slot(tokens) + (2 * micro_batches * slot(1))));
+  }
+  return {policy == StashPolicy::kHost ? Space::kHostSwap : Space::kNvmeSwap, block, 0, bytes};
 }
 
 std::vector<Allocation> list_allocations(const ModelLayout& model, const Plan& plan) {
@@ -169,8 +211,7 @@ std::vector<Allocation> list_allocations(const ModelLayout& model, const Plan& p
   }
   for (int block = 0; block < std::ssize(model.blocks); ++block) {
     for (const StashPolicy policy : {StashPolicy::kHost, StashPolicy::kNvme}) {
-      const Place one = swap_place(model, plan, policy, block, 0);
-      add(one.slice(0, one.elements * plan.split.sweep),
+      add(swap_place(model, plan, policy, block),
           policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme);
     }
   }
@@ -183,10 +224,24 @@ TierBytes total_bytes(const std::vector<Allocation>& allocations) {
   return bytes;
 }
 
-int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan) {
+int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan,
+                             const ActivationPlan& activations) {
   const bool trains = !std::ranges::all_of(model.units, &UnitLayout::frozen);
-  return std::max(trains ? training_bytes(model, plan) : 0, generation_bytes(model, plan)) +
-         model.constant_bytes + (plan.device == DeviceKind::kCuda ? kCudaAllowance : 0);
+  const int64_t bytes =
+      model.constant_bytes +
+      std::max({trains ? training_bytes(model, plan, activations) : 0,
+                evaluation_bytes(model, plan), generation_bytes(model, plan), model.loading_bytes});
+  return plan.device == DeviceKind::kCuda
+             ? bytes + (bytes / 100 * kCudaSlackPercent) + kCudaAllowance
+             : bytes;
+}
+
+int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan) {
+  int64_t bytes = 0;
+  for (const ActivationPlan& activations : plan.activations) {
+    bytes = std::max(bytes, predict_tensor_bytes(model, plan, activations));
+  }
+  return bytes;
 }
 
 int64_t cache_bytes(const ModelLayout& model) {

@@ -88,12 +88,18 @@ Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int u
 int64_t state_bytes(const ModelLayout& model, const Plan& plan, int unit);
 // The cell that collects the squared norm of a unit's gradient, on the device or on the host.
 Place squared_norm_place(Tier tier, int unit);
-// Where a micro-batch's entries with the policy kHost or kNvme go. Each tensor starts on a page.
-Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block,
-                 int micro_batch);
+// What a micro-batch's entries with the policy kHost or kNvme take there. Each tensor starts on a
+// page, and a sweep's micro-batches lie end to end.
+int64_t swap_slot_bytes(const ModelLayout& model, const ActivationPlan& activations,
+                        StashPolicy policy, int block, int64_t tokens);
+// A block's room for those, in any sweep.
+Place swap_place(const ModelLayout& model, const Plan& plan, StashPolicy policy, int block);
 
 // The predicted peak of LibTorch's tensors on the device: activations and temporaries.
 int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan);
+// The same, if all sweeps followed `activations`.
+int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan,
+                             const ActivationPlan& activations);
 // The part of that which one sequence's keys and values take in generation.
 int64_t cache_bytes(const ModelLayout& model);
 // The allocations and the tensors together.

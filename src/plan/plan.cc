@@ -1,9 +1,12 @@
 #include "src/plan/plan.h"
 
+#include <algorithm>
 #include <map>
 #include <string>
 
 #include <nlohmann/json.hpp>
+
+#include "sluice/core/error.h"
 
 namespace sluice::plan {
 namespace {
@@ -32,9 +35,10 @@ Json describe_role(const Plan& plan, const ModelLayout& model, Tier Placement::*
 
 Json describe_activations(const Plan& plan, const ModelLayout& model) {
   std::map<StashPolicy, int64_t> bytes;
-  for (size_t block = 0; block < plan.saved.size(); ++block) {
-    for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
-      bytes[plan.saved[block][entry]] += model.blocks[block].saved[entry].bytes_per_token;
+  const auto& saved = plan.activations.front().saved;
+  for (size_t block = 0; block < saved.size(); ++block) {
+    for (size_t entry = 0; entry < saved[block].size(); ++entry) {
+      bytes[saved[block][entry]] += model.blocks[block].saved[entry].bytes_per_token;
     }
   }
   return shares(bytes);
@@ -42,10 +46,20 @@ Json describe_activations(const Plan& plan, const ModelLayout& model) {
 
 }  // namespace
 
-int BatchSplit::sweeps() const { return narrow<int>(ceil_div(rows, micro_batch * sweep)); }
+const ActivationPlan& Plan::activations_for(std::span<const int64_t> micro_tokens) const {
+  const auto found = std::ranges::find_if(
+      activations, [&](const ActivationPlan& it) { return it.size.covers(micro_tokens); });
+  check(found != activations.end(), "the plan has no room for micro-batches of ",
+        join(micro_tokens), " tokens");
+  return *found;
+}
+
+int Plan::usual_micro_batches() const {
+  return narrow<int>(ceil_div(data.usual.rows, split.rows_of(data.usual.longest)));
+}
 
 DType Plan::gradient_type(const ModelLayout& model) const {
-  return model.precision == DType::kBf16 && split.sweeps() == 1 ? DType::kBf16 : DType::kFp32;
+  return model.precision == DType::kBf16 && split.sweeps == 1 ? DType::kBf16 : DType::kFp32;
 }
 
 Tier Plan::gradient_tier(int unit) const {
@@ -70,9 +84,10 @@ Json describe(const Plan& plan, const ModelLayout& model) {
       {"device", name_of(plan.device)},
       {"precision", model.precision_name()},
       {"sequence_length", model.sequence_length},
-      {"micro_batch", plan.split.micro_batch},
-      {"sweep", plan.split.sweep},
-      {"sweeps", plan.split.sweeps()},
+      {"micro_batch", std::min(plan.data.usual.rows, plan.split.rows_of(plan.data.usual.longest))},
+      {"micro_tokens", plan.split.micro_tokens},
+      {"sweep", std::min(plan.split.sweep, plan.usual_micro_batches())},
+      {"sweeps", plan.usual_sweeps()},
       {"overlap", name_of(plan.overlap)},
       {"weights", describe_role(plan, model, &Placement::weights)},
       {"gradients",

@@ -3,12 +3,15 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
+#include "sluice/core/error.h"
 #include "sluice/core/json.h"
 #include "sluice/offload/pipeline.h"
 #include "sluice/optim/config.h"
 #include "sluice/plan/config.h"
+#include "src/plan/batch_split.h"
 #include "src/plan/layout.h"
 
 namespace sluice::plan {
@@ -27,6 +30,8 @@ struct PlanRequest {
   Overlap overlap = Overlap::kForward;
   MemoryConfig memory;  // its budgets and paths are in the Machine
   GenerationRequest generation;
+  std::optional<int64_t> micro_tokens;
+  std::optional<StepSizes> data;  // without it, rows are taken to be full
 };
 
 struct Placement {
@@ -35,14 +40,10 @@ struct Placement {
   Tier optimizer = Tier::kDevice;
 };
 
-// How one rank's rows of a step are divided. It sets the order of summation, so it can change the
-// result.
-struct BatchSplit {
-  int64_t rows = 1;         // the most that a rank has in a step
-  int64_t micro_batch = 1;  // rows
-  int sweep = 1;            // micro-batches
-
-  int sweeps() const;
+// What becomes of the saved activations, in sweeps of up to some size.
+struct ActivationPlan {
+  SweepSize size;
+  std::vector<std::vector<StashPolicy>> saved;  // by block and entry
 };
 
 // How a rank generates. Its tensors and those of training never exist together.
@@ -59,16 +60,25 @@ struct Plan {
   BatchSplit split;
   Overlap overlap = Overlap::kForward;
   std::vector<Placement> units;
-  std::vector<std::vector<StashPolicy>> saved;  // by block and entry
+  // A sweep follows the first that covers it, so only the rare large ones pay for their size.
+  std::vector<ActivationPlan> activations;
   PipelineShape update_lanes;
   PipelineShape transfer_lanes;  // for all other work that needs a thread: disk, sums, loading
   GenerationPlan generation;
+  StepSizes data;
+  int64_t spare_host_bytes = 0;  // of the budget: a snapshot may wait there for the disk
+
+  // `micro_tokens` has the tokens that a rank holds of each of a sweep's micro-batches.
+  const ActivationPlan& activations_for(std::span<const int64_t> micro_tokens) const;
+  // Of a step of the usual size.
+  int usual_micro_batches() const;
+  int usual_sweeps() const { return narrow<int>(ceil_div(usual_micro_batches(), split.sweep)); }
 
   // Else each unit's gradient is applied from the workspace as soon as it is reduced.
-  bool stores_gradients() const { return overlap != Overlap::kBackward || split.sweeps() > 1; }
+  bool stores_gradients() const { return overlap != Overlap::kBackward || split.sweeps > 1; }
   // One rank has nothing to reduce, so a sweep can go on adding to the step's sum, with no clear
   // before it and no accumulation after. docs/architecture.md says why only the shortest sweeps do.
-  bool keeps_running_sum() const { return ranks == 1 && split.sweep == 1 && split.sweeps() > 1; }
+  bool keeps_running_sum() const { return ranks == 1 && split.sweep == 1 && split.sweeps > 1; }
   // Of a finished gradient. A sum that is still growing is never rounded.
   DType gradient_type(const ModelLayout& model) const;
   // Where the update finds a unit's gradient.
@@ -81,7 +91,7 @@ struct Plan {
   bool updates_from_disk(int unit) const;
 };
 
-// What each "auto" became, for summary.json and `sluice plan`.
+// What each "auto" became, for summary.json and `sluice plan`. It speaks of a usual step.
 Json describe(const Plan& plan, const ModelLayout& model);
 
 }  // namespace sluice::plan

@@ -13,6 +13,7 @@
 #include "src/plan/machine.h"
 #include "src/plan/memory.h"
 #include "src/plan/plan.h"
+#include "src/plan/splitter.h"
 #include "src/plan/step_time.h"
 
 namespace sluice::plan {
@@ -33,9 +34,11 @@ std::vector<std::string> remedies(const ModelLayout& model, const Machine& machi
   std::vector<std::string> found;
   const PlanRequest free{.global_batch = request.global_batch,
                          .overlap = request.overlap,
-                         .generation = {request.generation.sequences}};
+                         .generation = {request.generation.sequences},
+                         .data = request.data};
   if (any_fit(model, machine, free)) {
-    found.push_back(str("leave train.micro_batch, train.sweep",
+    found.push_back(str("leave train.micro_", request.micro_tokens ? "tokens" : "batch",
+                        ", train.sweep",
                         request.generation.at_once ? ", train.generation_batch" : "",
                         " and the memory tiers at auto"));
   }
@@ -123,6 +126,8 @@ Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanReque
   if (!plan) refuse(model, machine, request);
   plan->generation.gathered =
       plan->generation.sequences > 0 && has_room_to_gather(model, machine, *plan);
+  const TierBytes bytes = predict_bytes(model, *plan);
+  plan->spare_host_bytes = machine.room(Tier::kHost, bytes) - bytes[Tier::kHost];
   return *plan;
 }
 
@@ -133,6 +138,17 @@ bool has_plan(const ModelLayout& model, const Machine& machine, const PlanReques
   } catch (const InputError&) {
     return false;
   }
+}
+
+bool is_better_untiled(const ModelLayout& tiled, const ModelLayout& untiled, const Machine& machine,
+                       const PlanRequest& request) {
+  if (!request.data || request.data->usual.longest > tiled.tile_tokens * tiled.sequence_parallel)
+    return false;
+  Plan one_row{.device = machine.device,
+               .data = StepSizes::of_full_rows(untiled, 1, untiled.sequence_parallel)};
+  set_activation_policies(untiled, StashPolicy::kRecompute, StashPolicy::kHost, one_row);
+  return predict_tensor_bytes(untiled, one_row) <= machine.budgets[Tier::kDevice] / 3 &&
+         has_plan(untiled, machine, request);
 }
 
 bool has_room_to_gather(const ModelLayout& model, const Machine& machine, Plan plan) {

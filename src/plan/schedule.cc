@@ -6,7 +6,6 @@
 
 #include "src/plan/lanes.h"
 #include "src/plan/memory.h"
-#include "src/plan/workspace.h"
 
 namespace sluice::plan {
 namespace {
@@ -26,23 +25,18 @@ Operation update_of(const ModelLayout& model, const Plan& plan, int unit, const 
   return update;
 }
 
-struct SweepKind {
-  bool training = true;
-  bool first = true;
-  bool last = true;
-  bool shadow = false;
-};
-
 class SweepBuilder {
  public:
   SweepBuilder(const ModelLayout& model, const Plan& plan, const Workspace& workspace, int rank,
-               SweepKind kind)
+               SweepKind kind, std::span<const int64_t> micro_tokens)
       : model_(model),
         plan_(plan),
         workspace_(workspace),
         phases_(model),
         rank_(rank),
         kind_(kind),
+        micro_tokens_(micro_tokens),
+        activations_(kind.training ? &plan.activations_for(micro_tokens) : nullptr),
         phase_count_(kind.training ? phases_.count() : phases_.head() + 1) {}
 
   Schedule build() && {
@@ -142,7 +136,7 @@ class SweepBuilder {
         add({Action::kClear, Queue::kCompute, {}, {lease->place}, unit});
     }
 
-    for (int micro_batch = 0; micro_batch < plan_.split.sweep; ++micro_batch) {
+    for (int micro_batch = 0; micro_batch < std::ssize(micro_tokens_); ++micro_batch) {
       const Visit visit{phase, micro_batch};
       swap_in_ahead_of(visit);
       if (phase > phases_.head() && has(visit, StashPolicy::kRecompute)) {
@@ -165,7 +159,7 @@ class SweepBuilder {
 
   bool has(Visit visit, StashPolicy policy) const {
     return kind_.training &&
-           std::ranges::count(plan_.saved[phases_.block(visit.phase)], policy) > 0;
+           std::ranges::count(activations_->saved[phases_.block(visit.phase)], policy) > 0;
   }
 
   bool swaps(Visit visit) const {
@@ -178,12 +172,21 @@ class SweepBuilder {
     add(std::move(operation));
   }
 
+  Place slot_of(Visit visit, StashPolicy policy) const {
+    const int block = phases_.block(visit.phase);
+    Place slot = swap_place(model_, plan_, policy, block).slice(0, 0);
+    for (const int64_t tokens : micro_tokens_.first(visit.micro_batch + 1)) {
+      slot =
+          slot.slice(slot.elements, swap_slot_bytes(model_, *activations_, policy, block, tokens));
+    }
+    return slot;
+  }
+
   void add_swaps(Visit visit, Action action) {
     const bool out = action == Action::kSwapOut;
     for (const StashPolicy policy : {StashPolicy::kHost, StashPolicy::kNvme}) {
       if (!has(visit, policy)) continue;
-      const Place slot =
-          swap_place(model_, plan_, policy, phases_.block(visit.phase), visit.micro_batch);
+      const Place slot = slot_of(visit, policy);
       const Queue stream = out ? Queue::kToHost : Queue::kToDevice;
       add_at(visit, {action,
                      policy == StashPolicy::kHost ? stream : Queue::kTransferLanes,
@@ -210,7 +213,7 @@ class SweepBuilder {
       return due.phase > phases_.head() && due.phase < phase_count_ && swaps(due);
     };
     if (needs_swap(visit) && !next_is_arriving_) swap_in(visit);
-    const Visit next = visit.micro_batch + 1 < plan_.split.sweep
+    const Visit next = visit.micro_batch + 1 < std::ssize(micro_tokens_)
                            ? Visit{visit.phase, visit.micro_batch + 1}
                            : Visit{visit.phase + 1, 0};
     // With one micro-batch, the last block's entries are still leaving when the head runs.
@@ -290,6 +293,8 @@ class SweepBuilder {
   Phases phases_;
   int rank_;
   SweepKind kind_;
+  std::span<const int64_t> micro_tokens_;
+  const ActivationPlan* activations_;  // null unless it trains
   int phase_count_;
 
   Schedule schedule_;
@@ -305,17 +310,7 @@ std::string Operation::label(const ModelLayout& model) const {
 }
 
 Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
-    : sweeps_(plan.split.sweeps()) {
-  const Workspace workspace(model, plan);
-  const auto build = [&](SweepKind kind) {
-    return SweepBuilder(model, plan, workspace, rank, kind).build();
-  };
-  evaluation = build({.training = false});
-  shadow = build({.training = false, .shadow = true});
-  last_ = build({.first = sweeps_ == 1});
-  if (sweeps_ > 1) first_ = build({.last = false});
-  if (sweeps_ > 2) middle_ = build({.first = false, .last = false});
-
+    : model_(model), plan_(plan), workspace_(model, plan), rank_(rank) {
   Operation all_norms;
   Operation all_weights;
   for (const int unit : model.trained_units()) {
@@ -330,9 +325,8 @@ Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
   drain.push_back(all_weights);
 }
 
-const Schedule& Schedules::sweep(int index) const {
-  if (index == sweeps_ - 1) return last_;
-  return index == 0 ? first_ : middle_;
+Schedule Schedules::sweep(SweepKind kind, std::span<const int64_t> micro_tokens) const {
+  return SweepBuilder(model_, plan_, workspace_, rank_, kind, micro_tokens).build();
 }
 
 }  // namespace sluice::plan

@@ -3,16 +3,19 @@
 // An operation names its queue, and the places that it reads and writes. The list means what it
 // would mean run one by one, in order. The executor runs the queues side by side, and keeps that
 // meaning by making each operation wait for the earlier ones that it conflicts with (hazards.h).
-// A schedule depends on the plan alone: every rank has the same one, but for its slice of a unit.
+// Ranks' schedules differ in their micro-batches and their slices of a unit, but not in their
+// collectives.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "src/plan/memory.h"
 #include "src/plan/plan.h"
+#include "src/plan/workspace.h"
 
 namespace sluice::plan {
 
@@ -47,13 +50,14 @@ enum class Action : uint8_t {
   kAccumulate,     // reads[0] into writes[0], and its squared norm into writes[1], if given
   kStore,          // reads[0], a gradient or its squared norm, to writes[0]
   kUpdate,         // from a gradient and its squared norm: writes weights and optimizer state
+  kSnapshot,       // copies out the arrays that store one part of a unit's state, for a checkpoint
   kRelease,        // ends the lease of writes[0]; in test mode, fills it with NaN
   kAwait,          // the caller waits until the reads are ready
 };
 constexpr auto enum_names(Action /*tag*/) {
-  return std::array{"fetch",      "gather",   "clear",  "forward", "loss",    "recompute",
-                    "backward",   "swap out", "drop",   "reserve", "swap in", "reduce-scatter",
-                    "accumulate", "store",    "update", "release", "await"};
+  return std::array{"fetch",      "gather",   "clear",  "forward",  "loss",    "recompute",
+                    "backward",   "swap out", "drop",   "reserve",  "swap in", "reduce-scatter",
+                    "accumulate", "store",    "update", "snapshot", "release", "await"};
 }
 
 struct Operation {
@@ -72,24 +76,31 @@ struct Operation {
 
 using Schedule = std::vector<Operation>;
 
-// All that a run needs. A step is sweep(0) to sweep(sweeps - 1), then `finish`; then the ranks
-// agree on the norm; then, with no overlap, `drain`.
+struct SweepKind {
+  bool training = true;  // else it goes only forward
+  bool first = true;     // of its step, like the next
+  bool last = true;
+  bool shadow = false;  // it uses the shadow weights of the units that have them
+};
+
+// All that a run needs. A step is its sweeps and then `finish`; then the ranks agree on the norm;
+// then, with no overlap, `drain`.
 class Schedules {
  public:
+  // The first two must outlive it.
   Schedules(const ModelLayout& model, const Plan& plan, int rank);
 
-  const Schedule& sweep(int index) const;
+  // `micro_tokens` has the tokens that this rank holds of each micro-batch. There may be none.
+  Schedule sweep(SweepKind kind, std::span<const int64_t> micro_tokens) const;
 
-  Schedule finish;      // queues the updates that wait for the norm, and awaits its parts
-  Schedule drain;       // awaits every update
-  Schedule evaluation;  // one sweep, forward only
-  Schedule shadow;      // likewise, with the shadow weights of the units that have them
+  Schedule finish;  // queues the updates that wait for the norm, and awaits its parts
+  Schedule drain;   // awaits every update
 
  private:
-  int sweeps_;
-  Schedule first_;
-  Schedule middle_;
-  Schedule last_;
+  const ModelLayout& model_;
+  const Plan& plan_;
+  Workspace workspace_;
+  int rank_;
 };
 
 }  // namespace sluice::plan

@@ -35,7 +35,11 @@ struct Load {
 class Estimate {
  public:
   Estimate(const ModelLayout& model, const Plan& plan, const Machine& machine)
-      : model_(model), plan_(plan), machine_(machine), rates_(machine.rates) {
+      : model_(model),
+        plan_(plan),
+        machine_(machine),
+        rates_(machine.rates),
+        sweeps_(plan.usual_sweeps()) {
     for (size_t block = 0; block < model.blocks.size(); ++block) add_block(block);
     for (const int unit : model.trained_units()) add_unit(unit);
   }
@@ -78,9 +82,12 @@ class Estimate {
   void add_block(size_t index) {
     const BlockLayout& block = model_.blocks[index];
     const double tokens =
-        static_cast<double>(model_.tokens_held(plan_.split.rows)) / plan_.split.sweeps();
+        static_cast<double>(plan_.data.usual.tokens) / model_.sequence_parallel / sweeps_;
+    const auto usual = [&](const Cost& cost) {
+      return on_usual_data(cost, model_, index, plan_.data);
+    };
     // Attention's backward makes its probabilities again, which is half a forward more.
-    const Cost& cost = block.forward;
+    const Cost cost = usual(block.forward);
     forward.compute += tokens * seconds_of(cost, rates_);
     const double fp8_share = cost.flops > 0 ? cost.fp8_flops / cost.flops : 0;
     backward.compute += tokens * seconds_of({.flops = cost.backward_flops(),
@@ -91,9 +98,9 @@ class Estimate {
     backward.compute += tokens * seconds_of(block.repeated, rates_);
     add_sequence_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
     for (size_t entry = 0; entry < block.saved.size(); ++entry) {
-      const StashPolicy policy = plan_.saved[index][entry];
+      const StashPolicy policy = plan_.activations.front().saved[index][entry];
       if (policy == StashPolicy::kRecompute) {
-        backward.compute += tokens * seconds_of(block.saved[entry].cost, rates_);
+        backward.compute += tokens * seconds_of(usual(block.saved[entry].cost), rates_);
       } else if (policy != StashPolicy::kKeep) {
         const Tier tier = policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme;
         const double bytes = tokens * static_cast<double>(block.saved[entry].bytes_per_token);
@@ -119,7 +126,7 @@ class Estimate {
     const auto state = static_cast<double>(state_bytes(model_, plan_, unit));
     exchange(backward, whole);
     // Every sweep but the first reads the sum so far. This is their average.
-    const double earlier = gradient * (plan_.split.sweeps() - 1) / plan_.split.sweeps();
+    const double earlier = gradient * (sweeps_ - 1) / sweeps_;
     if (plan_.keeps_running_sum()) {
       bring(backward, plan_.gradient_tier(unit), earlier);
     } else {
@@ -155,6 +162,7 @@ class Estimate {
   const Plan& plan_;
   const Machine& machine_;
   const Rates& rates_;
+  int sweeps_;
 };
 
 }  // namespace
@@ -163,6 +171,19 @@ double seconds_of(const Cost& cost, const Rates& rates) {
   constexpr double kFp8Saving = 0.37;  // of a 16-bit GEMM's time, once its factors are rounded
   return ((cost.flops - (kFp8Saving * cost.fp8_flops)) / rates.gemm_flops) +
          (cost.attention_flops / rates.attention_flops) + (cost.bytes / rates.device_bytes);
+}
+
+Cost on_usual_data(Cost cost, const ModelLayout& model, size_t block, const StepSizes& data) {
+  // Attention works in tiles, so a token costs as if it saw this many more.
+  constexpr double kTileOverhead = 256;
+  const auto reach = [&](double length) {
+    return mean_reach(length, model.blocks[block].window) + kTileOverhead;
+  };
+  cost.attention_flops *=
+      reach(data.segment_length) / reach(static_cast<double>(model.sequence_length));
+  if (block + 1 < model.blocks.size()) return cost;
+  for (double* part : {&cost.flops, &cost.frozen_flops, &cost.bytes}) *part *= data.trained_share;
+  return cost;
 }
 
 StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Machine& machine) {
@@ -185,8 +206,8 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
   pass(with_update_if(Overlap::kForward, loads.forward), 1);
   pass(with_update_if(Overlap::kBackward, loads.backward), 1);
   pass(with_update_if(Overlap::kNone, {}), 1);
-  pass(loads.forward, plan.split.sweeps() - 1);
-  pass(loads.backward, plan.split.sweeps() - 1);
+  pass(loads.forward, plan.usual_sweeps() - 1);
+  pass(loads.backward, plan.usual_sweeps() - 1);
   if (step.seconds < 1.1 * compute) step.limit = "compute";
   return step;
 }

@@ -19,4 +19,7 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
 // For one token.
 double seconds_of(const Cost& cost, const Rates& rates);
 
+// A cost in that block, for the mean token of the data instead of a trained one in a full row.
+Cost on_usual_data(Cost cost, const ModelLayout& model, size_t block, const StepSizes& data);
+
 }  // namespace sluice::plan

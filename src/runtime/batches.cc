@@ -1,32 +1,53 @@
 #include "src/runtime/batches.h"
 
 #include <algorithm>
-#include <array>
+#include <numeric>
+#include <utility>
 
 #include "src/checkpoint/checksum.h"
 
 namespace sluice::runtime {
 
-GlobalBatch GlobalBatch::read(const data::Dataset& dataset, const std::vector<int64_t>& rows,
-                              const plan::ModelLayout& model, World& world) {
-  const Share share(std::ssize(rows), world.rank() / model.sequence_parallel,
-                    world.size() / model.sequence_parallel);
-  GlobalBatch batch{.mine = {.first_row = share.first}, .rows = std::ssize(rows)};
-  std::array<double, 3> counts{};
-  auto& [tokens, trained_tokens, flops] = counts;
-  for (int64_t i = share.first; i < share.end; ++i) {
-    const data::Row& row = batch.mine.rows.emplace_back(dataset.row(rows[i]));
-    tokens += static_cast<double>(row.tokens.size());
-    trained_tokens +=
-        static_cast<double>(std::ssize(row.targets) - std::ranges::count(row.targets, kUntrained));
-    for (const int32_t length : row.segment_lengths) flops += model.training_flops(length);
+Division::Division(const data::Dataset& dataset, const std::vector<int64_t>& rows,
+                   const plan::FlopCounter& counter, int groups, int64_t most_rows) {
+  std::vector<int64_t> tokens;
+  std::vector<double> work;
+  for (const int64_t row : rows) {
+    const std::vector<int32_t> lengths = dataset.segment_lengths(row);
+    const double below_head = counter.below_head(lengths);
+    flops += below_head;
+    tokens.push_back(std::reduce(lengths.begin(), lengths.end(), int64_t{0}));
+    work.push_back(below_head + counter.of_head(tokens.back()));
   }
-  if (world.rank() % model.sequence_parallel > 0)
-    counts = {};  // a group's first member speaks for it
-  world.all_reduce(counts, Reduction::kSum);
-  batch.tokens = static_cast<int64_t>(tokens);
-  batch.trained_tokens = static_cast<int64_t>(trained_tokens);
-  batch.flops = flops;
+  for (std::vector<int64_t>& places : plan::share_rows(work, groups, most_rows)) {
+    Part& part = parts.emplace_back(std::move(places));
+    for (const int64_t place : part.places) part.tokens.push_back(tokens[place]);
+  }
+}
+
+GlobalBatch GlobalBatch::read(const data::Dataset& dataset, const std::vector<int64_t>& rows,
+                              const plan::ModelLayout& model, const plan::Plan& plan,
+                              World& world) {
+  const plan::FlopCounter counter(model);
+  const int members = model.sequence_parallel;
+  const Division division(dataset, rows, counter, world.size() / members, plan.data.most_rows);
+  GlobalBatch batch{.mine = {.places = division.parts[world.rank() / members].places},
+                    .rows = std::ssize(rows)};
+  for (const auto& [places, tokens] : division.parts) {
+    batch.tokens += std::reduce(tokens.begin(), tokens.end());
+    const int64_t sweeps = ceil_div(std::ssize(plan.split.cut(tokens)), plan.split.sweep);
+    batch.mine.sweeps = std::max(batch.mine.sweeps, narrow<int>(sweeps));
+  }
+
+  double trained = 0;
+  for (const int64_t place : batch.mine.places) {
+    trained += static_cast<double>(
+        batch.mine.rows.emplace_back(dataset.row(rows[place])).trained_tokens());
+  }
+  if (world.rank() % members > 0) trained = 0;  // a group's first member speaks for it
+  world.all_reduce({&trained, 1}, Reduction::kSum);
+  batch.trained_tokens = static_cast<int64_t>(trained);
+  batch.flops = division.flops + counter.of_head(batch.trained_tokens);
   return batch;
 }
 

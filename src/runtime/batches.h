@@ -7,7 +7,7 @@
 #include "sluice/dist/world.h"
 #include "src/data/corpus.h"
 #include "src/data/sampler.h"
-#include "src/plan/layout.h"
+#include "src/plan/plan.h"
 
 namespace sluice::runtime {
 
@@ -24,14 +24,15 @@ struct Share {
 // empty.
 struct RankBatch {
   std::vector<data::Row> rows;
-  int64_t first_row = 0;  // the place of rows[0] in the global batch
+  std::vector<int64_t> places;  // of each in the global batch
+  int sweeps = 1;               // that all ranks take
 };
 
 // A step's rows: this rank's part, and counts over all ranks.
 struct GlobalBatch {
-  // Each sequence-parallel group takes a Share of `rows`. Collective.
+  // Collective.
   static GlobalBatch read(const data::Dataset& dataset, const std::vector<int64_t>& rows,
-                          const plan::ModelLayout& model, World& world);
+                          const plan::ModelLayout& model, const plan::Plan& plan, World& world);
 
   RankBatch mine;
   int64_t rows = 0;
@@ -40,12 +41,31 @@ struct GlobalBatch {
   double flops = 0;
 };
 
+// A batch's rows, dealt out among the sequence-parallel groups so that their work is equal. It
+// reads only their lengths, and is the same on all ranks.
+struct Division {
+  struct Part {
+    std::vector<int64_t> places;  // in the batch
+    std::vector<int64_t> tokens;  // of each
+  };
+
+  Division(const data::Dataset& dataset, const std::vector<int64_t>& rows,
+           const plan::FlopCounter& counter, int groups, int64_t most_rows);
+
+  std::vector<Part> parts;  // by group
+  double flops = 0;         // below the head
+};
+
 // A run's rows, and which of them make each batch.
 struct TrainingData {
   data::Corpus corpus;
   data::Sampler sampler;  // of corpus.train
   int64_t global_batch;   // train.global_batch, which is the rows of an evaluation's batch too
   std::string dropped;    // on the first rank: the content of dropped.jsonl
+
+  data::Sampler evaluation_order() const {
+    return {corpus.eval->counts().rows, global_batch, std::nullopt};
+  }
 };
 
 // Of every row's content. It is part of the checkpoint format: the same rows must always give the

@@ -1,11 +1,13 @@
 #include "src/runtime/checkpointer.h"
 
 #include <algorithm>
+#include <chrono>
 #include <string>
+#include <utility>
 
+#include "core/host.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
-#include "src/checkpoint/writer.h"
 #include "src/formats/model_config.h"
 #include "src/runtime/first_rank.h"
 
@@ -73,64 +75,135 @@ Json Checkpointer::record_of(const checkpoint::Checkpoint& checkpoint) {
   return record;
 }
 
-void Checkpointer::save(const fs::path& output, int64_t step, const Extras& extras) {
+Checkpointer::Checkpointer(Runtime& runtime)
+    : runtime_(runtime),
+      host_(Device::open(DeviceKind::kCpu)),
+      writers_(runtime.world().connect(*host_)) {}
+
+Checkpointer::~Checkpointer() { await_save(); }
+
+bool Checkpointer::is_saved(const checkpoint::CheckpointDirectory& directory, int64_t step) const {
+  const std::vector<int64_t> there = directory.steps();
+  if (there.empty() || there[0] < step) return false;
+  if (there[0] == step && !latest_.empty() &&
+      checkpoint::is_same_place(latest_, directory.path(step)))
+    return true;
+  throw InputError(str(directory.path(there[0])),
+                   " is of another run, or of another state of this one. ",
+                   "Resume from it, or save to another folder");
+}
+
+// The plan's room may have been taken since by others, and is not worth the kernel's killing of the
+// job.
+int64_t Checkpointer::staging_bytes(Staging staging) const {
+  constexpr int kMostChunks = 8;
+  const plan::Plan& plan = runtime_.plan();
+  const int64_t little =
+      std::min(plan.transfer_lanes.host_lanes + 1, kMostChunks) * plan.transfer_lanes.lane_bytes;
+  if (staging == Staging::kLittle) return little;
+  const int64_t free = available_host_bytes() / runtime_.world().local_size();
+  return std::max(little, std::min(plan.spare_host_bytes, free / 4 * 3));
+}
+
+void Checkpointer::begin_save(const fs::path& output, int64_t step, Extras extras,
+                              Staging staging) {
+  check(!is_saving(), "two saves at once");
+  World& world = runtime_.world();
   const checkpoint::CheckpointDirectory directory(output);
-  runtime_.world().require_same(directory.path(step), "the checkpoint's path");
+  world.require_same(directory.path(step), "the checkpoint's path");
   set_aside_damaged(output);
-  const bool is_saved = on_first_rank(runtime_.world(), [&] {
-    const std::vector<int64_t> there = directory.steps();
-    if (there.empty() || there[0] < step) {
-      directory.clear_partials();
-      return false;
-    }
-    if (there[0] == step && !latest_.empty() &&
-        checkpoint::is_same_place(latest_, directory.path(step)))
-      return true;
-    throw InputError(str(directory.path(there[0])),
-                     " is of another run, or of another state of this one. ",
-                     "Resume from it, or save to another folder");
-  });
-  if (is_saved) return;
+  if (on_first_rank(world, [&] { return is_saved(directory, step); })) return;
+
+  const engine::ParameterStore& store = runtime_.store();
+  std::shared_ptr<checkpoint::RankFile> file;
   try {
-    write(directory, step, extras);
+    on_first_rank(world, [&] {
+      directory.start(step);
+      if (extras.add_files) extras.add_files(directory.partial(step));
+    });
+    world.together([&] {
+      file = std::make_shared<checkpoint::RankFile>(directory.partial(step), store.layout(),
+                                                    world.rank(), world.size(),
+                                                    staging_bytes(staging));
+    });
   } catch (const Error&) {
-    // The cause may be a full disk, where the failure's own record needs the room.
-    std::error_code ignored;
-    if (runtime_.world().rank() == 0) fs::remove_all(directory.partial(step), ignored);
+    if (world.rank() == 0) directory.clear_partials();
     throw;
   }
-  latest_ = directory.path(step);
+  Json record{{"updates", store.updates()}, {"scaler", runtime_.store().scaler().state()}};
+  record.update(extras.record);
+  extras.record = std::move(record);
+  pending_ = {directory, step,
+              std::async(std::launch::async, &Checkpointer::write, this, directory, step, file,
+                         std::move(extras))};
+  take_snapshot(file);
 }
 
+void Checkpointer::take_snapshot(const std::shared_ptr<checkpoint::RankFile>& file) const {
+  try {
+    for (size_t i = 0; i < file->shards().size(); ++i) {
+      const checkpoint::SavedShard& shard = file->shards()[i];
+      runtime_.store().shards().snapshot(shard.unit, shard.part,
+                                         std::bind_front(&checkpoint::RankFile::put, file, i),
+                                         std::bind_front(&checkpoint::RankFile::fail, file));
+    }
+  } catch (...) {
+    file->fail(std::current_exception());
+    throw;
+  }
+}
+
+// Every rank says how it fared even if it has failed, since the others wait for that.
 void Checkpointer::write(const checkpoint::CheckpointDirectory& directory, int64_t step,
-                         const Extras& extras) const {
-  World& world = runtime_.world();
-  engine::ParameterStore& store = runtime_.store();
-  const fs::path folder = directory.partial(step);
-  on_first_rank(world, [&] {
-    directory.start(step);
-    if (extras.add_files) extras.add_files(folder);
-  });
-  const auto source = [&](int unit, optim::StatePart part, int64_t first, Buffer to) {
-    runtime_.note("saving a checkpoint");
-    store.shards().read(unit, part, first, to);
-  };
-  uint64_t checksum = 0;
-  world.together([&] {
-    checksum =
-        checkpoint::write_rank_file(folder, store.layout(), world.rank(), world.size(), source);
-  });
-  const std::vector<uint64_t> checksums = world.all_gather(checksum);
-  on_first_rank(world, [&] {
-    Json record{{"updates", store.updates()}, {"scaler", store.scaler().state()}};
-    record.update(extras.record());
-    checkpoint::seal_checkpoint(folder, store.layout(), checksums, step, record);
-    directory.publish(step);
-  });
+                         std::shared_ptr<checkpoint::RankFile> file, Extras extras) const {
+  std::exception_ptr failure;
+  std::vector<uint64_t> checksums(writers_->size());
+  try {
+    checksums[writers_->rank()] = file->write([this] { runtime_.note("saving a checkpoint"); });
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  file.reset();
+  int64_t failures = failure ? 1 : 0;
+  const Buffer all{checksums.data(), std::ssize(checksums), DType::kInt64};
+  writers_->all_gather(all, all.slice(writers_->rank(), 1)).wait();
+  writers_->all_reduce({&failures, 1, DType::kInt64}, Reduction::kSum).wait();
+  if (failure) std::rethrow_exception(failure);
+  if (failures > 0 || writers_->rank() > 0) return;
+
+  if (extras.before_publishing) extras.before_publishing(extras.record);
+  checkpoint::seal_checkpoint(directory.partial(step), runtime_.layout(), checksums, step,
+                              extras.record);
+  directory.publish(step);
+  try {
+    if (extras.after_publishing) extras.after_publishing();
+  } catch (const std::exception& error) {
+    log::warning(error.what());
+  }
 }
 
-void Checkpointer::prune(const fs::path& output, const checkpoint::CheckpointConfig& config) const {
-  on_first_rank(runtime_.world(), [&] { checkpoint::CheckpointDirectory(output).prune(config); });
+bool Checkpointer::has_written() const {
+  using namespace std::chrono_literals;
+  double is_busy = pending_.value().written.wait_for(0s) == std::future_status::ready ? 0 : 1;
+  runtime_.world().all_reduce({&is_busy, 1}, Reduction::kMax);
+  return is_busy == 0;
+}
+
+void Checkpointer::await_save() const {
+  if (pending_) pending_->written.wait();
+}
+
+void Checkpointer::finish_save() {
+  if (!pending_) return;
+  Save save = std::exchange(pending_, std::nullopt).value();
+  try {
+    runtime_.world().together([&] { save.written.get(); });
+  } catch (const Error&) {
+    // The cause may be a full disk, where the failure's own record needs the room.
+    if (runtime_.world().rank() == 0) save.directory.clear_partials();
+    throw;
+  }
+  latest_ = save.directory.path(save.step);
 }
 
 void Checkpointer::restore(const ResumePoint& point) {

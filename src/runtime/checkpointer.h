@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <future>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +11,7 @@
 
 #include "src/checkpoint/checkpoint.h"
 #include "src/checkpoint/directory.h"
+#include "src/checkpoint/writer.h"
 #include "src/runtime/runtime.h"
 
 namespace sluice::runtime {
@@ -28,22 +30,39 @@ ResumePoint first_whole(World& world, std::span<const std::filesystem::path> fol
 // a run is made of, its front end adds. Collective.
 class Checkpointer {
  public:
-  // Both run on the first rank.
+  // What a front end adds to a save. All of it counts on the first rank alone.
   struct Extras {
-    // The front end's keys of the manifest's "run", once the shards are on the disk.
-    std::function<Json()> record;
+    Json record;  // its keys of the manifest's "run"
     std::function<void(const std::filesystem::path& folder)> add_files;  // may be null
+    // These two run on another thread, and may be null. The first adds to the record once the
+    // shards are on the disk. If the second throws, that is only a warning.
+    std::function<void(Json& record)> before_publishing;
+    std::function<void()> after_publishing;
+  };
+  enum class Staging : uint8_t {
+    kLittle,  // for a caller that will wait for the disk anyway
+    kSpare,   // as much of the state as the plan has left room for
   };
 
-  explicit Checkpointer(Runtime& runtime) : runtime_(runtime) {}
+  explicit Checkpointer(Runtime& runtime);
+  ~Checkpointer();  // lets a save that is under way end
 
   // What Extras::record gave for this checkpoint.
   static Json record_of(const checkpoint::Checkpoint& checkpoint);
 
-  // Publishes the output's checkpoint of `step`, unless that is the one last saved or restored. A
-  // failure leaves the others as they were, and so does the refusal of an output that is ahead.
-  void save(const std::filesystem::path& output, int64_t step, const Extras& extras);
-  void prune(const std::filesystem::path& output, const checkpoint::CheckpointConfig& config) const;
+  // Begins the output's checkpoint of `step`, unless that is the one last saved or restored. Steps
+  // may follow at once: the state is written in the background, and published when every rank has
+  // written its part. A failure leaves the other checkpoints as they were, and so does the refusal
+  // of an output that is ahead. No other save may be under way.
+  void begin_save(const std::filesystem::path& output, int64_t step, Extras extras,
+                  Staging staging);
+  bool is_saving() const { return pending_.has_value(); }  // until finish_save()
+  // Whether finish_save() would return or throw at once.
+  bool has_written() const;
+  // Waits for the save that is under way, if any, and throws its failure.
+  void finish_save();
+  // Only waits, and is not collective.
+  void await_save() const;
 
   // A checkpoint that does not fit is an InputError, before anything has changed.
   void restore(const ResumePoint& point);
@@ -54,10 +73,23 @@ class Checkpointer {
   void note_change() { latest_.clear(); }
 
  private:
+  struct Save {
+    checkpoint::CheckpointDirectory directory;
+    int64_t step;
+    std::future<void> written;
+  };
+
+  bool is_saved(const checkpoint::CheckpointDirectory& directory, int64_t step) const;
+  int64_t staging_bytes(Staging staging) const;
+  void take_snapshot(const std::shared_ptr<checkpoint::RankFile>& file) const;
+  // On the save's own thread.
   void write(const checkpoint::CheckpointDirectory& directory, int64_t step,
-             const Extras& extras) const;
+             std::shared_ptr<checkpoint::RankFile> file, Extras extras) const;
 
   Runtime& runtime_;
+  std::unique_ptr<Device> host_;
+  std::shared_ptr<Communicator> writers_;  // the ranks' saving threads
+  std::optional<Save> pending_;
   std::filesystem::path latest_;
   std::vector<std::filesystem::path> damaged_;
 };

@@ -20,6 +20,7 @@
 #include "src/kernels/tensor.h"
 
 #ifdef SLUICE_WITH_CUDA
+#include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #endif
 
@@ -101,6 +102,23 @@ void reset_peak_tensor_bytes(const Device& device) {
     c10::cuda::CUDACachingAllocator::resetPeakStats(kernels::torch_device(device).index());
   }
 #endif
+}
+
+std::shared_ptr<void> cap_tensor_bytes([[maybe_unused]] const Device& device,
+                                       [[maybe_unused]] int64_t bytes) {
+#ifdef SLUICE_WITH_CUDA
+  if (device.kind() == DeviceKind::kCuda) {
+    namespace allocator = c10::cuda::CUDACachingAllocator;
+    const c10::DeviceIndex index = kernels::torch_device(device).index();
+    const auto total = static_cast<double>(at::cuda::getDeviceProperties(index)->totalGlobalMem);
+    const int64_t held = allocator::getDeviceStats(index).reserved_bytes[0].current;
+    const double earlier = allocator::getMemoryFraction(index);
+    allocator::setMemoryFraction(std::min(earlier, static_cast<double>(held + bytes) / total),
+                                 index);
+    return {nullptr, [=](void* /*unused*/) { allocator::setMemoryFraction(earlier, index); }};
+  }
+#endif
+  return nullptr;
 }
 
 int64_t peak_tensor_bytes([[maybe_unused]] const Device& device) {

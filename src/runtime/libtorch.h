@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "sluice/core/device.h"
@@ -27,5 +28,9 @@ void prepare_libtorch(const Device& device, int threads);
 // reserved, including what it could not reuse.
 int64_t peak_tensor_bytes(const Device& device);
 void reset_peak_tensor_bytes(const Device& device);
+
+// On a GPU, lets LibTorch's allocator take only `bytes` more than it holds now, until the result is
+// let go. It then gives back its unused memory sooner, and fails if that is not enough.
+std::shared_ptr<void> cap_tensor_bytes(const Device& device, int64_t bytes);
 
 }  // namespace sluice::runtime

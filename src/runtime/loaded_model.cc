@@ -1,7 +1,10 @@
 #include "src/runtime/loaded_model.h"
 
+#include <functional>
 #include <numeric>
 #include <utility>
+
+#include "src/kernels/normal_table.h"
 
 namespace sluice::runtime {
 
@@ -42,11 +45,19 @@ LoadedModel with_options(World& world, LoadedModel model, const nn::DecoderOptio
   return model;
 }
 
-checkpoint::InitialState LoadedModel::initial_state() const {
-  if (!options.lora.enabled) return weights;
-  return weights.beside(weights.new_adapters(checkpoint::TensorMap::of_trained(layout()),
-                                             RandomKey(seed).with("weights"),
-                                             options.lora.tokens.value_or(std::vector<int64_t>())));
+checkpoint::InitialState LoadedModel::initial_state(const Device& device, int threads) const {
+  const RandomKey key = RandomKey(seed).with("weights");
+  checkpoint::InitialState base = weights;
+  const bool is_worth_a_table = layout().count_parameters() > 16 * kernels::NormalTable::kValues;
+  if (source.is_random() && device.kind() == DeviceKind::kCuda && is_worth_a_table) {
+    base = checkpoint::InitialState::random(
+        checkpoint::TensorMap::of_base(layout()), key,
+        std::bind_front(&kernels::NormalTable::draw,
+                        kernels::NormalTable(kernels::torch_device(device), threads)));
+  }
+  if (!options.lora.enabled) return base;
+  return base.beside(base.new_adapters(checkpoint::TensorMap::of_trained(layout()), key,
+                                       options.lora.tokens.value_or(std::vector<int64_t>())));
 }
 
 checkpoint::InitialState LoadedModel::state_at(

@@ -35,7 +35,7 @@ struct LoadedModel : FoundModel {
 
   const plan::ModelLayout& layout() const { return decoder->layout(); }
   // Its weights with new adapters, or with a checkpoint's state in the place of what is trained.
-  checkpoint::InitialState initial_state() const;
+  checkpoint::InitialState initial_state(const Device& device, int threads) const;
   checkpoint::InitialState state_at(
       const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) const;
   // Under LoRA. `base_digest` is as from digest_of(), or empty.

@@ -23,11 +23,27 @@ ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
 void ModelRunner::load_initial() {
   checkpoint::WeightDigest digest;
   world().together([&] {
-    runtime_.load(model_.initial_state(), optim::StatePart::kMaster, engine::Shards::Units::kAll,
-                  base_digest_ ? nullptr : &digest);
+    const bool needs_digest = !base_digest_ && !model_.source.is_random();
+    runtime_.load(model_.initial_state(runtime_.device(), world().threads()),
+                  optim::StatePart::kMaster, engine::Shards::Units::kAll,
+                  needs_digest ? &digest : nullptr);
     if (layout().shadow != plan::ShadowWeights::kNone) runtime_.store().shards().reset_shadow();
   });
   if (!base_digest_) base_digest_ = digest_of(world(), model_, digest.value());
+  round_frozen_units();
+  kernels::release_cached_memory(
+      runtime_.device());  // other streams could not use what loading took
+}
+
+void ModelRunner::round_frozen_units() {
+  engine::ParameterStore& store = runtime_.store();
+  const kernels::ComputeScope scope = store.compute_scope();
+  for (const int unit : model_.decoder->units_in_fp8()) {
+    note("rounding the frozen weights");
+    const at::Tensor whole = store.acquire(unit);
+    model_.decoder->round_unit(unit, whole, frozen_scales_);
+    store.write_back(unit, whole);
+  }
 }
 
 void ModelRunner::load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) {
@@ -66,17 +82,18 @@ const std::string& ModelRunner::base_digest() {
 
 std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
                                                std::optional<RandomKey> dropout) const {
-  const plan::BatchSplit& planned = runtime_.plan().split;
-  const int64_t rows = std::ssize(batch.rows);
-  check(rows <= planned.rows, rows, " rows are more than the plan has room for");
+  std::vector<int64_t> tokens(batch.rows.size());
+  std::ranges::transform(batch.rows, tokens.begin(),
+                         [](const data::Row& row) { return std::ssize(row.tokens); });
   const nn::MicroBatch::Setting setting{layout().row_length(), layout().sequence_length,
                                         runtime_.store().device(), dropout,
                                         group_ ? &*group_ : nullptr};
   std::vector<nn::MicroBatch> batches;
-  for (int64_t first = 0; first < rows; first += planned.micro_batch) {
-    batches.emplace_back(
-        std::span(batch.rows).subspan(first, std::min(planned.micro_batch, rows - first)),
-        batch.first_row + first, setting);
+  int64_t first = 0;
+  for (const int64_t count : runtime_.plan().split.cut(tokens)) {
+    batches.emplace_back(std::span(batch.rows).subspan(first, count),
+                         std::span(batch.places).subspan(first, count), setting);
+    first += count;
   }
   return batches;
 }
@@ -84,8 +101,10 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
 engine::StepResult ModelRunner::step(const RankBatch& batch, HeadLoss& loss, const Step& settings) {
   const kernels::ComputeScope scope = runtime_.store().compute_scope();
   nn::DecoderPass pass(*model_.decoder, split(batch, settings.dropout),
-                       std::bind_front(&HeadLoss::backward, &loss));
-  return runtime_.driver().step(pass, {settings.lr, [&] { return loss.totals(); }, settings.apply});
+                       std::bind_front(&HeadLoss::backward, &loss), /*adapters=*/true,
+                       frozen_scales_);
+  return runtime_.driver().step(pass, batch.sweeps,
+                                {settings.lr, [&] { return loss.totals(); }, settings.apply});
 }
 
 void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss) {
@@ -104,8 +123,9 @@ void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss,
     return at::Tensor();
   };
   nn::DecoderPass pass(*model_.decoder, split(batch, std::nullopt), at_head,
-                       /*adapters=*/weights == engine::ScheduleDriver::Weights::kOwn);
-  runtime_.driver().evaluate(pass, weights);
+                       /*adapters=*/weights == engine::ScheduleDriver::Weights::kOwn,
+                       frozen_scales_);
+  runtime_.driver().evaluate(pass, batch.sweeps, weights);
 }
 
 void ModelRunner::extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
@@ -114,7 +134,7 @@ void ModelRunner::extend(std::span<const nn::Continuation> parts, nn::KeyValueCa
   std::vector<nn::MicroBatch> batch;
   if (!parts.empty()) batch.emplace_back(parts, cache, runtime_.store().device());
   nn::DecoderPass pass(*model_.decoder, std::move(batch), at_head);
-  runtime_.driver().evaluate(pass, engine::ScheduleDriver::Weights::kOwn, /*sweeps=*/1);
+  runtime_.driver().evaluate(pass, /*sweeps=*/1);
 }
 
 std::vector<double> ModelRunner::totals_of(const HeadLoss& loss) {

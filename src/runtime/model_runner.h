@@ -47,9 +47,8 @@ class ModelRunner {
   // As from digest_of(). Loading model.path's weights finds it, and else they are read for it.
   const std::string& base_digest();
 
-  // Each sequence-parallel group takes a Share of `rows`.
   GlobalBatch read(const data::Dataset& dataset, const std::vector<int64_t>& rows) const {
-    return GlobalBatch::read(dataset, rows, layout(), world());
+    return GlobalBatch::read(dataset, rows, layout(), runtime_.plan(), world());
   }
   // The loss must multiply its gradients by loss_scale(), which is 1 unless under fp16.
   engine::StepResult step(const RankBatch& batch, HeadLoss& loss, const Step& settings);
@@ -75,6 +74,7 @@ class ModelRunner {
  private:
   // What a checkpoint's weights need beside them: LoRA's base, and the reference model.
   void load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint);
+  void round_frozen_units();
   std::vector<nn::MicroBatch> split(const RankBatch& batch, std::optional<RandomKey> dropout) const;
   void evaluate(const RankBatch& batch, HeadLoss& loss, engine::ScheduleDriver::Weights weights);
 
@@ -83,6 +83,7 @@ class ModelRunner {
   Checkpointer checkpointer_;
   std::optional<nn::SequenceGroup> group_;  // if ranks share rows
   std::optional<std::string> base_digest_;
+  nn::WeightScales frozen_scales_;
 };
 
 }  // namespace sluice::runtime

@@ -41,9 +41,12 @@ std::string describe_model(const models::Architecture& architecture,
 std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan,
                           const plan::Machine& machine) {
   const Json choices = plan::describe(plan, model);
-  std::string text =
-      str("Plan: ", plan.split.sweeps(), " sweep(s) of ", plan.split.sweep, " micro-batch(es) of ",
-          plan.split.micro_batch, " row(s); overlap: ", name_of(plan.overlap), "\n");
+  const std::string size =
+      plan.data.has_full_rows || plan.split.micro_batch
+          ? str(choices["micro_batch"], " row(s)")
+          : str("up to ", format_count(plan.split.micro_tokens), " tokens, in a usual step");
+  std::string text = str("Plan: ", choices["sweeps"], " sweep(s) of ", choices["sweep"],
+                         " micro-batch(es) of ", size, "; overlap: ", name_of(plan.overlap), "\n");
   for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
     text += str("  ", role, ": ", in_words(choices[role]), "\n");
   }

@@ -13,11 +13,9 @@ constexpr int64_t kMaxSkipsInARow = 20;
 
 // The first row that has a loss, if this rank has any.
 runtime::RankBatch one_row_of(const runtime::RankBatch& batch) {
-  const auto has_loss = [](const data::Row& row) {
-    return std::ranges::count(row.targets, kUntrained) < std::ssize(row.targets);
-  };
-  const auto row = std::ranges::find_if(batch.rows, has_loss);
-  return row == batch.rows.end() ? runtime::RankBatch() : runtime::RankBatch{{*row}};
+  const auto row =
+      std::ranges::find_if(batch.rows, [](const data::Row& it) { return it.trained_tokens() > 0; });
+  return row == batch.rows.end() ? runtime::RankBatch() : runtime::RankBatch{{*row}, {0}};
 }
 
 }  // namespace

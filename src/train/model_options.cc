@@ -57,6 +57,7 @@ int64_t sequence_length_of(const models::Architecture& architecture, const confi
 nn::DecoderOptions options_of(const models::Architecture& architecture,
                               const config::Config& config, DeviceKind device, int ranks) {
   const std::optional<config::Precision> precision = config.train.precision;
+  const bool fp8 = precision == config::Precision::kFp8;
   return {
       .device = device,
       .precision = config.optimizer.precision_for(
@@ -68,7 +69,8 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .sequences_per_row = config.objective.type == objectives::ObjectiveType::kDpo ? 2 : 1,
       .sequence_parallel = group_size(config.train.sequence_parallel, architecture.heads(), ranks),
       .shadow = config.objective.shadow_weights(config.lora.enabled),
-      .fp8 = precision == config::Precision::kFp8};
+      .fp8 = fp8,
+      .stores_fp8 = fp8 && config.lora.enabled && config.plan_request().generation.sequences == 0};
 }
 
 runtime::LoadedModel load_model_for(World& world, const Device& device,
@@ -83,7 +85,7 @@ runtime::LoadedModel load_model_for(World& world, const Device& device,
     options = options_of(found.architecture, config, device.kind(), world.size());
     if (use == Use::kGenerating) {
       options.state.reset();
-      options.fp8 = false;
+      options.fp8 = options.stores_fp8 = false;
     }
     if (options.fp8) kernels::require_fp8(kernels::torch_device(device));
   });

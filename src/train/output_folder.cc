@@ -157,23 +157,24 @@ void OutputFolder::begin(const Json& config, const std::string& dropped) {
   }
 }
 
-void OutputFolder::note_saved(int64_t step) const {
-  replace_file(path_ / kLastSaved, str(step, "\n"));
+void OutputFolder::note_saved(const fs::path& path, int64_t step) {
+  replace_file(path / kLastSaved, str(step, "\n"));
 }
 
-void OutputFolder::find_again() {
-  if (lies_at(*lock_, path_ / kMarker)) return;
+bool OutputFolder::find_again() {
+  if (lies_at(*lock_, path_ / kMarker)) return false;
   std::error_code ignored;
   const fs::path marker = fs::read_symlink(str("/proc/self/fd/", lock_->descriptor()), ignored);
   if (marker.filename() == kMarker && lies_at(*lock_, marker)) {
     log::warning(path_, " has been moved to ", marker.parent_path(), ", and the run goes on there");
     path_ = marker.parent_path();
-    return;
+    return true;
   }
   log::warning(path_, " has been deleted, so it is made again");
   fs::create_directories(path_);
   lock();
   replace_file(path_ / "config.json", config_);
+  return true;
 }
 
 void OutputFolder::write_summary(const fs::path& path, int rank, const Json& summary) {

@@ -41,9 +41,10 @@ class OutputFolder {
 
   // Makes the folder this run's. An InputError if another job has taken it meanwhile.
   void begin(const Json& config, const std::string& dropped);
-  void note_saved(int64_t step) const;
-  // Follows the folder if it has been moved, and makes it again if it has been deleted.
-  void find_again();
+  static void note_saved(const std::filesystem::path& path, int64_t step);
+  // Follows the folder if it has been moved, and makes it again if it has been deleted. Returns
+  // whether it had to.
+  bool find_again();
 
   // Any rank may, and several at once.
   static void write_summary(const std::filesystem::path& path, int rank, const Json& summary);

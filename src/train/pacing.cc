@@ -45,11 +45,23 @@ Pacing::Pacing(World& world, const config::Config& config, const StopSignals* si
                                           kAssumedSaveBytesPerSecond)),
       must_time_a_save_(deadline_ && !save_seconds && save_seconds_ >= kWorthTimingSeconds) {}
 
-Pacing::Decision Pacing::after_step(int64_t step) {
+void Pacing::time_step() {
   const double now = seconds_now();
-  longest_step_ = std::max(longest_step_, now - std::exchange(last_step_, now));
-  // One more step and a save must fit, with half as much again to spare.
-  const double needed = (1.5 * (longest_step_ + save_seconds_)) + kExitSeconds;
+  const double taken = now - std::exchange(last_step_, now);
+  // A save with little room holds a step up. That is no time of training, or such saves could
+  // follow each other with none in between.
+  const double held_up = is_saving_ ? std::clamp(taken - longest_step_, 0.0, save_seconds_) : 0;
+  last_save_ += held_up;
+  longest_step_ = std::max(longest_step_, taken - held_up);
+}
+
+Pacing::Decision Pacing::after_step(int64_t step) {
+  time_step();
+  const double now = last_step_;
+  // One more step and a save after any that is under way must fit, with half as much again to
+  // spare.
+  const double needed =
+      (1.5 * (longest_step_ + ((is_saving_ ? 2 : 1) * save_seconds_))) + kExitSeconds;
   const checkpoint::CheckpointConfig::Interval every =
       saving_.every.value_or(checkpoint::CheckpointConfig::Interval{});
 
@@ -63,16 +75,27 @@ Pacing::Decision Pacing::after_step(int64_t step) {
 
   Decision decision;
   if (overdue > 0 || untimed > 0) decision.save = Save::kIfRoom;
-  if (every.steps > 0 ? step % every.steps == 0 : overdue > 0) decision.save = Save::kYes;
+  if (every.steps > 0 ? is_due_by_count(step) : overdue > 0) decision.save = Save::kYes;
   if (out_of_time > 0) decision.interruption = "the time limit";
   if (signalled > 0) decision.interruption = caught.value_or("a signal to another rank");
   return decision;
 }
 
-void Pacing::saved(std::optional<double> seconds) {
-  save_seconds_ = seconds.value_or(save_seconds_);
+bool Pacing::is_due_by_count(int64_t step) const {
+  return saving_.every && saving_.every->steps > 0 && step % saving_.every->steps == 0;
+}
+
+void Pacing::began_save() {
+  is_saving_ = true;
   must_time_a_save_ = false;
   last_step_ = last_save_ = seconds_now();
+}
+
+void Pacing::saved(std::optional<double> seconds) {
+  if (!is_saving_) began_save();
+  is_saving_ = false;
+  save_seconds_ = seconds.value_or(save_seconds_);
+  last_step_ = seconds_now();
 }
 
 }  // namespace sluice::train

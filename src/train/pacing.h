@@ -29,9 +29,13 @@ class Pacing {
   Pacing(World& world, const config::Config& config, const StopSignals* signals,
          int64_t checkpoint_bytes, std::optional<double> save_seconds);
 
+  // Ends the step's time, for a caller that deals with a save before it asks after_step().
+  void time_step();
   // Collective. Other long work asks after each of its batches too.
   Decision after_step(int64_t step);
-  // With no `seconds`, the save has been left out.
+  bool is_due_by_count(int64_t step) const;
+  void began_save();  // which goes on beside the steps
+  // With no `seconds`, the save has been left out or given up.
   void saved(std::optional<double> seconds);
 
  private:
@@ -44,6 +48,7 @@ class Pacing {
   double longest_step_ = 0;  // between two decisions
   double save_seconds_;
   bool must_time_a_save_;
+  bool is_saving_ = false;
 };
 
 }  // namespace sluice::train

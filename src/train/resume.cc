@@ -27,8 +27,9 @@ Fields RunRecord::fields() {
   all.add("repeat", repeat, codec::integer(0), "");
   all.add("has_reference", has_reference, codec::boolean(), "");
   all.add("precision", precision, codec::choice<DType>(), "");
-  all.add("micro_batch", micro_batch, codec::integer(1), "");
-  all.add("sweep", sweep, codec::integer(1, 4096), "");
+  all.add("micro_batch", micro_batch, codec::or_null(codec::integer(1)), "");
+  all.add("micro_tokens", micro_tokens, codec::or_null(codec::integer(1)), "");
+  all.add("sweep", sweep, codec::integer(1, plan::kMaxSweep), "");
   all.add("hardware", hardware, any_object(), "");
   all.add("fingerprint", fingerprint, any_object(), "");
   return all;
@@ -42,6 +43,13 @@ RunRecord RunRecord::of(const checkpoint::Checkpoint& checkpoint) {
 }
 
 Json RunRecord::to_json() const { return RunRecord(*this).fields().to_json(); }
+
+int64_t RunRecord::position(const config::Config& config, const data::Sampler& sampler) const {
+  const int64_t batches =
+      (epoch * sampler.steps_per_epoch()) + ceil_div(row, config.rows_per_batch());
+  const int64_t repeats = config.objective.updates_per_rollout;
+  return (batches * repeats) + std::min(repeat, repeats);
+}
 
 Json hardware_of(const config::Config& config, DeviceKind device, int ranks) {
   const Json memory = config.to_json()["memory"];

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "src/config/config.h"
+#include "src/data/sampler.h"
 #include "src/runtime/checkpointer.h"
 
 namespace sluice::train {
@@ -17,6 +18,8 @@ struct RunRecord {
   // An InputError if the checkpoint's is not valid.
   static RunRecord of(const checkpoint::Checkpoint& checkpoint);
   Json to_json() const;
+  // How many steps' worth of the data it has been through, at this run's size of batch.
+  int64_t position(const config::Config& config, const data::Sampler& sampler) const;
 
   int64_t skips_in_a_row = 0;
   bool last_loss_is_finite = true;
@@ -26,7 +29,8 @@ struct RunRecord {
   int64_t repeat = 0;  // steps that have been taken on the next batch
   bool has_reference = false;
   DType precision = DType::kFp32;
-  int64_t micro_batch = 1;
+  std::optional<int64_t> micro_batch;  // these three: as in PlanRequest
+  std::optional<int64_t> micro_tokens;
   int64_t sweep = 1;
   Json hardware;  // as from hardware_of()
   Json fingerprint;

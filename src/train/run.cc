@@ -88,11 +88,9 @@ std::optional<Run::Start> Run::prepare() {
   if (was_finished && has_finished(summary, model)) return std::nullopt;
   if (was_finished) find_checkpoint();
 
-  std::optional<plan::BatchSplit> split;
-  if (start.earlier.hardware == hardware_of(config_, device_->kind(), world_.size())) {
-    split = {.micro_batch = start.earlier.micro_batch, .sweep = narrow<int>(start.earlier.sweep)};
-  }
-  setup_ = set_up(world_, *device_, config_, std::move(model), split);
+  std::optional<Resumption> resumption;
+  if (start.point.checkpoint) resumption = {start.earlier, start.steps_done()};
+  setup_ = set_up(world_, *device_, config_, std::move(model), resumption);
   start.fingerprint = fingerprint_of(world_, *setup_);
   runtime::on_first_rank(world_, [&] {
     if (start.point.checkpoint) require_resumable(start);

@@ -9,6 +9,8 @@
 
 namespace sluice::train {
 
+using Staging = runtime::Checkpointer::Staging;
+
 void SavePolicy::resume(const checkpoint::Checkpoint& checkpoint,
                         std::optional<double> its_save_seconds) {
   resumed_from_ = checkpoint.folder();
@@ -22,66 +24,109 @@ void SavePolicy::resume(const checkpoint::Checkpoint& checkpoint,
   earlier_save_seconds_ = its_save_seconds;
 }
 
-std::optional<double> SavePolicy::save(int64_t step, Pacing& pacing) {
-  if (saved_step_ == step) return std::nullopt;
+void SavePolicy::begin(int64_t step, Pacing& pacing, Staging staging) {
   has_unsaved_updates_ = false;
-  runner_.runtime().store().drain();
   const double began = seconds_now();
   guard_.require_sound_weights(step);
   follow_output();
-  const auto timed_record = [&] {
-    Json record = extras_.record();
-    record["save_seconds"] = seconds_now() - began;
-    return record;
-  };
-  runner_.checkpointer().save(config_.output, step, {timed_record, extras_.add_files});
-  saved_step_ = step;
-  resumed_from_.reset();
-  // While gradients overflow, the older checkpoints may be the only ones that can be trained.
-  if (!guard_.is_overflowing()) runner_.checkpointer().prune(config_.output, config_.checkpoint);
-  runtime::on_first_rank(runner_.world(), [&] { output_->note_saved(step); });
 
-  const double seconds = seconds_now() - began;
-  log::info("Saved ", checkpoint::CheckpointDirectory(config_.output).path(step).string(), " in ",
-            format_fixed(seconds, 1), " s");
-  pacing.saved(seconds);
-  return seconds;
+  const auto seconds = std::make_shared<double>();
+  const auto note_time = [began, seconds](Json& record) {
+    record["save_seconds"] = *seconds = seconds_now() - began;
+  };
+  // While gradients overflow, the older checkpoints may be the only ones that can be trained.
+  const auto tidy_up = [step, began, output = config_.output, keeping = config_.checkpoint,
+                        prunes = !guard_.is_overflowing()] {
+    const checkpoint::CheckpointDirectory directory(output);
+    if (prunes) directory.prune(keeping);
+    log::info("Saved ", directory.path(step).string(), " in ",
+              format_fixed(seconds_now() - began, 1), " s");
+    OutputFolder::note_saved(output, step);
+  };
+  runner_.checkpointer().begin_save(
+      config_.output, step, {contents_.record(), contents_.add_files, note_time, tidy_up}, staging);
+  pending_ = {step, seconds};
+  pacing.began_save();
 }
 
-std::optional<double> SavePolicy::save_if_due(int64_t step, Pacing& pacing, Pacing::Save due) {
+bool SavePolicy::finish(Pacing& pacing) {
+  if (!pending_) return false;
+  const auto [step, seconds] = std::exchange(pending_, std::nullopt).value();
+  try {
+    runner_.checkpointer().finish_save();
+  } catch (const Error& error) {
+    if (!runner_.world().is_shared(error) || !follow_output()) throw;
+    log::warning("the save of step ", step, " has lost its folder, so the run saves again");
+    owed_ = Pacing::Save::kYes;
+    pacing.saved(std::nullopt);
+    return true;
+  }
+  note_published(step);
+  pacing.saved(*seconds);
+  return true;
+}
+
+void SavePolicy::note_published(int64_t step) {
+  saved_step_ = step;
+  resumed_from_.reset();
+}
+
+void SavePolicy::finish_if_written(Pacing& pacing) {
+  if (pending_ && runner_.checkpointer().has_written()) finish(pacing);
+}
+
+void SavePolicy::save(int64_t step, Pacing& pacing) {
+  finish(pacing);
+  while (saved_step_ != step) {  // more than once only if the output is moved meanwhile
+    begin(step, pacing, Staging::kLittle);
+    finish(pacing);
+  }
+}
+
+void SavePolicy::save_if_due(int64_t step, Pacing& pacing, Pacing::Save due) {
   // A skipped step has nothing to add, so its save waits for the next that has.
   owed_ = std::max(owed_, due);
-  if (owed_ == Pacing::Save::kNo || guard_.is_skipping()) return std::nullopt;
-  if (std::exchange(owed_, Pacing::Save::kNo) == Pacing::Save::kYes) return save(step, pacing);
-
+  if (owed_ == Pacing::Save::kNo || guard_.is_skipping()) return;
+  finish(pacing);
   follow_output();
   const auto has_room = [&] {
     return has_room_for_another_checkpoint(config_, runner_.model(), runner_.world().size());
   };
-  if (runtime::on_first_rank(runner_.world(), has_room)) return save(step, pacing);
+  if (std::exchange(owed_, Pacing::Save::kNo) == Pacing::Save::kYes ||
+      runtime::on_first_rank(runner_.world(), has_room)) {
+    return begin(step, pacing, Staging::kSpare);
+  }
   log::warning("step ", step, " is not saved, since the disk would then have no room for the ",
                "run's last checkpoint and its export");
   pacing.saved(std::nullopt);
-  return std::nullopt;
 }
 
 // Such an error is thrown between two steps, where the state is whole.
 void SavePolicy::rescue(int64_t step, Pacing& pacing) {
-  if (!has_unsaved_updates_ || guard_.has_failed()) return;
   try {
-    save(step, pacing);
+    finish(pacing);
+    if (has_unsaved_updates_ && !guard_.has_failed()) save(step, pacing);
   } catch (const std::exception& second) {
     if (!runner_.world().is_shared(second)) throw;
     log::warning("the run could not be saved before it failed: ", second.what());
   }
 }
 
-void SavePolicy::follow_output() {
-  const std::string path = runner_.world().on_first_rank([&] {
-    output_->find_again();
-    return output_->path().string();
-  });
-  if (path != config_.output) config_.output = path;
+void SavePolicy::await_save() {
+  if (!pending_) return;
+  runner_.checkpointer().await_save();
+  std::error_code unknown;
+  if (std::filesystem::exists(checkpoint::CheckpointDirectory(config_.output).path(pending_->step),
+                              unknown))
+    note_published(pending_->step);
+}
+
+bool SavePolicy::follow_output() {
+  const bool was_lost =
+      runtime::on_first_rank(runner_.world(), [&] { return output_->find_again(); });
+  if (was_lost)
+    config_.output = runner_.world().on_first_rank([&] { return output_->path().string(); });
+  return was_lost;
 }
 
 std::string SavePolicy::way_on() const {

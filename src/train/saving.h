@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
@@ -16,26 +18,39 @@ namespace sluice::train {
 // Collective.
 class SavePolicy {
  public:
+  // What the run adds to a checkpoint. Both are asked when the save begins.
+  struct Contents {
+    std::function<Json()> record;
+    std::function<void(const std::filesystem::path& folder)> add_files;
+  };
+
   // Only the first rank has an `output`. It edits config.output if that moves.
   SavePolicy(runtime::ModelRunner& runner, config::Config& config, OutputFolder* output,
-             DivergenceGuard& guard, runtime::Checkpointer::Extras extras)
+             DivergenceGuard& guard, Contents contents)
       : runner_(runner),
         config_(config),
         output_(output),
         guard_(guard),
-        extras_(std::move(extras)) {}
+        contents_(std::move(contents)) {}
 
   void resume(const checkpoint::Checkpoint& checkpoint, std::optional<double> its_save_seconds);
   void note_update() { has_unsaved_updates_ = true; }
 
-  // Both return the seconds that they took, or nothing if they have not saved.
-  std::optional<double> save(int64_t step, Pacing& pacing);
-  std::optional<double> save_if_due(int64_t step, Pacing& pacing, Pacing::Save due);
+  // Returns when the step's checkpoint is published.
+  void save(int64_t step, Pacing& pacing);
+  // Begins a save if one is due, which goes on beside the next steps.
+  void save_if_due(int64_t step, Pacing& pacing, Pacing::Save due);
+  // Both end the save that is under way, and throw its failure. The first does so only if that
+  // takes no waiting, and the second returns whether there was one.
+  void finish_if_written(Pacing& pacing);
+  bool finish(Pacing& pacing);
+  // Only waits for it, and is not collective.
+  void await_save();
   // For a run that is about to fail with an error that all ranks share.
   void rescue(int64_t step, Pacing& pacing);
 
-  // Points the config at the output, if that has been moved.
-  void follow_output();
+  // Points the config at the output, and returns whether that had been moved or deleted.
+  bool follow_output();
 
   bool has_saved_in_output() const { return saved_step_.has_value(); }  // in this job or before
   std::optional<double> earlier_save_seconds() const { return earlier_save_seconds_; }
@@ -43,12 +58,21 @@ class SavePolicy {
   std::string way_on() const;
 
  private:
+  struct Pending {
+    int64_t step;
+    std::shared_ptr<double> seconds;  // on the first rank, once it is written
+  };
+
+  void begin(int64_t step, Pacing& pacing, runtime::Checkpointer::Staging staging);
+  void note_published(int64_t step);
+
   runtime::ModelRunner& runner_;
   config::Config& config_;
   OutputFolder* output_;
   DivergenceGuard& guard_;
-  runtime::Checkpointer::Extras extras_;
+  Contents contents_;
 
+  std::optional<Pending> pending_;
   std::optional<std::filesystem::path> resumed_from_;  // until this job has saved
   std::optional<double> earlier_save_seconds_;
   std::optional<int64_t> saved_step_;  // of the output's newest checkpoint

@@ -20,6 +20,7 @@
 #include "src/plan/planner.h"
 #include "src/plan/probe/machine.h"
 #include "src/runtime/first_rank.h"
+#include "src/runtime/step_sizes.h"
 
 namespace sluice::train {
 namespace {
@@ -48,23 +49,39 @@ void require_room_for_batch(const config::Config& config, const data::Dataset& d
                    format_bytes(room), ". Lower it: it counts rows, not tokens");
 }
 
-plan::Plan plan_run(World& world, const config::Config& config, const plan::ModelLayout& layout,
-                    const plan::Machine& machine, const std::optional<plan::BatchSplit>& earlier) {
-  plan::Plan plan;
-  world.together([&] {
-    plan::PlanRequest request = config.plan_request();
-    if (earlier && !request.micro_batch && !request.sweep) {
-      request.micro_batch = earlier->micro_batch;
-      request.sweep = earlier->sweep;
-      if (!plan::has_plan(layout, machine, request)) {
-        log::warning("the checkpoint's batch split does not fit any more, so results will agree ",
-                     "with an unbroken run only to rounding");
-        request = config.plan_request();
-      }
-    }
-    plan = plan::make_plan(layout, machine, request);
-  });
-  return plan;
+// Before the data is tokenized, which may take long. The remedies that it names hold for any data.
+void refuse_if_hopeless(const config::Config& config, const plan::ModelLayout& model,
+                        const plan::Machine& machine) {
+  plan::PlanRequest shortest_rows = config.plan_request();
+  shortest_rows.data = {.bounds = {{}}, .has_full_rows = false};
+  if (!plan::has_plan(model, machine, shortest_rows))
+    plan::make_plan(model, machine, config.plan_request());
+}
+
+plan::PlanRequest request_for(World& world, const Workload& work, const plan::Machine& machine,
+                              const std::optional<Resumption>& earlier) {
+  // A change of the batch size moves the place in the data away from the count of steps.
+  const int64_t ahead =
+      earlier ? earlier->record.position(work.config, work.data.sampler) - earlier->steps_done : 0;
+  const auto measured = [&](const plan::PlanRequest& request) {
+    return with_data(world, request, work.config, work.layout(), work.data,
+                     work.total_steps + std::max<int64_t>(0, ahead), world.size());
+  };
+
+  const plan::PlanRequest request = work.config.plan_request();
+  const bool is_open = !request.micro_batch && !request.micro_tokens && !request.sweep;
+  if (earlier && is_open &&
+      earlier->record.hardware == hardware_of(work.config, machine.device, machine.ranks)) {
+    plan::PlanRequest as_before = request;
+    as_before.micro_batch = earlier->record.micro_batch;
+    as_before.micro_tokens = earlier->record.micro_tokens;
+    as_before.sweep = earlier->record.sweep;
+    as_before = measured(as_before);
+    if (plan::has_plan(work.layout(), machine, as_before)) return as_before;
+    log::warning("the checkpoint's batch split does not fit any more, so results will agree ",
+                 "with an unbroken run only to rounding");
+  }
+  return measured(request);
 }
 
 // `wanted`, or else about the longest length that fits. The model's own does.
@@ -148,29 +165,51 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
                              origin.tokenizer, origin.settings);
   });
 
-  std::optional<RandomKey> order;
-  if (config.data.shuffle && !has_random_data(config))
-    order = RandomKey(config.train.seed).with("order");
-  const data::Sampler sampler(corpus.train->counts().rows, config.rows_per_batch(), order);
   const int64_t total_steps = count_steps(config, *corpus.train);
-  runtime::TrainingData data{std::move(corpus), sampler, config.train.global_batch,
-                             std::move(dropped)};
+  runtime::TrainingData data = in_batches(config, std::move(corpus));
+  data.dropped = std::move(dropped);
   return {std::move(config), runtime::with_options(world, std::move(model), options),
           std::move(data), total_steps};
 }
 
 Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
-             const std::optional<plan::BatchSplit>& earlier) {
+             const std::optional<Resumption>& earlier) {
   const plan::Machine machine =
       plan::probe_machine(world, device, config.memory, model.options.sequence_parallel);
-  // What cannot fit is refused before the data is tokenized, which may take long.
   config = config::relax_deepspeed(std::move(config), model.layout(), machine);
-  plan_run(world, config, model.layout(), machine, std::nullopt);
+  world.together([&] { refuse_if_hopeless(config, model.layout(), machine); });
 
   Workload work = open_workload(world, std::move(config), std::move(model), &machine);
   work.config = config::relax_deepspeed(std::move(work.config), work.layout(), machine);
-  plan::Plan plan = plan_run(world, work.config, work.layout(), machine, earlier);
+  const plan::PlanRequest request = request_for(world, work, machine, earlier);
+  const nn::DecoderOptions options =
+      with_fewest_tiles(work.model.architecture, work.model.options, machine, request);
+  work.model = runtime::with_options(world, std::move(work.model), options);
+  plan::Plan plan;
+  world.together([&] { plan = plan::make_plan(work.layout(), machine, request); });
   return {std::move(work), machine, std::move(plan)};
+}
+
+plan::PlanRequest with_data(World& world, plan::PlanRequest request, const config::Config& config,
+                            const plan::ModelLayout& model, const runtime::TrainingData& data,
+                            int64_t batches, int ranks) {
+  // GRPO makes its rows as it goes.
+  if (config.objective.type != objectives::ObjectiveType::kGrpo) {
+    request.data = runtime::measure_steps(world, data, batches, model, request, ranks);
+  }
+  return request;
+}
+
+nn::DecoderOptions with_fewest_tiles(const models::Architecture& architecture,
+                                     const nn::DecoderOptions& options,
+                                     const plan::Machine& machine,
+                                     const plan::PlanRequest& request) {
+  nn::DecoderOptions untiled = options;
+  untiled.tiles_long_rows = false;
+  return plan::is_better_untiled(nn::Decoder(architecture, options).layout(),
+                                 nn::Decoder(architecture, untiled).layout(), machine, request)
+             ? untiled
+             : options;
 }
 
 data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
@@ -189,6 +228,14 @@ data::CorpusContext corpus_context(const config::Config& config, const runtime::
                                ? config.objective.sampling.max_new_tokens
                                : 0,
           .answer_problem = std::bind_front(objectives::answer_problem, config.objective.reward)};
+}
+
+runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus) {
+  std::optional<RandomKey> order;
+  if (config.data.shuffle && !has_random_data(config))
+    order = RandomKey(config.train.seed).with("order");
+  const data::Sampler sampler(corpus.train->counts().rows, config.rows_per_batch(), order);
+  return {std::move(corpus), sampler, config.train.global_batch};
 }
 
 int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data) {

@@ -7,6 +7,7 @@
 
 #include "src/plan/machine.h"
 #include "src/train/model_options.h"
+#include "src/train/resume.h"
 
 namespace sluice::train {
 
@@ -29,15 +30,33 @@ struct Setup : Workload {
   plan::Plan plan;
 };
 
-// `earlier` is the batch split to keep, where the config leaves that open and it still fits.
-// Collective.
-Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
-             const std::optional<plan::BatchSplit>& earlier = std::nullopt);
+// Where a run goes on from.
+struct Resumption {
+  RunRecord record;
+  int64_t steps_done;
+};
 
-// What `train` and `prepare` must agree on.
+// A run that resumes on the same hardware keeps its batch split, where the config leaves that open
+// and it still fits. Collective.
+Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
+             const std::optional<Resumption>& earlier = std::nullopt);
+
+// `request` with the real lengths of the first `batches`, for that many `ranks`. Collective.
+plan::PlanRequest with_data(World& world, plan::PlanRequest request, const config::Config& config,
+                            const plan::ModelLayout& model, const runtime::TrainingData& data,
+                            int64_t batches, int ranks);
+
+// Turns `options.tiles_long_rows` off where that is faster for `request`'s data.
+nn::DecoderOptions with_fewest_tiles(const models::Architecture& architecture,
+                                     const nn::DecoderOptions& options,
+                                     const plan::Machine& machine,
+                                     const plan::PlanRequest& request);
+
+// What `train`, `plan` and `prepare` must agree on.
 data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
                                    const models::Architecture& architecture,
                                    int64_t sequence_length);
+runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus);
 int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data);
 int64_t count_steps(const config::Config& config, const data::Dataset& data);  // of the whole run
 bool has_random_data(const config::Config& config);

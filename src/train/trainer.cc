@@ -11,6 +11,7 @@
 #include "src/objectives/grpo.h"
 #include "src/objectives/next_token.h"
 #include "src/optim/learning_rate.h"
+#include "src/plan/step_time.h"
 #include "src/runtime/first_rank.h"
 #include "src/runtime/flops.h"
 #include "src/runtime/libtorch.h"
@@ -45,6 +46,10 @@ Trainer::Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder*
   runner.world().together([&] {
     peak_flops_ = runner.world().size() * runtime::peak_flops(device, setup.layout().precision);
     runtime::reset_peak_tensor_bytes(device);
+    if (config_.memory.device_budget) {  // else the GPU's own size is the cap
+      tensor_cap_ = runtime::cap_tensor_bytes(
+          device, setup.machine.budgets[Tier::kDevice] - store().storage().bytes()[Tier::kDevice]);
+    }
   });
   const generate::SamplesConfig& samples = config_.samples;
   if (samples.prompts.empty()) return;
@@ -84,10 +89,7 @@ void Trainer::restore(const checkpoint::Checkpoint& checkpoint) {
   guard_.resume(record);
   step_ = checkpoint.manifest().step;
   saving_.resume(checkpoint, record.hardware == hardware() ? record.save_seconds : std::nullopt);
-  const int64_t batches = (record.epoch * setup_.data.sampler.steps_per_epoch()) +
-                          ceil_div(record.row, config_.rows_per_batch());
-  const int64_t repeats = config_.objective.updates_per_rollout;
-  position_ = (batches * repeats) + std::min(record.repeat, repeats);
+  position_ = record.position(config_, setup_.data.sampler);
 }
 
 void Trainer::open_metrics() {
@@ -120,6 +122,7 @@ Ending Trainer::train(const StopSignals* signals) {
     return finish(pacing);
   } catch (const std::exception& error) {
     if (!runner_.world().is_shared(error)) {
+      saving_.await_save();
       record_failure(error.what() + saving_.way_on());
       throw;
     }
@@ -144,30 +147,45 @@ void Trainer::loop(Pacing& pacing) {
 
   step_began_ = seconds_now();
   while (step_ < last && !interruption_) {
-    take_step();
+    take_step(pacing);
     if (step_ == last_traced) {
       store().drain();
+      saving_.finish(pacing);
       saving_.follow_output();
       trace->save(std::filesystem::path(config_.output) / "trace");
       trace.reset();
     }
-    const Pacing::Decision decision = pacing.after_step(step_);
-    if (step_ < last) interruption_ = decision.interruption;
-    // An evaluation may take long or fail, so the step's work is made safe first. A run that is to
-    // end with no checkpoint may have no room for one, and so cannot stop any more.
+    // An evaluation may take long or fail, so the step's save comes first. A run that is to end
+    // with no checkpoint may have no room for one, and so cannot stop any more.
     const bool ends_unsaved = step_ == setup_.total_steps && !config_.checkpoint.at_end;
     if (ends_unsaved) {
+      saving_.finish(pacing);
       export_once();
     } else if (step_ == last) {
       saving_.save(step_, pacing);
-    } else if (const auto seconds = saving_.save_if_due(step_, pacing, decision.save)) {
-      step_began_ += *seconds;
-      // Now that a save has been timed, there may be more time left than it seemed, or less.
-      interruption_ = pacing.after_step(step_).interruption;
+    } else {
+      save_and_decide(pacing);
     }
     if (is_evaluation_due() && !interruption_)
       evaluate(ends_unsaved ? nullptr : stop_check(pacing));
   }
+}
+
+void Trainer::save_and_decide(Pacing& pacing) {
+  const double began = seconds_now();
+  pacing.time_step();
+  saving_.finish_if_written(pacing);
+  const Pacing::Decision decision = pacing.after_step(step_);
+  saving_.save_if_due(step_, pacing, decision.save);
+  interruption_ = confirmed(decision.interruption, pacing);
+  step_began_ += seconds_now() - began;
+}
+
+// Once a save has ended and been timed, there may be more time left than it seemed.
+std::optional<std::string> Trainer::confirmed(std::optional<std::string> interruption,
+                                              Pacing& pacing) {
+  return interruption && saving_.finish(pacing) ? pacing.after_step(step_).interruption
+                                                : std::move(interruption);
 }
 
 Ending Trainer::finish(Pacing& pacing) {
@@ -185,7 +203,7 @@ Ending Trainer::finish(Pacing& pacing) {
 
 objectives::StopCheck Trainer::stop_check(Pacing& pacing) {
   return [this, &pacing] {
-    interruption_ = pacing.after_step(step_).interruption;
+    interruption_ = confirmed(pacing.after_step(step_).interruption, pacing);
     return interruption_.has_value();
   };
 }
@@ -205,7 +223,7 @@ double Trainer::current_lr() const {
                               setup_.total_steps);
 }
 
-void Trainer::take_step() {
+void Trainer::take_step(const Pacing& pacing) {
   runner_.runtime().note(step_ + 1, "training");
   const double lr = current_lr();
   const float loss_scale = runner_.loss_scale();
@@ -218,6 +236,8 @@ void Trainer::take_step() {
   ++step_;
   ++position_;
   if (outcome.result.applied) saving_.note_update();
+  // Its save will have to wait for the last one. So its line can vouch that that one is published.
+  if (pacing.is_due_by_count(step_)) saving_.await_save();
   log_step(outcome, lr, loss_scale);
   guard_.after_step(step_, outcome, loss_scale);
   mix_reference_if_due();
@@ -293,8 +313,10 @@ RunRecord Trainer::record() const {
   record.repeat = position_ % config_.objective.updates_per_rollout;
   record.has_reference = setup_.layout().shadow == plan::ShadowWeights::kMixed;
   record.precision = setup_.layout().precision;
-  record.micro_batch = setup_.plan.split.micro_batch;
-  record.sweep = setup_.plan.split.sweep;
+  const plan::BatchSplit& split = setup_.plan.split;
+  record.micro_batch = split.micro_batch;
+  record.micro_tokens = split.micro_tokens;
+  record.sweep = split.sweeps > 1 ? split.sweep : plan::kMaxSweep;  // later steps may be larger
   record.hardware = hardware();
   record.fingerprint = fingerprint_;
   return record;
@@ -345,6 +367,8 @@ Json Trainer::summarize(Status status) const {
           {"parameters", setup_.layout().count_parameters()},
           {"trained_parameters", setup_.layout().count_trained_parameters()},
           {"predicted_bytes", plan::predict_bytes(setup_.layout(), setup_.plan).to_json()},
+          {"predicted_step_seconds",
+           plan::predict_step_time(setup_.layout(), setup_.plan, setup_.machine).seconds},
           {"peak_bytes", peaks.to_json()},
           {"peak_resident_bytes", static_cast<int64_t>(measured[1])}};
 }

@@ -42,11 +42,13 @@ class Trainer {
   void restore(const checkpoint::Checkpoint& checkpoint);
   void open_metrics();
   void loop(Pacing& pacing);
+  void save_and_decide(Pacing& pacing);  // whether to go on
+  std::optional<std::string> confirmed(std::optional<std::string> interruption, Pacing& pacing);
   Ending finish(Pacing& pacing);
   objectives::StopCheck stop_check(Pacing& pacing);
   void prepare_algorithm(Pacing& pacing);
   double current_lr() const;
-  void take_step();
+  void take_step(const Pacing& pacing);
   void log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale);
   void mix_reference_if_due();
   bool is_evaluation_due() const;
@@ -66,6 +68,7 @@ class Trainer {
   OutputFolder* output_;
   std::optional<MetricsLog> metrics_;  // on the first rank
   Json fingerprint_;
+  std::shared_ptr<void> tensor_cap_;
   std::unique_ptr<objectives::Algorithm> algorithm_;
   DivergenceGuard guard_;
   SavePolicy saving_;

@@ -1,1 +1,1 @@
-sluice_test(checkpoint SOURCES config_test.cc manifest_test.cc)
+sluice_test(checkpoint SOURCES config_test.cc manifest_test.cc write_behind_test.cc)

@@ -147,3 +147,27 @@ def test_each_family_follows_transformers_and_recomputes_the_same_bits(sluice, f
     assert run.series("loss") == pytest.approx(trained.losses, abs=5 / 64)
     moved = settings | OFFLOADED | {"memory.activations": "recompute"}
     assert_same_bits(sluice.train(moved, chaos=1), run)
+
+
+@pytest.mark.long_except("qwen2-2")
+@pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.parametrize("family", ["gpt2", "qwen2"])
+def test_a_frozen_base_that_is_rounded_once_gives_the_bits_of_rounding_each_time(
+    sluice, family, ranks
+):
+    assert_rounding_once_keeps_the_bits(sluice, MODELS[family], ranks, {})
+
+
+def assert_rounding_once_keeps_the_bits(sluice, config, ranks, device):
+    settings = {"model.path": sluice.bare_model(config | {"vocab_size": 256}), "lora.rank": 4}
+    settings |= {"train.precision": "fp8", "model.tokenizer": "bytes", "train.deterministic": True}
+    settings |= sluice.records(RECORDS) | RECIPE | device
+    # Generation needs the weights in bf16.
+    each_time = sluice.train(
+        settings | {"samples.prompts": ["a"], "samples.max_new_tokens": 1}, ranks
+    )
+    assert_same_bits(sluice.train(settings, ranks), each_time)
+    on_disk = {"memory.weights": "nvme", "memory.nvme_paths": sluice.folder / "swap"}
+    settings = sluice.with_output(settings | on_disk)
+    sluice.train(settings | {"train.stop_after": 1}, ranks, chaos=1)
+    assert_same_bits(sluice.train(settings, ranks), each_time)

@@ -259,4 +259,5 @@ def test_the_planner_counts_the_cache(sluice):
     )
     model = json.loads(settings["model.path"].read_text())
     keys_and_values = 2 * model["num_key_value_heads"] * 64 * model["num_hidden_layers"]
-    assert many - few == 256 * 2048 * keys_and_values * 2
+    with_allocators_slack = 1.02 * 256 * 2048 * keys_and_values * 2
+    assert many - few == pytest.approx(with_allocators_slack, abs=2)

@@ -10,6 +10,7 @@ import oracle
 from harness import CHECKOUT, OFFLOADED, assert_same_bits, completions, random_records
 from oracle import FAMILIES, GPT2, LLAMA, RECIPE, TEXT_FAMILIES, VOCABULARY
 from test_divergence import one_bad_batch
+from test_fp8 import assert_rounding_once_keeps_the_bits
 
 pytestmark = pytest.mark.gpu
 
@@ -37,7 +38,7 @@ def test_fp32_matches_transformers(sluice, family, ranks):
     assert (run.summary["device"], run.summary["collectives"]) == ("cuda", "nccl")
 
 
-@pytest.mark.parametrize("records", [FULL_ROWS, RAGGED_ROWS], ids=["cudnn", "flash"])
+@pytest.mark.parametrize("records", [FULL_ROWS, RAGGED_ROWS], ids=["full", "ragged"])
 @pytest.mark.parametrize("family", FUSED)
 def test_bf16_follows_transformers(sluice, family, records):
     assert_bf16_follows_transformers(sluice, FUSED[family], records)
@@ -129,6 +130,13 @@ def test_backward_overlap_skips_a_step_whose_loss_is_not_finite(sluice, ranks):
     assert_same_bits(run, sluice.train(settings | {"optimizer.overlap": "none"}, ranks))
 
 
+def test_a_save_beside_the_next_steps_resumes_with_the_same_bits(sluice):
+    settings = benchmark_like(sluice, "llama") | {"train.deterministic": True}
+    run = sluice.train(settings | {"checkpoint.every": 2}, chaos=1)
+    resumed = sluice.train(settings | {"checkpoint.resume": run.output / "checkpoints/step-2"})
+    torch.testing.assert_close(resumed.weights, run.weights, rtol=0, atol=0)
+
+
 def test_a_gpu_that_is_not_there_is_no_reason_to_use_the_cpu(sluice):
     settings = benchmark_like(sluice, "llama") | {"train.device": "auto"}
     run = sluice.train(settings, prefix=["env", "CUDA_VISIBLE_DEVICES=63"], status=2)
@@ -210,15 +218,20 @@ def test_fp8_follows_the_cpu(sluice, family, records):
     assert_fp8_follows_the_cpu(sluice, FUSED[family], records)
 
 
-def assert_fp8_follows_the_cpu(sluice, config, records):
+def assert_fp8_follows_the_cpu(sluice, config, records, changes=None):
     """test_fp8.py holds the CPU to PyTorch."""
     settings = {"model.path": oracle.save_model(config, sluice.folder / "model")}
     settings |= sluice.records(records) | RECIPE | {"data.sequence_length": 128}
-    settings |= {"train.precision": "fp8", "train.micro_batch": 4}
+    settings |= {"train.precision": "fp8", "train.micro_batch": 4} | (changes or {})
     run, expected = sluice.train(settings | CUDA), sluice.train(settings)
     # A last bit of bf16 can move a factor by a whole step of fp8, so they agree only as fp8 does.
     assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 64)
     assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.06)
+
+
+def test_a_frozen_base_in_fp8_is_rounded_once_and_follows_the_cpu(sluice):
+    assert_rounding_once_keeps_the_bits(sluice, FUSED["gpt2"], None, CUDA)
+    assert_fp8_follows_the_cpu(sluice, FUSED["llama"], RAGGED_ROWS, {"lora.rank": 8})
 
 
 def fused(family, **sizes):

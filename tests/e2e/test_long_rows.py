@@ -87,3 +87,14 @@ def test_tiles_keep_an_adapters_dropout_and_save_memory(sluice):
     whole, tiled = (sluice.train(settings | {"data.sequence_length": it}) for it in (4096, 4100))
     assert_same_to_rounding(tiled, whole)
     assert tiled.summary["peak_bytes"]["device"] < whole.summary["peak_bytes"]["device"] / 2
+
+
+def test_one_long_row_among_short_ones_tiles_none_unless_memory_is_short(sluice):
+    config = FAMILIES["llama3"] | {"max_position_embeddings": 5000, "intermediate_size": 1024}
+    settings = {"model.path": sluice.bare_model(config), "data.sequence_length": 5000}
+    settings |= sluice.records(random_records([4500] + [50] * 39, VOCABULARY))
+    ample, short = (
+        sluice.plan(settings | {"memory.device_budget": it}) for it in ("900MiB", "300MiB")
+    )
+    assert ample["plan"]["activations"] == short["plan"]["activations"] == "keep"
+    assert ample["predicted_step_seconds"] < short["predicted_step_seconds"]

@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,33 @@ def test_a_killed_run_never_starts_afresh_in_silence(sluice, brief):
     run = sluice.train(brief | {"optimizer.lr": 1e-4})
     assert "saved no checkpoint, so its steps are taken again" in run.done.stderr
     assert (output / "metrics.jsonl.earlier").read_text() == metrics
+
+
+@pytest.mark.long
+def test_a_save_whose_folder_is_moved_is_made_again(sluice, brief):
+    brief |= {"train.steps": 10**6, "checkpoint.every": 1}
+    with sluice.start(brief) as job:
+        read_until(job, "Saved")
+        while True:  # until the job is caught with its shards begun and its manifest not
+            job.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, job.pid, os.WSTOPPED)
+            begun = list(brief["output"].glob("checkpoints/*.partial/rank-0.safetensors"))
+            newest = max(int(path.stem[5:]) for path in brief["output"].glob("checkpoints/*"))
+            if (
+                begun
+                and begun[0].parent.stem == f"step-{newest}"
+                and not list(begun[0].parent.glob("manifest*"))
+            ):
+                break
+            job.send_signal(signal.SIGCONT)
+            time.sleep(0.001)
+        moved = brief["output"].rename(sluice.folder / "moved")
+        job.send_signal(signal.SIGCONT)
+        read_until(job, f"Saved {moved}")
+        job.send_signal(signal.SIGUSR1)
+        job.communicate(timeout=120)
+    assert job.returncode == 75
+    assert not list(moved.glob("checkpoints/*.partial"))
 
 
 @pytest.mark.long

@@ -58,6 +58,21 @@ def test_a_checkpoint_of_four_ranks_loads_on_three_and_on_one(sluice, toy):
         assert run.series("loss") == pytest.approx(unbroken.series("loss")[4:], abs=5 / 256)
 
 
+@pytest.mark.long_except("2-little-room")
+@pytest.mark.parametrize("room", ["auto", "20MiB"], ids=["ample-room", "little-room"])
+@pytest.mark.parametrize("ranks", [None, 2])
+def test_a_save_beside_the_next_steps_holds_the_state_of_its_own(sluice, ranks, room):
+    wide = LLAMA | {"hidden_size": 192, "intermediate_size": 2048}  # 47 MB of state
+    settings = {"model.path": sluice.bare_model(wide), "data.train": "random", "train.steps": 5}
+    settings |= {"data.sequence_length": 4, "train.precision": "bf16", "export.at_end": False}
+    stopped = sluice.train(settings | {"train.stop_after": 2}, ranks)
+    saves = {"checkpoint.every": 2, "checkpoint.keep": 3, "memory.host_budget": room}
+    run = sluice.train(settings | saves | {"train.trace_steps": 3}, ranks, chaos=1)
+    assert '"snapshot layer 0"' in (run.output / "trace/rank-0.json").read_text()
+    states = [saved_state(it.output / "checkpoints/step-2") for it in (run, stopped)]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
 def test_the_state_is_torch_optims(sluice):
     folder = oracle.save_model(LLAMA, sluice.folder / "model")
     records = random_records([9, 4, 12, 7] * 3, VOCABULARY)

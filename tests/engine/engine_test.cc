@@ -1,8 +1,10 @@
 // Placement never changes the result. Every run here is in test mode: streams pause at random, and
 // released buffers are filled with NaN. tests/e2e checks the result itself against transformers.
+#include <chrono>
 #include <cmath>
 #include <limits>
 #include <random>
+#include <thread>
 
 #include <ATen/Parallel.h>
 #include <nlohmann/json.hpp>
@@ -80,13 +82,16 @@ class SummedLoss {
     std::vector<nn::MicroBatch> batches;
     batches.reserve(rows_.size());
     for (int64_t i = 0; i < std::ssize(rows_); ++i) {
-      batches.emplace_back(std::span(&rows_[i], 1), (world().rank() * kRowsPerRank) + i,
+      batches.emplace_back(std::span(&rows_[i], 1), std::span(&places_.at(i), 1),
                            nn::MicroBatch::Setting{kLength, kLength, device, dropout});
     }
     return batches;
   }
 
   std::vector<data::Row> rows_;
+  std::array<int64_t, kRowsPerRank> places_{world().rank() * kRowsPerRank,
+                                            (world().rank() * kRowsPerRank) + 1,
+                                            (world().rank() * kRowsPerRank) + 2};
   std::vector<at::Tensor> parts_;
   nn::DecoderPass pass_;
 };
@@ -119,7 +124,12 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
 
   // Resident, with nothing recomputed and a serial update.
   plan::Plan plain_plan(int sweep) const {
-    plan::Plan plan{GetParam(), world().size(), {kRowsPerRank, 1, sweep}, Overlap::kNone};
+    plan::Plan plan{GetParam(),
+                    world().size(),
+                    {1, kLength, sweep, narrow<int>(ceil_div(kRowsPerRank, sweep))},
+                    Overlap::kNone};
+    plan.data = plan::StepSizes::of_full_rows(layout_, kRowsPerRank, 1);
+    plan.data.bounds.insert(plan.data.bounds.begin(), {1, kLength, kLength});
     plan.units.resize(layout_.units.size());
     plan::set_activation_policies(layout_, StashPolicy::kKeep, StashPolicy::kKeep, plan);
     return plan;
@@ -130,9 +140,11 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     plan.overlap = overlap;
     const auto tier = [&] { return kTiers.at(random() % kTiers.size()); };
     for (plan::Placement& unit : plan.units) unit = {tier(), tier(), tier()};
-    for (std::vector<StashPolicy>& block : plan.saved) {
-      for (StashPolicy& entry : block) entry = kPolicies.at(random() % kPolicies.size());
-      if (!block.empty() && block[0] == StashPolicy::kRecompute) block[0] = StashPolicy::kKeep;
+    for (plan::ActivationPlan& activations : plan.activations) {
+      for (std::vector<StashPolicy>& block : activations.saved) {
+        for (StashPolicy& entry : block) entry = kPolicies.at(random() % kPolicies.size());
+        if (!block.empty() && block[0] == StashPolicy::kRecompute) block[0] = StashPolicy::kKeep;
+      }
     }
     return plan;
   }
@@ -157,7 +169,8 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
   StepResult step(ParameterStore& store, int number, double factor = 1) const {
     const kernels::ComputeScope scope = store.compute_scope();
     SummedLoss loss(*model_, store.device(), number, factor * store.scaler().scale());
-    return ScheduleDriver(store).step(loss.pass(), {1e-2, [&] { return loss.totals(); }});
+    return ScheduleDriver(store).step(loss.pass(), store.plan().split.sweeps,
+                                      {1e-2, [&] { return loss.totals(); }});
   }
 
   std::vector<float> state_of(ParameterStore& store) const {
@@ -183,7 +196,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
       if (evaluate && number == 1) {
         const kernels::ComputeScope scope = store->compute_scope();
         SummedLoss loss(*model_, store->device(), 8);
-        ScheduleDriver(*store).evaluate(loss.pass());
+        ScheduleDriver(*store).evaluate(loss.pass(), plan.split.sweeps);
         outcome.losses.push_back(loss.totals()[0]);
       }
     }
@@ -273,6 +286,37 @@ TEST_P(EngineTest, FrozenUnitsGiveThoseBitsTooAndNeverChange) {
   const std::vector<float> before = first_layer();
   EXPECT_TRUE(step(*store, 0).applied);
   EXPECT_EQ(first_layer(), before);
+}
+
+// The steps after it are submitted while its readers are still at work.
+TEST_P(EngineTest, ASnapshotHasTheStateOfItsStepWhateverFollows) {
+  std::mt19937 random(3);
+  use_model(DType::kBf16, 2);
+  for (const Overlap overlap : {Overlap::kForward, Overlap::kBackward}) {
+    const std::vector<float> expected = train(plain_plan(3), clip_for(overlap), 1).state;
+    const std::vector<float> later = train(plain_plan(3), clip_for(overlap), 3).state;
+    for (int trial = 0; trial < 4; ++trial) {
+      const std::unique_ptr<ParameterStore> store =
+          start(random_plan(3, overlap, random), clip_for(overlap));
+      step(*store, 0);
+      std::vector<float> seen(expected.size());
+      float* next = seen.data();
+      for (const int unit : layout_.trained_units()) {
+        for (const optim::StatePart part : optim::kStateParts) {
+          const auto copy_slowly = [next](int64_t first, Buffer piece) {
+            std::this_thread::sleep_for(std::chrono::milliseconds(5));
+            std::copy_n(piece.as<float>(), piece.elements, next + first);
+          };
+          store->shards().snapshot(unit, part, copy_slowly, nullptr);
+          next += layout_.units[unit].shard_elements(world().size());
+        }
+      }
+      step(*store, 1);
+      step(*store, 2);
+      EXPECT_TRUE(state_of(*store) == later);
+      EXPECT_TRUE(seen == expected);
+    }
+  }
 }
 
 // A unit's first update depends on the first gradient alone, and so on no other unit's format.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
@@ -78,7 +79,7 @@ INSTANTIATE_TEST_SUITE_P(, AttentionTest, KernelTest::everywhere(), KernelTest::
 
 int64_t tokens_of(const Case& it) { return std::reduce(it.lengths.begin(), it.lengths.end()); }
 
-TEST_P(AttentionTest, MatchesAMaskedSoftmax) {
+TEST_P(AttentionTest, EveryBackendMatchesAMaskedSoftmax) {
   const std::vector<Case> cases{{{192, 192}},
                                 {{64, 64, 64}, 4, 128},
                                 {{128}, 1, 16},
@@ -92,7 +93,10 @@ TEST_P(AttentionTest, MatchesAMaskedSoftmax) {
                                 {{150, 1, 9, 65}, 1, 24, 0, false, 1},
                                 {{230, 33}, 2, 256, 50, false, 5},
                                 {{70}, 4, 144, 4, false, 50},
-                                {{100, 28}, 1, 256, 40}};
+                                {{100, 28}, 1, 256, 40},
+                                {{1, 300, 129, 1, 64, 2, 127, 5, 1}, 2, 128},
+                                {{257, 3, 130}, 4, 96, 129},
+                                {{131, 64}, 2, 256}};
   for (const Case& it : cases) {
     SCOPED_TRACE(str(join(it.lengths), " x ", it.head_dim, ", window ", it.window));
     const at::Tensor all = exact({tokens_of(it), kHeads + (2 * it.key_heads), it.head_dim});
@@ -101,15 +105,21 @@ TEST_P(AttentionTest, MatchesAMaskedSoftmax) {
     expected.backward(grad);
 
     const kernels::Attention attention = settings(it);
-    const kernels::Heads heads = split(tested(all), it);
-    const kernels::Attended attended = kernels::attention_forward(attention, heads);
-    const kernels::Heads actual =
-        kernels::attention_backward(attention, heads, attended, tested(grad));
-    // The fused kernels also round the probabilities, and the scores' gradient.
-    EXPECT_TRUE(is_close(attended[0], expected, 2));
-    EXPECT_TRUE(is_close(actual.queries, split(all.grad(), it).queries, 3));
-    EXPECT_TRUE(is_close(actual.keys, split(all.grad(), it).keys, 3));
-    EXPECT_TRUE(is_close(actual.values, split(all.grad(), it).values, 3));
+    // What lies beyond the last token must not be used, not even with a weight of zero.
+    const at::Tensor padded = at::cat({all, all.new_full({128, all.size(1), all.size(2)}, NAN)});
+    const kernels::Heads heads = split(tested(padded).narrow(0, 0, all.size(0)), it);
+    for (const AttentionBackend& backend : attention_backends(attention, heads.queries)) {
+      SCOPED_TRACE(backend.name);
+      heads.queries.new_full({4 * kMiB}, NAN);  // what the allocator hands out next
+      const kernels::Attended attended = backend.forward(attention, heads);
+      const kernels::Heads actual = backend.backward(attention, heads, attended, tested(grad));
+      // The fused kernels also round the probabilities, and the scores' gradient.
+      EXPECT_TRUE(is_close(attended[0], expected, 2));
+      EXPECT_TRUE(is_close(actual.queries, split(all.grad(), it).queries, 3));
+      EXPECT_TRUE(is_close(actual.keys, split(all.grad(), it).keys, 3));
+      EXPECT_TRUE(is_close(actual.values, split(all.grad(), it).values, 3));
+      EXPECT_TRUE(backend.forward(attention, heads)[0].equal(attended[0]));
+    }
   }
 }
 

@@ -15,6 +15,7 @@
 #include <ATen/ops/view_as_complex.h>
 #include <ATen/ops/view_as_real.h>
 
+#include "src/kernels/normal_table.h"
 #include "src/kernels/reference.h"
 #include "tests/kernels/kernel_test.h"
 
@@ -177,6 +178,16 @@ TEST_P(FusedTest, ProductsAndRowsAddUpInFp32) {
   const at::Tensor table = on_device(start, at::kFloat);
   kernels::add_rows(table, on_device(indices, at::kInt), tested(b));
   EXPECT_TRUE(is_close(table, start.index_add(0, indices, b)));
+}
+
+TEST(NormalTableTest, DrawsTheHostsBits) {
+  SLUICE_NEEDS_GPU();
+  const NormalTable table(torch_device(*Device::open(DeviceKind::kCuda)), 3);
+  const RandomKey key(7);
+  constexpr int64_t kFirst = int64_t{5} << 31U;
+  std::vector<float> drawn(1'000'003);
+  table.draw(key, kFirst, drawn);
+  for (int64_t i = 0; i < std::ssize(drawn); ++i) ASSERT_EQ(drawn[i], key.normal(kFirst + i)) << i;
 }
 
 }  // namespace

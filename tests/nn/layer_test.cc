@@ -24,7 +24,8 @@ class FirstLayer {
   FirstLayer(const models::Architecture& model, const DecoderOptions& options, at::Device device)
       : decoder_(model, options),
         device_(device),
-        pass_(decoder_, {MicroBatch({&row_, 1}, 0, {kTokens, kTokens, device, RandomKey(1)})},
+        pass_(decoder_,
+              {MicroBatch({&row_, 1}, {&place_, 1}, {kTokens, kTokens, device, RandomKey(1)})},
               nullptr) {
     at::manual_seed(0);
     const auto random = [&](at::IntArrayRef shape) {
@@ -72,6 +73,7 @@ class FirstLayer {
   Decoder decoder_;
   at::Device device_;
   data::Row row_{std::vector<int32_t>(kTokens), std::vector<int32_t>(kTokens), {kTokens - 9, 9}};
+  int64_t place_ = 0;
   DecoderPass pass_;
   std::vector<at::Tensor> owned_;
   std::vector<at::Tensor> sums_;
@@ -88,22 +90,30 @@ class LayerTest : public ::testing::TestWithParam<DeviceKind> {
     device_ = Device::open(GetParam());
   }
 
-  // In bf16, in fp8, and under LoRA.
+  at::Device device() const { return kernels::torch_device(*device_); }
+
+  // In bf16, in fp8, and under LoRA on all of a layer or on its first projection alone.
   template <class Visit>
   void for_each_variant(const std::vector<std::string>& model_types, Visit visit) const {
     for (const std::string& type : model_types) {
       models::Architecture model = architecture_from(tiny_config(type));
       model.set_dropout(0.125F);
-      for (const std::string variant : {"bf16", "fp8", "lora"}) {
+      for (const std::string variant : {"bf16", "fp8", "lora", "some lora"}) {
         SCOPED_TRACE(str(type, ", ", variant));
+        checkpoint::LoraConfig lora{
+            .enabled = variant.ends_with("lora"), .rank = 8, .dropout = 0.1};
+        if (variant == "some lora") {
+          lora.targets = {
+              std::get<AttentionSpec>(model.layers[0][0].sublayer).input.outputs[0].name};
+        }
         FirstLayer layer(model,
                          {.device = GetParam(),
                           .precision = DType::kBf16,
                           .sequence_length = kTokens,
                           .deterministic = true,
-                          .lora = {.enabled = variant == "lora", .rank = 8, .dropout = 0.1},
+                          .lora = lora,
                           .fp8 = variant == "fp8"},
-                         kernels::torch_device(*device_));
+                         device());
         visit(layer);
       }
     }
@@ -133,6 +143,22 @@ TEST_P(LayerTest, SavesTheBytesThatItDeclares) {
       EXPECT_LE(beside, 32) << declared.name;  // a scale, or a generator's state
     }
   });
+}
+
+TEST_P(LayerTest, AFrozenMlpSavesOnlyWhatItsActivationNeeds) {
+  FirstLayer layer(architecture_from(tiny_config("llama")),
+                   {.device = GetParam(),
+                    .precision = DType::kBf16,
+                    .sequence_length = kTokens,
+                    .lora = {.enabled = true, .rank = 8, .targets = {"q_proj", "v_proj"}}},
+                   device());
+  const engine::SavedActivations saved = layer.forward();
+  std::vector<std::string> names;
+  for (size_t entry = 0; entry < saved.size(); ++entry) {
+    if (!saved[entry].empty()) names.push_back(layer.declared()[entry].name);
+  }
+  EXPECT_EQ(names, (std::vector<std::string>{"input", "attention input", "projected", "attended",
+                                             "residual", "expanded"}));
 }
 
 // These have the norms before, around and after their sublayers, and dropout after them.

@@ -1,4 +1,4 @@
-sluice_test(plan SOURCES cases.cc hazards_test.cc interpreter.cc lanes_test.cc
+sluice_test(plan SOURCES batch_split_test.cc cases.cc hazards_test.cc interpreter.cc lanes_test.cc
                          planner_test.cc schedule_test.cc)
 
 # The quick tier checks every property on its first seeds, and the long one on all of them.

@@ -1,7 +1,9 @@
 #include "tests/plan/cases.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <numeric>
 #include <string>
 
 #include <gtest/gtest.h>
@@ -48,6 +50,19 @@ void add_layer(Dice& dice, ModelLayout& model, int64_t hidden) {
                            .tensors = dice.between(1, 2)});
   }
   model.blocks.push_back(layer);
+}
+
+ActivationPlan random_activations(Dice& dice, const ModelLayout& model, SweepSize size) {
+  ActivationPlan activations{size};
+  for (const BlockLayout& block : model.blocks) {
+    std::vector<StashPolicy>& policies = activations.saved.emplace_back();
+    for (const SavedEntry& entry : block.saved) {
+      const StashPolicy policy = random_policy(dice);
+      const bool possible = entry.recomputable || policy != StashPolicy::kRecompute;
+      policies.push_back(possible ? policy : StashPolicy::kKeep);
+    }
+  }
+  return activations;
 }
 
 void append(Schedule& all, const Schedule& more) {
@@ -105,9 +120,10 @@ ModelLayout random_model(Dice& dice) {
 Plan random_plan(Dice& dice, const ModelLayout& model) {
   const Machine machine = random_machine(dice, model);
   Plan plan{.device = machine.device, .ranks = machine.ranks, .overlap = random_overlap(dice)};
-  plan.split = {.micro_batch = dice.between(1, 3), .sweep = dice.between(1, 3)};
-  plan.split.rows = plan.split.micro_batch * plan.split.sweep * dice.pick({1, 1, 2, 3, 4});
-  plan.split.rows -= dice.between(1, narrow<int>(plan.split.micro_batch)) - 1;
+  plan.split = {.micro_tokens = dice.between(1, 3) * model.row_length(),
+                .sweep = dice.between(1, 3),
+                .sweeps = dice.pick({1, 1, 2, 3, 4})};
+  plan.data = StepSizes::of_full_rows(model, 1, 1);
 
   const bool uniform = dice.one_in(2);
   Placement placement;
@@ -117,14 +133,12 @@ Plan random_plan(Dice& dice, const ModelLayout& model) {
     }
     plan.units.push_back(placement);
   }
-  for (const BlockLayout& block : model.blocks) {
-    std::vector<StashPolicy>& policies = plan.saved.emplace_back();
-    for (const SavedEntry& entry : block.saved) {
-      const StashPolicy policy = random_policy(dice);
-      const bool possible = entry.recomputable || policy != StashPolicy::kRecompute;
-      policies.push_back(possible ? policy : StashPolicy::kKeep);
-    }
-  }
+  const int64_t most = plan.split.micro_tokens;
+  if (dice.one_in(2))
+    plan.activations.push_back(
+        random_activations(dice, model, {1, ceil_div(most, 2), ceil_div(most, 2)}));
+  plan.activations.push_back(random_activations(
+      dice, model, {plan.split.sweep, most, most * dice.between(1, plan.split.sweep)}));
   choose_lanes(model, machine, plan);
   return plan;
 }
@@ -156,28 +170,65 @@ MemoryConfig random_tiers(Dice& dice) {
 }
 
 PlanRequest random_request(Dice& dice) {
-  return {.global_batch = dice.pick({1, 7, 32, 101}),
-          .micro_batch = dice.maybe<int64_t>(dice.between(1, 9)),
-          .sweep = dice.maybe<int64_t>(dice.between(1, 5)),
-          .overlap = random_overlap(dice),
-          .memory = dice.one_in(2) ? random_tiers(dice) : MemoryConfig()};
+  return {
+      .global_batch = dice.pick({1, 7, 32, 101}),
+      .micro_batch = dice.maybe<int64_t>(dice.between(1, 9)),
+      .sweep = dice.maybe<int64_t>(dice.between(1, 5)),
+      .overlap = random_overlap(dice),
+      .memory = dice.one_in(2) ? random_tiers(dice) : MemoryConfig(),
+      .micro_tokens = dice.one_in(2) ? dice.maybe<int64_t>(dice.between(1, 5000)) : std::nullopt};
 }
 
-Schedule step_of(const Plan& plan, const Schedules& schedules) {
+Rows::Rows(Dice& dice, const ModelLayout& model, int64_t count)
+    : sizes{.most_rows = count, .has_full_rows = false} {
+  const int longest = narrow<int>(model.row_length());
+  const int usual = dice.between(1, longest);
+  for (int step = 0; step < 4; ++step) {
+    std::vector<int64_t>& rows = steps.emplace_back(dice.between(1, narrow<int>(count)));
+    for (int64_t& tokens : rows) tokens = dice.between(1, dice.one_in(20) ? longest : usual);
+    const StepSize before = sizes.bounds.empty() ? StepSize() : sizes.bounds.back();
+    sizes.bounds.push_back({std::max(before.rows, std::ssize(rows)),
+                            std::max(before.tokens, std::reduce(rows.begin(), rows.end())),
+                            std::max(before.longest, std::ranges::max(rows))});
+  }
+  sizes.usual = sizes.bounds.front();
+  sizes.segment_length = usual;
+}
+
+Sweeps random_sweeps(Dice& dice, const Plan& plan, int count) {
+  Sweeps sweeps(count);
+  for (std::vector<int64_t>& sweep : sweeps) {
+    const SweepSize size =
+        plan.activations.at(dice.between(0, narrow<int>(plan.activations.size()) - 1)).size;
+    int64_t room = size.tokens;
+    for (int left = dice.one_in(6) ? 0 : size.micro_batches; left > 0 && room > 0; --left) {
+      const int most = narrow<int>(std::min(room, size.micro_tokens));
+      room -= sweep.emplace_back(dice.one_in(2) ? most : dice.between(1, most));
+    }
+  }
+  return sweeps;
+}
+
+Schedule step_of(const Plan& plan, const Schedules& schedules, const Sweeps& sweeps) {
   Schedule step;
-  for (int sweep = 0; sweep < plan.split.sweeps(); ++sweep) append(step, schedules.sweep(sweep));
+  for (const std::vector<int64_t>& sweep : sweeps) {
+    append(step,
+           schedules.sweep({.first = &sweep == &sweeps.front(), .last = &sweep == &sweeps.back()},
+                           sweep));
+  }
   append(step, schedules.finish);
   if (plan.overlap == Overlap::kNone) append(step, schedules.drain);
   return step;
 }
 
-Schedule run_of(const ModelLayout& model, const Plan& plan, int rank) {
+Schedule run_of(Dice& dice, const ModelLayout& model, const Plan& plan, int rank) {
   const Schedules schedules(model, plan, rank);
-  const Schedule step = step_of(plan, schedules);
   Schedule run;
-  for (const Schedule* part : {&step, &step, &schedules.evaluation, &step, &schedules.drain}) {
-    append(run, *part);
-  }
+  for (const int sweeps : {plan.split.sweeps, 1})
+    append(run, step_of(plan, schedules, random_sweeps(dice, plan, sweeps)));
+  append(run, schedules.sweep({.training = false}, random_sweeps(dice, plan, 1)[0]));
+  append(run, step_of(plan, schedules, random_sweeps(dice, plan, plan.split.sweeps)));
+  append(run, schedules.drain);
   return run;
 }
 

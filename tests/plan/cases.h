@@ -48,9 +48,21 @@ Machine random_machine(Dice& dice, const ModelLayout& model);
 MemoryConfig random_tiers(Dice& dice);
 PlanRequest random_request(Dice& dice);
 
-// What the engine runs for one step.
-Schedule step_of(const Plan& plan, const Schedules& schedules);
+// Uneven rows, and the sizes that a run's steps are then found to have.
+struct Rows {
+  Rows(Dice& dice, const ModelLayout& model, int64_t count);
+
+  std::vector<std::vector<int64_t>> steps;  // the tokens in each row of a rank
+  StepSizes sizes;
+};
+
+// The tokens in each micro-batch of each sweep.
+using Sweeps = std::vector<std::vector<int64_t>>;
+// A step that the plan has room for. With the same `count`, ranks may have different ones.
+Sweeps random_sweeps(Dice& dice, const Plan& plan, int count);
+// What the engine runs for that step.
+Schedule step_of(const Plan& plan, const Schedules& schedules, const Sweeps& sweeps);
 // Two steps, an evaluation and another step, with nothing to keep them apart but their hazards.
-Schedule run_of(const ModelLayout& model, const Plan& plan, int rank);
+Schedule run_of(Dice& dice, const ModelLayout& model, const Plan& plan, int rank);
 
 }  // namespace sluice::plan

@@ -71,7 +71,7 @@ TEST(HazardsTest, OrderEveryConflictAcrossStepsAndAnEvaluation) {
   for_all_seeds(200, [](Dice& dice) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
-    Schedule run = run_of(model, plan, dice.between(0, plan.ranks - 1));
+    Schedule run = run_of(dice, model, plan, dice.between(0, plan.ranks - 1));
     expect_conflicts_ordered(model, run);
     // Outside test mode the executor leaves these out, so no order may depend on them.
     std::erase_if(run, [](const Operation& it) { return it.action == Action::kRelease; });
@@ -86,7 +86,9 @@ TEST(HazardsTest, LetAForwardStartWhileLaterUnitsAreUpdated) {
     Plan plan = random_plan(dice, model);
     if (model.blocks.size() < 4) return;  // the head's weights are prefetched from the start
     plan.overlap = Overlap::kForward;
-    const Schedule run = run_of(model, plan, 0);
+    const Schedule step = step_of(plan, Schedules(model, plan, 0), Sweeps(plan.split.sweeps, {1}));
+    Schedule run = step;
+    run.insert(run.end(), step.begin(), step.end());
     const auto find = [&](size_t from, Action action, int unit) {
       while (run.at(from).action != action || run[from].unit != unit) ++from;
       return from;
@@ -100,7 +102,8 @@ TEST(HazardsTest, RememberNoMoreAsStepsRepeat) {
   for_all_seeds(100, [](Dice& dice) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
-    const Schedule step = step_of(plan, Schedules(model, plan, 0));
+    const Schedule step =
+        step_of(plan, Schedules(model, plan, 0), random_sweeps(dice, plan, plan.split.sweeps));
     const auto remembered_after = [&](int steps) {
       Hazards<int> hazards;
       while (steps-- > 0) {
@@ -112,6 +115,17 @@ TEST(HazardsTest, RememberNoMoreAsStepsRepeat) {
     };
     EXPECT_EQ(remembered_after(4), remembered_after(2));
   });
+}
+
+TEST(HazardsTest, ForgetSlotsWhoseEndsKeepMoving) {
+  Hazards<int> hazards;
+  for (int64_t seam = 1; seam < 1000; ++seam) {
+    for (const Place& slot :
+         {Place{Space::kHostSwap, 0, 0, seam}, Place{Space::kHostSwap, 0, seam, 1000 - seam}}) {
+      hazards.note({Action::kSwapOut, Queue::kToHost, {}, {slot}}, 0);
+    }
+  }
+  EXPECT_EQ(hazards.take_all().size(), 2);
 }
 
 }  // namespace

@@ -33,10 +33,15 @@ Interpreter::Interpreter(const ModelLayout& model, const Plan& plan, int rank)
   }
 }
 
-void Interpreter::step(const Schedule& schedule) {
+void Interpreter::step(const Schedules& schedules, const Sweeps& sweeps) {
   training_ = true;
-  run(schedule);
-  require(losses_ == plan_.split.sweeps() * plan_.split.sweep, "a micro-batch was left out");
+  sweeps_ = sweeps;
+  for (sweep_ = 0; sweep_ < std::ssize(sweeps); ++sweep_) {
+    run(schedules.sweep({.first = sweep_ == 0, .last = sweep_ + 1 == std::ssize(sweeps)},
+                        sweeps[sweep_]));
+    require(losses_ == std::ssize(sweeps[sweep_]), "a micro-batch was left out");
+  }
+  run(schedules.finish);
   for (const int unit : model_.trained_units()) {
     require(load(squared_norm_place(Tier::kHost, unit)) == own(Kind::kSquaredNorms, unit, 1),
             "the norm lacks a unit");
@@ -46,10 +51,10 @@ void Interpreter::step(const Schedule& schedule) {
   ++step_;
 }
 
-void Interpreter::evaluate(const Schedule& schedule) {
+void Interpreter::evaluate(const Schedule& schedule, const std::vector<int64_t>& micro_tokens) {
   training_ = false;
   run(schedule);
-  require(losses_ == plan_.split.sweep, "a micro-batch was left out");
+  require(losses_ == std::ssize(micro_tokens), "a micro-batch was left out");
 }
 
 void Interpreter::run(const Schedule& schedule) {
@@ -76,7 +81,7 @@ void Interpreter::run(const Operation& operation) {
       require(load(reads.at(0)) == own(Kind::kWeights, unit), "not this rank's current shard");
       return store_whole(writes.at(0), own(Kind::kWeights, unit));
     case Action::kReduceScatter:
-      expect_whole(reads.at(0), own(Kind::kLocalGradient, unit, terms_of_a_sweep(unit)));
+      expect_whole(reads.at(0), own(Kind::kLocalGradient, unit, terms_in(sweep_, sweep_, unit)));
       erase(reads[0]);
       return store(writes.at(0), own(Kind::kSum, unit, 1));
     case Action::kClear:
@@ -97,6 +102,7 @@ void Interpreter::run(const Operation& operation) {
       return update(operation);
     case Action::kRelease:
       return erase(writes.at(0));
+    case Action::kSnapshot:
     case Action::kAwait:
       for (const Place& place : reads) load(place);
   }
@@ -155,7 +161,7 @@ void Interpreter::advance(const Operation& operation) {
     saved_.erase(key);
   } else if (training_) {
     SavedActivations& saved = saved_[key];
-    if (std::ranges::count(plan_.saved[operation.block], StashPolicy::kRecompute) > 0) {
+    if (std::ranges::count(policies_of(operation.block), StashPolicy::kRecompute) > 0) {
       saved.missing = {StashPolicy::kRecompute};
     }
   }
@@ -164,7 +170,7 @@ void Interpreter::advance(const Operation& operation) {
 void Interpreter::move_saved(const Operation& operation) {
   SavedActivations& saved = saved_.at({operation.block, operation.micro_batch});
   if (operation.action == Action::kDrop) {
-    for (const StashPolicy policy : plan_.saved[operation.block]) {
+    for (const StashPolicy policy : policies_of(operation.block)) {
       if (policy < StashPolicy::kHost) continue;
       require(saved.copied.contains(policy), "it drops what has no copy");
       saved.missing.insert(policy);
@@ -178,13 +184,26 @@ void Interpreter::move_saved(const Operation& operation) {
   const bool out = operation.action == Action::kSwapOut;
   const Place& place = (out ? operation.writes : operation.reads).at(0);
   const auto policy = place.space == Space::kHostSwap ? StashPolicy::kHost : StashPolicy::kNvme;
-  const std::tuple slot{place.space, place.id, place.offset};
+  const std::tuple slot{place.space, place.id, operation.micro_batch};
   require(place.id == operation.block, "another block's slot");
   if (out) {
-    require(slots_.emplace(slot, operation.micro_batch).second, "its slot is taken");
+    int64_t needed = 0;
+    for (size_t entry = 0; entry < policies_of(place.id).size(); ++entry) {
+      if (policies_of(place.id)[entry] != policy) continue;
+      needed += footprint(model_.blocks[place.id].saved[entry].bytes_per_token *
+                          sweeps_[sweep_][operation.micro_batch]);
+    }
+    require(needed <= place.elements, "its slot is too small");
+    for (const auto& [key, other] : slots_) {
+      require(other.space != place.space || other.id != place.id || other.end() <= place.offset ||
+                  place.end() <= other.offset,
+              "its slot is taken");
+    }
+    slots_.emplace(slot, place);
     saved.copied.insert(policy);
   } else {
-    require(slots_.at(slot) == operation.micro_batch, "another micro-batch's slot");
+    require(slots_.at(slot).offset == place.offset && slots_.at(slot).end() == place.end(),
+            "another micro-batch's slot");
     slots_.erase(slot);
     saved.missing.erase(policy);
   }
@@ -193,16 +212,17 @@ void Interpreter::move_saved(const Operation& operation) {
 void Interpreter::accumulate(const Operation& operation) {
   const int unit = operation.unit;
   const Place& sum = operation.writes.at(0);
-  const auto sweeps_in = [&](const Place& place) {
-    const Value value = load_gradient(place);
+  const auto sweeps_in = [&](const Place& place, int last) {
+    const Value value = load_gradient(place, last);
     require(value == own(Kind::kSum, unit, value.terms), "not a sum of this step's sweeps");
     return value.terms;
   };
-  const int sweeps = sweeps_in(operation.reads.at(0)) + (operation.add ? sweeps_in(sum) : 0);
+  const int sweeps =
+      sweeps_in(operation.reads.at(0), sweep_) + (operation.add ? sweeps_in(sum, sweep_ - 1) : 0);
   require(!operation.add || sum.dtype == DType::kFp32, "a growing sum is rounded");
   store(sum, own(Kind::kSum, unit, sweeps));
   if (operation.writes.size() == 1) return;
-  require(sweeps == plan_.split.sweeps(), "the squared norm of an unfinished sum");
+  require(sweeps == narrow<int>(sweeps_.size()), "the squared norm of an unfinished sum");
   require(sum.dtype == plan_.gradient_type(model_),
           "the squared norm of a sum before its rounding");
   require(load(operation.writes[1]) == own(Kind::kSquaredNorms, unit), "its cell is not zero");
@@ -211,7 +231,7 @@ void Interpreter::accumulate(const Operation& operation) {
 
 void Interpreter::update(const Operation& operation) {
   const int unit = operation.unit;
-  require(load(operation.reads.at(0)) == own(Kind::kSum, unit, plan_.split.sweeps()) &&
+  require(load(operation.reads.at(0)) == own(Kind::kSum, unit, narrow<int>(sweeps_.size())) &&
               operation.reads[0].dtype == plan_.gradient_type(model_),
           "not the finished gradient");
   require(load(operation.reads.at(1)) == own(Kind::kSquaredNorms, unit, 1), "not its squared norm");
@@ -225,10 +245,17 @@ void Interpreter::update(const Operation& operation) {
   }
 }
 
-int Interpreter::terms_of_a_sweep(int unit) const {
-  int64_t uses = 0;
-  for (const BlockLayout& block : model_.blocks) uses += std::ranges::count(block.units, unit);
-  return narrow<int>(uses * plan_.split.sweep);
+int Interpreter::terms_in(int first, int last, int unit) const {
+  int64_t terms = 0;
+  for (const BlockLayout& block : model_.blocks) {
+    for (int sweep = first; sweep <= last; ++sweep)
+      terms += std::ranges::count(block.units, unit) * std::ssize(sweeps_[sweep]);
+  }
+  return narrow<int>(terms);
+}
+
+const std::vector<StashPolicy>& Interpreter::policies_of(int block) const {
+  return plan_.activations_for(sweeps_[sweep_]).saved[block];
 }
 
 Interpreter::Value Interpreter::load(const Place& place) {
@@ -240,11 +267,12 @@ Interpreter::Value Interpreter::load(const Place& place) {
 }
 
 // A lone rank's gradient of whole sweeps needs no reduction.
-Interpreter::Value Interpreter::load_gradient(const Place& place) {
+Interpreter::Value Interpreter::load_gradient(const Place& place, int last) {
   const Value value = load(place);
-  const int sweeps = value.terms / terms_of_a_sweep(place.unit);
-  const Value whole = own(Kind::kLocalGradient, place.unit, sweeps * terms_of_a_sweep(place.unit));
-  return plan_.ranks == 1 && value == whole ? own(Kind::kSum, place.unit, sweeps) : value;
+  const int first = plan_.keeps_running_sum() ? 0 : last;
+  const bool is_whole = plan_.ranks == 1 && value == own(Kind::kLocalGradient, place.unit,
+                                                         terms_in(first, last, place.unit));
+  return is_whole ? own(Kind::kSum, place.unit, last + 1 - first) : value;
 }
 
 void Interpreter::store(const Place& place, const Value& value) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "src/plan/schedule.h"
+#include "tests/plan/cases.h"
 
 namespace sluice::plan {
 
@@ -16,8 +17,8 @@ class Interpreter {
  public:
   Interpreter(const ModelLayout& model, const Plan& plan, int rank);
 
-  void step(const Schedule& schedule);
-  void evaluate(const Schedule& schedule);
+  void step(const Schedules& schedules, const Sweeps& sweeps);
+  void evaluate(const Schedule& schedule, const std::vector<int64_t>& micro_tokens);
 
  private:
   enum class Kind : uint8_t {
@@ -60,9 +61,11 @@ class Interpreter {
   Value own(Kind kind, int unit, int terms = 0) const {
     return {kind, unit, rank_, model_.units.at(unit).frozen() ? 0 : step_, terms};
   }
-  int terms_of_a_sweep(int unit) const;
+  // Of a unit's local gradient, in the sweeps from `first` to `last`.
+  int terms_in(int first, int last, int unit) const;
+  const std::vector<StashPolicy>& policies_of(int block) const;
   Value load(const Place& place);
-  Value load_gradient(const Place& place);
+  Value load_gradient(const Place& place, int last);  // the last sweep that it should hold
   void store(const Place& place, const Value& value);
   void erase(const Place& place);
   // For a place that holds all of a unit.
@@ -76,11 +79,13 @@ class Interpreter {
   int step_ = 0;
   bool training_ = true;
   int losses_ = 0;
+  Sweeps sweeps_;
+  int sweep_ = 0;  // under way
 
   std::map<std::pair<Space, int>, std::map<int64_t, Stored>> memory_;
   std::map<std::pair<int, int>, SavedActivations> saved_;
-  std::map<std::tuple<Space, int, int64_t>, int> slots_;  // the micro-batch that each one holds
-  std::vector<int> next_phase_;                           // of each micro-batch
+  std::map<std::tuple<Space, int, int>, Place> slots_;  // by block and micro-batch
+  std::vector<int> next_phase_;                         // of each micro-batch
 };
 
 }  // namespace sluice::plan

@@ -14,7 +14,7 @@ using Sites = Job::Sites;
 Sites sites_of(DeviceKind device, StateFormat state, Placement placement) {
   ModelLayout model{.precision = DType::kBf16};
   model.units = {{.format = {DType::kBf16, state}, .elements = kMiB}};
-  return update_sites(model, {.device = device, .split = {.rows = 2}, .units = {placement}}, 0);
+  return update_sites(model, {.device = device, .split = {.sweeps = 2}, .units = {placement}}, 0);
 }
 
 TEST(LanesTest, LeavesOutTheCoresWhereTheyWouldPutMoreOnTheLink) {
@@ -35,7 +35,7 @@ TEST(LanesTest, GivesEveryUpdateLanesAtItsSitesThatCanReachItsState) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
     const PipelineShape& lanes = plan.update_lanes;
-    for (const Operation& operation : step_of(plan, Schedules(model, plan, 0))) {
+    for (const Operation& operation : step_of(plan, Schedules(model, plan, 0), {{}})) {
       if (operation.action != Action::kUpdate) continue;
       EXPECT_GT(operation.sites == Sites::kDevice ? lanes.device_lanes : lanes.host_lanes, 0);
       EXPECT_TRUE(plan.units[operation.unit].optimizer == kDevice || lanes.device_lanes_stage);

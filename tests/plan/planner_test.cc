@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <sstream>
 #include <string>
 
@@ -16,7 +17,11 @@ struct Problem {
   explicit Problem(Dice& dice)
       : model(random_model(dice)),
         machine(random_machine(dice, model)),
-        request(random_request(dice)) {}
+        request(random_request(dice)) {
+    if (dice.one_in(2)) return;
+    rows.emplace(dice, model, ceil_div(request.global_batch, machine.ranks));
+    request.data = rows->sizes;
+  }
 
   // With a reference model, and completions to generate.
   Problem with_rollouts(Dice& dice) const {
@@ -49,6 +54,7 @@ struct Problem {
   Problem with_split_of(const Plan& plan) const {
     Problem fixed = *this;
     fixed.request.micro_batch = plan.split.micro_batch;
+    fixed.request.micro_tokens = plan.split.micro_tokens;
     fixed.request.sweep = plan.split.sweep;
     return fixed;
   }
@@ -62,7 +68,8 @@ struct Problem {
     if (says("at auto")) {
       changed.request = {.global_batch = request.global_batch,
                          .overlap = request.overlap,
-                         .generation = {request.generation.sequences}};
+                         .generation = {request.generation.sequences},
+                         .data = request.data};
     } else if (says("device_budget")) {
       budgets[Tier::kDevice] = number() * kMiB;
     } else if (says("host_budget")) {
@@ -78,11 +85,8 @@ struct Problem {
   ModelLayout model;
   Machine machine;
   PlanRequest request;
+  std::optional<Rows> rows;  // else they are full
 };
-
-std::pair<int64_t, int> split_of(const Plan& plan) {
-  return {plan.split.micro_batch, plan.split.sweep};
-}
 
 bool is_resident(const Plan& plan) {
   const auto on_device = [](const Placement& it) {
@@ -91,18 +95,22 @@ bool is_resident(const Plan& plan) {
   const auto all_kept = [](const std::vector<StashPolicy>& block) {
     return std::ranges::count(block, StashPolicy::kKeep) == std::ssize(block);
   };
-  return std::ranges::all_of(plan.units, on_device) && std::ranges::all_of(plan.saved, all_kept);
+  return std::ranges::all_of(plan.units, on_device) &&
+         std::ranges::all_of(plan.activations.front().saved, all_kept);
 }
 
 void expect_as_requested(const Plan& plan, const Problem& problem) {
-  const auto& [global_batch, micro_batch, sweep, overlap, memory, generation] = problem.request;
+  const auto& [global_batch, micro_batch, sweep, overlap, memory, generation, micro_tokens, data] =
+      problem.request;
   EXPECT_EQ(plan.generation.sequences > 0, generation.sequences > 0);
   EXPECT_LE(plan.generation.sequences, generation.at_once.value_or(generation.sequences));
   const int64_t rows = ceil_div(global_batch, problem.machine.ranks);
-  EXPECT_EQ(plan.split.rows, rows);
-  EXPECT_EQ(plan.split.micro_batch, std::min(rows, micro_batch.value_or(plan.split.micro_batch)));
-  EXPECT_EQ(plan.split.sweep,
-            std::min(ceil_div(rows, plan.split.micro_batch), sweep.value_or(plan.split.sweep)));
+  EXPECT_EQ(plan.data.most_rows, rows);
+  EXPECT_EQ(plan.split.micro_batch,
+            micro_batch ? std::optional(std::min(rows, *micro_batch)) : std::nullopt);
+  EXPECT_LE(plan.split.micro_tokens, micro_tokens.value_or(INT64_MAX));
+  EXPECT_EQ(plan.split.sweep, std::min(plan.split.micro_batches_in(plan.data.bounds.back()),
+                                       sweep.value_or(plan.split.sweep)));
   EXPECT_EQ(plan.overlap, overlap);
   for (const Placement& unit : plan.units) {
     EXPECT_EQ(unit.weights, memory.weights.value_or(unit.weights));
@@ -112,13 +120,27 @@ void expect_as_requested(const Plan& plan, const Problem& problem) {
     EXPECT_EQ(unit.gradients, memory.gradients.value_or(unit.gradients));
     EXPECT_EQ(unit.optimizer, memory.optimizer.value_or(unit.optimizer));
   }
-  for (size_t block = 0; block < plan.saved.size(); ++block) {
-    for (size_t entry = 0; entry < plan.saved[block].size(); ++entry) {
-      EXPECT_TRUE(plan.saved[block][entry] != StashPolicy::kRecompute ||
-                  (problem.model.blocks[block].saved[entry].recomputable &&
-                   memory.activations != StashPolicy::kKeep));
+  for (const auto& [size, saved] : plan.activations) {
+    for (size_t block = 0; block < saved.size(); ++block) {
+      for (size_t entry = 0; entry < saved[block].size(); ++entry) {
+        EXPECT_TRUE(saved[block][entry] != StashPolicy::kRecompute ||
+                    (problem.model.blocks[block].saved[entry].recomputable &&
+                     memory.activations != StashPolicy::kKeep));
+      }
     }
   }
+}
+
+void expect_room_for(const std::vector<int64_t>& rows, const Plan& plan) {
+  Sweeps sweeps;
+  auto next = rows.begin();
+  for (const int64_t count : plan.split.cut(rows)) {
+    if (sweeps.empty() || std::ssize(sweeps.back()) == plan.split.sweep) sweeps.emplace_back();
+    sweeps.back().push_back(std::reduce(next, next + count));
+    next += count;
+  }
+  EXPECT_LE(sweeps.size(), plan.split.sweeps);
+  for (const std::vector<int64_t>& sweep : sweeps) plan.activations_for(sweep);  // or it throws
 }
 
 TEST(PlannerTest, KeepsToTheBudgetsAndTheRequest) {
@@ -132,7 +154,12 @@ TEST(PlannerTest, KeepsToTheBudgetsAndTheRequest) {
     for (const Tier tier : kTiers) EXPECT_LE(bytes[tier], problem.machine.budgets[tier]);
     EXPECT_LE(bytes[Tier::kDevice] + bytes[Tier::kHost],
               problem.machine.shared_memory.value_or(INT64_MAX));
+    EXPECT_EQ(bytes[Tier::kHost] + plan->spare_host_bytes,
+              problem.machine.room(Tier::kHost, bytes));
     expect_as_requested(*plan, problem);
+    const Sweeps full{std::vector(plan->data.most_rows, problem.model.row_length())};
+    for (const std::vector<int64_t>& rows : problem.rows ? problem.rows->steps : full)
+      expect_room_for(rows, *plan);
     offloaded += is_resident(*plan) ? 0 : 1;
   });
   EXPECT_GT(offloaded, 0);
@@ -165,7 +192,7 @@ TEST(PlannerTest, SplitsTheBatchAlikeAtAnyRatesAndThreads) {
                          &rates.update_per_thread, &rates.disk_write_bytes}) {
       *rate *= std::exp2(dice.between(-8, 8));
     }
-    EXPECT_EQ(split_of(problem.solve().value()), split_of(*before));
+    EXPECT_EQ(problem.solve().value().split, before->split);
   });
 }
 
@@ -182,7 +209,7 @@ TEST(PlannerTest, SplitsTheBatchAlikeWithAnyTiersAndOverlapThatHaveRoomForIt) {
     if (!second || !one.with_split_of(*second).solve() || !other.with_split_of(*first).solve()) {
       return;
     }
-    EXPECT_EQ(split_of(*first), split_of(*second));
+    EXPECT_EQ(first->split, second->split);
     ++compared;
   });
   EXPECT_GT(compared, 0);

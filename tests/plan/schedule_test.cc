@@ -38,12 +38,13 @@ TEST(ScheduleTest, GivesEveryReadWhatTrainingNeeds) {
     const Plan plan = random_plan(dice, model);
     const int rank = dice.between(0, plan.ranks - 1);
     const Schedules schedules(model, plan, rank);
-    const Schedule step = step_of(plan, schedules);
     Interpreter interpreter(model, plan, rank);
-    interpreter.step(step);
-    interpreter.step(step);
-    interpreter.evaluate(schedules.evaluation);
-    interpreter.step(step);
+    for (int step = 0; step < 3; ++step) {
+      const Sweeps sweeps = random_sweeps(dice, plan, dice.between(1, plan.split.sweeps));
+      interpreter.step(schedules, sweeps);
+      if (step == 1)
+        interpreter.evaluate(schedules.sweep({.training = false}, sweeps[0]), sweeps[0]);
+    }
   });
 }
 
@@ -51,10 +52,10 @@ TEST(ScheduleTest, HasTheSameCollectivesInTheSameOrderOnEveryRank) {
   for_all_seeds(100, [](Dice& dice) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
-    const std::vector<Collective> first = collectives_of(run_of(model, plan, 0));
+    const std::vector<Collective> first = collectives_of(run_of(dice, model, plan, 0));
     EXPECT_EQ(first.empty(), plan.ranks == 1);
     for (int rank = 1; rank < plan.ranks; ++rank) {
-      EXPECT_EQ(collectives_of(run_of(model, plan, rank)), first);
+      EXPECT_EQ(collectives_of(run_of(dice, model, plan, rank)), first);
     }
   });
 }
@@ -64,8 +65,9 @@ TEST(ScheduleTest, CommunicatesNoMoreInALongerSweep) {
     const ModelLayout model = random_model(dice);
     Plan plan = random_plan(dice, model);
     const auto with_sweep = [&](int micro_batches) {
-      plan.split = {.rows = micro_batches, .sweep = micro_batches};
-      return collectives_of(Schedules(model, plan, 0).sweep(0));
+      plan.activations.back().size = {micro_batches, 1, micro_batches};
+      return collectives_of(
+          Schedules(model, plan, 0).sweep({}, std::vector<int64_t>(micro_batches, 1)));
     };
     EXPECT_EQ(with_sweep(dice.between(2, 9)), with_sweep(1));
   });
@@ -86,7 +88,7 @@ TEST(ScheduleTest, TouchesOnlyAllocatedPlacesThatItsQueueCanReach) {
       return place.offset >= 0 && place.end() <= whole.end() && place.offset % alignment == 0 &&
              can_reach(operation.queue, operation.action, tier);
     };
-    for (const Operation& it : run_of(model, plan, plan.ranks - 1)) {
+    for (const Operation& it : run_of(dice, model, plan, plan.ranks - 1)) {
       for (const Place& place : it.reads) ASSERT_TRUE(is_valid(it, place)) << it.label(model);
       for (const Place& place : it.writes) ASSERT_TRUE(is_valid(it, place)) << it.label(model);
     }

@@ -1,5 +1,8 @@
 #include "src/train/pacing.h"
 
+#include <chrono>
+#include <thread>
+
 #include <gtest/gtest.h>
 
 #include "sluice/core/numeric.h"
@@ -35,6 +38,30 @@ TEST(PacingTest, GoesByWhatAnEarlierJobHasMeasured) {
   EXPECT_EQ(quick.save, Pacing::Save::kNo);
   EXPECT_FALSE(quick.interruption);
   EXPECT_TRUE(Pacing(world, config, nullptr, kMiB, 3000).after_step(1).interruption);
+}
+
+TEST(PacingTest, LeavesTimeForTheSaveThatIsUnderWayAndAnother) {
+  World world;
+  const config::Config config = with_an_hour();
+  Pacing pacing(world, config, nullptr, kCheckpointBytes, 1500);
+  pacing.began_save();
+  EXPECT_TRUE(pacing.after_step(1).interruption);
+  pacing.saved(1500);
+  EXPECT_FALSE(pacing.after_step(1).interruption);
+}
+
+TEST(PacingTest, TimeThatASaveHoldsAStepUpDoesNotMakeTheNextOneDue) {
+  constexpr std::chrono::milliseconds kLongerThanTheInterval{300};
+  World world;
+  config::Config config;
+  config.checkpoint.every = {.seconds = 0.25};
+  Pacing pacing(world, config, nullptr, kMiB, 1000);
+  pacing.began_save();
+  std::this_thread::sleep_for(kLongerThanTheInterval);
+  EXPECT_EQ(pacing.after_step(1).save, Pacing::Save::kNo);
+  pacing.saved(1000);
+  std::this_thread::sleep_for(kLongerThanTheInterval);
+  EXPECT_EQ(pacing.after_step(2).save, Pacing::Save::kYes);
 }
 
 TEST(PacingTest, WithNoDeadlineSavesOnlyWhenThatIsDue) {

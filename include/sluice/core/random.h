@@ -38,9 +38,14 @@ class RandomKey {
   // Standard normal, by Box and Muller's method.
   float normal(uint64_t index) const {
     const uint64_t both = bits(index);
-    const float radius = static_cast<float>((both >> 40U) + 1) * 0x1p-24F;
-    const float turns = static_cast<float>(both & 0xFFFFFFU) * 0x1p-24F;
-    return std::sqrt(-2 * std::log(radius)) * std::cos(kTwoPi * turns);
+    return radius(both >> 40U) * cosine(both & 0xFFFFFFU);
+  }
+  // Its two factors, each from 24 bits.
+  static float radius(uint64_t bits) {
+    return std::sqrt(-2 * std::log(static_cast<float>(bits + 1) * 0x1p-24F));
+  }
+  static float cosine(uint64_t bits) {
+    return std::cos(kTwoPi * (static_cast<float>(bits) * 0x1p-24F));
   }
 
  private:

@@ -36,6 +36,10 @@ class IoQueue {
 // pread and pwrite, inside start(). Depth comes from the number of threads.
 std::unique_ptr<IoQueue> make_blocking_queue();
 
+// Makes a new file's transfers pass by the page cache, if its file system allows that. They must
+// then be whole, aligned pages. It may write zeros to the first page.
+bool enable_direct_io(const File& file);
+
 // Why io_uring cannot be used here, if it cannot.
 std::optional<std::string> io_uring_obstacle();
 

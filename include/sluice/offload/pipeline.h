@@ -9,6 +9,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
+#include <exception>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -62,6 +63,8 @@ struct Job {
   std::vector<Event> after;
   // Operands marked read_ahead may leave the disk once these are done, without waiting for `after`.
   std::vector<Event> before_read_ahead;
+  // Hears of a chunk's failure at once, for kernels that wait for each other. May be null.
+  std::function<void(const std::exception_ptr&)> on_failure;
 };
 
 // Jobs start in the order of submission, so one may wait for any that was submitted before it, to

@@ -71,6 +71,13 @@ Row Rows::row(int64_t index) const {
   return row;
 }
 
+std::vector<int32_t> Rows::segment_lengths(int64_t index) const {
+  std::vector<int32_t> lengths;
+  for (const Segment& segment : segments_of(index))
+    lengths.push_back(narrow<int32_t>(segment.tokens));
+  return lengths;
+}
+
 HeldOut<Rows> Rows::hold_out(double share) {
   check(!division_, "the rows are divided already");
   const auto division = std::make_shared<const RowDivision>(*selection_, share);
@@ -134,6 +141,13 @@ Row PairDataset::row(int64_t index) const {
   return row;
 }
 
+std::vector<int32_t> PairDataset::segment_lengths(int64_t index) const {
+  const int64_t first = firsts_.at(index);
+  const int64_t second =
+      has_pairs() ? kept_tokens(first + 1) : selection_->file().record(first + 1).tokens;
+  return {narrow<int32_t>(kept_tokens(first)), narrow<int32_t>(second)};
+}
+
 HeldOut<PairDataset> PairDataset::hold_out(double share) {
   const Copies copies(*selection_);
   const std::vector<int64_t> all = std::exchange(firsts_, {});
@@ -167,6 +181,10 @@ DatasetCounts RandomRows::counts() const {
           .longest_row = shape_.sequence_length};
 }
 
+std::vector<int32_t> RandomRows::segment_lengths(int64_t /*index*/) const {
+  return {narrow<int32_t>(shape_.sequence_length)};
+}
+
 Row RandomRows::row(int64_t index) const {
   check(index >= 0 && index < shape_.rows, "there is no row ", index, " of ", shape_.rows);
   const RandomKey key = key_.with(index);
@@ -176,7 +194,7 @@ Row RandomRows::row(int64_t index) const {
   }
   return {.tokens = {ids.begin(), ids.end() - 1},
           .targets = {ids.begin() + 1, ids.end()},
-          .segment_lengths = {narrow<int32_t>(shape_.sequence_length)}};
+          .segment_lengths = segment_lengths(index)};
 }
 
 }  // namespace sluice::data

@@ -22,6 +22,7 @@ class Rows final : public Dataset {
 
   DatasetCounts counts() const override { return counts_; }
   Row row(int64_t index) const override;
+  std::vector<int32_t> segment_lengths(int64_t index) const override;
 
   // Moves a share of the rows to a dataset of their own. Both keep their order.
   HeldOut<Rows> hold_out(double share);
@@ -55,6 +56,7 @@ class PairDataset final : public Dataset {
 
   DatasetCounts counts() const override { return counts_; }
   Row row(int64_t index) const override;
+  std::vector<int32_t> segment_lengths(int64_t index) const override;
   // What the model sees of a row.
   std::vector<TokenRecord> sequences(int64_t index) const;
 
@@ -93,6 +95,7 @@ class RandomRows final : public Dataset {
 
   DatasetCounts counts() const override;
   Row row(int64_t index) const override;
+  std::vector<int32_t> segment_lengths(int64_t index) const override;
 
  private:
   Shape shape_;

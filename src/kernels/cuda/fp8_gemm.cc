@@ -41,7 +41,7 @@ Owned<cublasLtMatrixLayout_t> layout_of(const Fp8Operand& operand) {
 }  // namespace
 
 // In cuBLAS's terms: result^T = b a^T, so `b` is its first factor.
-void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer result,
+void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer result, bool adds,
               Buffer workspace) {
   const auto gemm =
       create(cublasLtMatmulDescCreate, cublasLtMatmulDescDestroy, CUBLAS_COMPUTE_32F, CUDA_R_32F);
@@ -57,10 +57,10 @@ void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer resu
     set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data);
   }
-  const bool adds = result.dtype == DType::kFp32;
   const auto first = layout_of(b);
   const auto second = layout_of(a);
-  const auto out = row_major(adds ? CUDA_R_32F : CUDA_R_16BF, a.rows, b.rows);
+  const auto out =
+      row_major(result.dtype == DType::kFp32 ? CUDA_R_32F : CUDA_R_16BF, a.rows, b.rows);
 
   const auto wishes = create(cublasLtMatmulPreferenceCreate, cublasLtMatmulPreferenceDestroy);
   const uint64_t room = workspace.bytes();

@@ -33,7 +33,7 @@ struct NormArgs {
 // `residual` and `sum` are both given or both empty.
 void norm_forward(const NormArgs& norm, Buffer input, Buffer residual, Buffer sum, Buffer output);
 // `statistics` is scratch for two fp32 a row. `partials` gets fp32 rows that add up to the weight's
-// gradient; their number is the caller's choice. `grad_residual` may be empty.
+// gradient; their number is the caller's choice, and may be 0. `grad_residual` may be empty.
 void norm_backward(const NormArgs& norm, Buffer grad_output, Buffer input, Buffer grad_residual,
                    Buffer grad_input, Buffer statistics, Buffer partials);
 
@@ -82,6 +82,9 @@ void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buf
 
 void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
 
+// For NormalTable. Unlike the others it runs on this thread's own stream, and waits for it.
+void draw_normals(Buffer factors, RandomKey key, int64_t first, Buffer pinned);
+
 // `weights` may be empty.
 void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
                    Buffer log_probabilities);
@@ -109,8 +112,8 @@ struct Fp8Operand {
   int64_t rows;
   Fp8Format format;
 };
-// A bf16 `result` becomes a b^T + bias, and an fp32 one has a b^T added. `bias` may be empty.
-void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer result,
+// `result` becomes a b^T + bias, or has that added. It is bf16 or fp32. `bias` may be empty.
+void fp8_gemm(const Fp8Operand& a, const Fp8Operand& b, Buffer bias, Buffer result, bool adds,
               Buffer workspace);
 
 struct GpuDescription {

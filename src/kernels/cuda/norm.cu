@@ -201,6 +201,7 @@ void norm_backward(const NormArgs& args, Buffer grad_output, Buffer input, Buffe
     grad_input_kernel<<<narrow<unsigned>(rows), threads, 0, current_stream()>>>(
         norm, grad_output.as<P>(), input.as<P>(), grad_residual.as<P>(), grad_input.as<P>(),
         statistics.as<float2>());
+    if (partials.empty()) return;
     const dim3 grid(partials.elements / width, ceil_div(norm.packs, threads));
     grad_weight_kernel<<<grid, threads, 0, current_stream()>>>(
         norm.packs, rows, grad_output.as<P>(), input.as<P>(), statistics.as<float2>(),

@@ -1,17 +1,15 @@
+#include "src/kernels/reference.h"
+
 #include <algorithm>
 #include <limits>
 
 #include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/stack.h>
 
-#include "src/kernels/attention.h"
-#include "src/kernels/reference.h"
+#include "src/kernels/attention/backends.h"
 
-namespace sluice::kernels::reference {
+namespace sluice::kernels {
 namespace {
-
-using kernels::Attention;
-using kernels::Heads;
 
 // Some queries of one segment, with the keys that any of them sees. Its matrices are fp32 and
 // batched by key head; the queries of the heads that share one are stacked as rows.
@@ -86,7 +84,7 @@ class Tile {
       const kernels::Dropout mask{dropout.probability,
                                   dropout.key.with(attention_.first_head + head),
                                   dropout.token_ids.slice(0, first_query_, end_)};
-      of_head.push_back(dropout_factors(mask, first_key_ - key_start_, keys_));
+      of_head.push_back(reference::dropout_factors(mask, first_key_ - key_start_, keys_));
     }
     return at::stack(of_head).view(matrix.sizes()).mul_(matrix);
   }
@@ -122,19 +120,17 @@ void for_each_tile(const Attention& attention, const Heads& heads, Visit visit) 
   }
 }
 
-}  // namespace
-
-at::Tensor attention_forward(const Attention& attention, const Heads& heads) {
+Attended tiled_forward(const Attention& attention, const Heads& heads) {
   at::Tensor output = heads.queries.new_empty(heads.queries.sizes());
   for_each_tile(attention, heads, [&](const Tile& tile) {
     tile.store_per_query(output,
                          tile.dropped(tile.probabilities()).bmm(tile.per_key(heads.values)));
   });
-  return output;
+  return {output};
 }
 
-Heads attention_backward(const Attention& attention, const Heads& heads,
-                         const at::Tensor& grad_output) {
+Heads tiled_backward(const Attention& attention, const Heads& heads, const Attended& /*saved*/,
+                     const at::Tensor& grad_output) {
   const at::Tensor grad_queries = heads.queries.new_empty(heads.queries.sizes());
   const at::Tensor grad_keys = heads.keys.new_zeros(heads.keys.sizes(), at::kFloat);
   const at::Tensor grad_values = heads.values.new_zeros(heads.values.sizes(), at::kFloat);
@@ -154,4 +150,12 @@ Heads attention_backward(const Attention& attention, const Heads& heads,
   return {grad_queries, grad_keys.to(type), grad_values.to(type)};
 }
 
-}  // namespace sluice::kernels::reference
+}  // namespace
+
+AttentionBackend reference_attention() {
+  return {"reference",
+          [](const Attention& /*attention*/, const at::Tensor& /*queries*/) { return true; },
+          tiled_forward, tiled_backward};
+}
+
+}  // namespace sluice::kernels

@@ -1,0 +1,61 @@
+// LibTorch's FlashAttention-2. It runs on Ampere and later, but uses none of Hopper's instructions.
+#include <optional>
+
+#include <ATen/ops/_flash_attention_backward.h>
+#include <ATen/ops/_flash_attention_forward.h>
+#include <c10/util/ScopeExit.h>
+
+#include "src/kernels/attention/backends.h"
+
+namespace sluice::kernels {
+namespace {
+
+bool flash_supports(const Attention& attention, const at::Tensor& /*queries*/) {
+  return attention.soft_cap == 0;
+}
+
+std::optional<int64_t> reach_ahead(const Attention& attention) {
+  return attention.reach() ? std::optional<int64_t>(0) : std::nullopt;
+}
+
+Attended flash_forward(const Attention& attention, const Heads& heads) {
+  const at::Tensor& offsets = attention.segments->offsets;
+  const Sequences* cached = attention.sequences;
+  const SeededDropout seeded(attention, heads.queries.device());
+  // With more keys than queries, its causal mask lines up their ends.
+  const auto result = at::_flash_attention_forward(
+      heads.queries, heads.keys, heads.values, offsets,
+      cached != nullptr ? cached->starts_on_device : offsets, attention.longest(),
+      attention.most_keys(), attention.dropout.probability, /*is_causal=*/true,
+      /*return_debug_mask=*/false, attention.scale, attention.reach(), reach_ahead(attention),
+      cached != nullptr ? std::optional(cached->lengths_on_device) : std::nullopt);
+  return {std::get<0>(result).contiguous(), std::get<1>(result).contiguous(), std::get<2>(result),
+          std::get<3>(result)};
+}
+
+Heads flash_backward(const Attention& attention, const Heads& heads, const Attended& saved,
+                     const at::Tensor& grad_output) {
+  // The operator takes this choice from a process-wide switch.
+  at::Context& context = at::globalContext();
+  const auto restore = c10::make_scope_exit([&context, was = context.deterministicAlgorithms(),
+                                             warn = context.deterministicAlgorithmsWarnOnly()] {
+    context.setDeterministicAlgorithms(was, warn);
+  });
+  context.setDeterministicAlgorithms(attention.deterministic, /*warn_only=*/false);
+
+  const at::Tensor& offsets = attention.segments->offsets;
+  const auto [queries, keys, values] = at::_flash_attention_backward(
+      grad_output, heads.queries, heads.keys, heads.values, saved[kOutput], saved[kLogSumExp],
+      offsets, offsets, attention.longest(), attention.longest(), attention.dropout.probability,
+      /*is_causal=*/true, saved[kRandomSeed], saved[kRandomOffset], attention.scale,
+      attention.reach(), reach_ahead(attention));
+  return {queries.contiguous(), keys.contiguous(), values.contiguous()};
+}
+
+}  // namespace
+
+AttentionBackend flash_attention() {
+  return {"FlashAttention-2", flash_supports, flash_forward, flash_backward};
+}
+
+}  // namespace sluice::kernels

@@ -1,0 +1,151 @@
+#include "src/runtime/step_sizes.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace sluice::runtime {
+namespace {
+
+// Rows that are this full on average are planned for as if they all were.
+constexpr double kNearlyFull = 0.9;
+// A rank measures this many in a few seconds. A longer run provides for the worst that could be.
+constexpr int64_t kMostMeasuredRows = 4'000'000;
+// The shares of the steps that stay within each bound but the last.
+constexpr std::array kQuantiles{0.6, 0.9, 0.99};
+
+constexpr std::array kMeasures{&plan::StepSize::rows, &plan::StepSize::tokens,
+                               &plan::StepSize::longest, &plan::StepSize::largest};
+
+void raise_to(plan::StepSize& size, const plan::StepSize& other) {
+  for (const auto measure : kMeasures) size.*measure = std::max(size.*measure, other.*measure);
+}
+
+void sample_rows(const data::Dataset& dataset, plan::StepSizes& sizes) {
+  constexpr int64_t kSampledTokens = 500'000;
+  const data::DatasetCounts counts = dataset.counts();
+  const int64_t stride = ceil_div(counts.tokens, kSampledTokens);
+  double tokens = 0;
+  double squares = 0;
+  double trained = 0;
+  for (int64_t index = 0; index < counts.rows; index += stride) {
+    const data::Row row = dataset.row(index);
+    trained += static_cast<double>(row.trained_tokens());
+    for (const double length : row.segment_lengths) {
+      tokens += length;
+      squares += length * length;
+    }
+  }
+  sizes.segment_length = squares / tokens;
+  sizes.trained_share = trained / tokens;
+}
+
+class StepMeter {
+ public:
+  StepMeter(World& world, const plan::ModelLayout& model, const plan::PlanRequest& request,
+            int groups, int64_t most_rows)
+      : world_(world), counter_(model), groups_(groups), most_rows_(most_rows) {
+    if (!request.micro_batch) return;
+    fixed_ = {request.micro_batch,
+              request.micro_tokens.value_or(*request.micro_batch * model.row_length())};
+  }
+
+  // Of the first `count` batches.
+  std::vector<plan::StepSize> measure(const data::Dataset& dataset, const data::Sampler& sampler,
+                                      int64_t count) const {
+    const int64_t each = ceil_div(count, world_.size());
+    std::vector<plan::StepSize> all(each * world_.size());
+    world_.together([&] {
+      for (int64_t batch = world_.rank() * each;
+           batch < std::min((world_.rank() + 1) * each, count); ++batch) {
+        const Division division(dataset, sampler.batch(batch), counter_, groups_, most_rows_);
+        for (const Division::Part& part : division.parts)
+          raise_to(all[batch], size_of(part.tokens));
+      }
+    });
+    const int64_t bytes = each * int64_t{sizeof(plan::StepSize)};
+    const Buffer whole{all.data(), bytes * world_.size()};
+    world_.all_gather(whole, whole.slice(world_.rank() * bytes, bytes));
+    all.resize(count);
+    return all;
+  }
+
+ private:
+  plan::StepSize size_of(std::span<const int64_t> rows) const {
+    if (rows.empty()) return {};
+    plan::StepSize size{std::ssize(rows), std::reduce(rows.begin(), rows.end()),
+                        std::ranges::max(rows)};
+    if (!fixed_) return size;
+    auto next = rows.begin();
+    for (const int64_t count : fixed_->cut(rows)) {
+      size.largest = std::max(size.largest, std::reduce(next, next + count));
+      next += count;
+    }
+    return size;
+  }
+
+  World& world_;
+  plan::FlopCounter counter_;
+  int groups_;
+  int64_t most_rows_;
+  std::optional<plan::BatchSplit> fixed_;  // by train.micro_batch
+};
+
+// Of each measure by itself.
+std::vector<plan::StepSize> quantiles_of(std::vector<plan::StepSize> steps) {
+  std::vector<plan::StepSize> bounds(kQuantiles.size() + 1);
+  for (const auto measure : kMeasures) {
+    std::ranges::sort(steps, {}, measure);
+    for (size_t i = 0; i < bounds.size(); ++i) {
+      const double share = i < kQuantiles.size() ? kQuantiles.at(i) : 1;
+      bounds[i].*measure =
+          steps[std::lround(share * static_cast<double>(steps.size() - 1))].*measure;
+    }
+  }
+  return bounds;
+}
+
+}  // namespace
+
+plan::StepSizes measure_steps(World& world, const TrainingData& data, int64_t batches,
+                              const plan::ModelLayout& model, const plan::PlanRequest& request,
+                              int ranks) {
+  plan::StepSizes sizes = plan::StepSizes::of_full_rows(model, request.global_batch, ranks);
+  const data::Dataset& train = *data.corpus.train;
+  const data::DatasetCounts counts = train.counts();
+  world.together([&] { sample_rows(train, sizes); });
+  const int64_t mean_row = ceil_div(counts.tokens, counts.rows);
+  if (static_cast<double>(mean_row) >= kNearlyFull * static_cast<double>(model.row_length()))
+    return sizes;
+
+  // A rank with short rows takes more of them, unless the user counts in rows.
+  const int groups = ranks / model.sequence_parallel;
+  const int64_t rows = ceil_div(std::min(request.global_batch, counts.rows), groups);
+  if (!request.micro_batch) sizes.most_rows = std::min(2 * sizes.most_rows, request.global_batch);
+  sizes.has_full_rows = false;
+  sizes.usual = {rows, rows * mean_row, mean_row,
+                 request.micro_batch ? std::min(rows, *request.micro_batch) * mean_row : 0};
+
+  const StepMeter meter(world, model, request, groups, sizes.most_rows);
+  const int64_t measured =
+      std::clamp<int64_t>(kMostMeasuredRows * world.size() / request.global_batch, 1, batches);
+  sizes.bounds = quantiles_of(meter.measure(train, data.sampler, measured));
+  plan::StepSize& most = sizes.bounds.back();
+  if (measured < batches) {
+    const int64_t longest = counts.longest_row;
+    raise_to(most, {sizes.most_rows, std::min(sizes.most_rows * longest, counts.tokens), longest,
+                    request.micro_batch.value_or(0) * longest});
+  }
+  if (const data::Dataset* eval = data.corpus.eval.get()) {
+    const data::Sampler in_order = data.evaluation_order();
+    sizes.evaluation =
+        quantiles_of(meter.measure(*eval, in_order, in_order.steps_per_epoch())).back();
+  }
+  return sizes;
+}
+
+}  // namespace sluice::runtime
