@@ -82,7 +82,7 @@ fuzz: packages
 
 bench: override CUDA = ON
 bench: build
-	cmake --build $(BUILD) -j $(JOBS) --target adam_bench
+	cmake --build $(BUILD) -j $(JOBS) --target adam_bench attention_bench
 	scripts/install-packages.sh bench
 	.venv/bin/python -m pip install --quiet --requirement bench/requirements.txt
 	rm -rf runs/bench

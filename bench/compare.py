@@ -13,11 +13,13 @@ from functools import partial
 from pathlib import Path
 
 from runners import CHECKOUT, Result, RunError, Runner
-from workloads import WORKLOADS, Generation, Workload
+from workloads import WORKLOADS, Generation, Peer, Saving, Workload
 
 GIB = 2**30
 ADAM = "cpu-adam"
 GENERATE = "generate"
+ATTENTION = "attention"
+SAVES = {"save": Saving(), "save-no-room": Saving(host_budget="256MiB")}
 
 # By trainer, each as soon as it is known.
 Results = Iterator[tuple[str, Result]]
@@ -32,7 +34,8 @@ def attempt(run: Callable[[], Result]) -> Result:
 
 def compare_training(runner: Runner, workload: Workload, with_peers: bool) -> Results:
     name = workload.config
-    ours = attempt(partial(runner.sluice, name, CHECKOUT / f"configs/bench/{name}.json"))
+    data = [f"data.train={runner.chats()}"] if workload.on_chats else []
+    ours = attempt(partial(runner.sluice, name, CHECKOUT / f"configs/bench/{name}.json", *data))
     yield "Sluice", ours
     for peer in workload.peers if with_peers and "failed" not in ours else ():
         theirs = attempt(partial(runner.peer, name, peer))
@@ -63,18 +66,32 @@ def results_of(runner: Runner, name: str, with_peers: bool) -> Results:
         return compare_two(
             lambda: runner.generate(task), peer, lambda _: runner.peer_generate(task)
         )
+    if name == ATTENTION:
+        return iter([("Sluice", attempt(runner.attention))])
+    if name in SAVES:
+        return iter([("Sluice", attempt(partial(runner.save, name, SAVES[name])))])
     workload = next(each for each in WORKLOADS if each.config == name)
     return compare_training(runner, workload, with_peers)
 
 
 def uses_deepspeed(name: str) -> bool:
     peers = [peer for workload in WORKLOADS if workload.config == name for peer in workload.peers]
-    return name == ADAM or any(peer.arguments[0] == "deepspeed" for peer in peers)
+    return name == ADAM or any(
+        isinstance(peer, Peer) and peer.arguments[0] == "deepspeed" for peer in peers
+    )
 
 
 def describe(result: Result) -> str:
     if "failed" in result:
         return f"failed: {result['failed']}"
+    if "flops_per_second" in result:
+        rates = result["flops_per_second"].items()
+        return "; ".join(f"{backend}: {rate / 1e12:.0f} TFLOP/s" for backend, rate in rates)
+    if "lost_seconds" in result:
+        rate, disk = result["bytes_per_second"] / 1e9, result["disk_bytes_per_second"] / 1e9
+        return (
+            f"{result['lost_seconds']:7.2f} s lost  {rate:.2f} GB/s, and the disk alone {disk:.2f}"
+        )
     if "parameters_per_second" in result:
         text = f"{result['parameters_per_second'] / 1e9:7.2f} G parameters/s"
     elif "mfu" not in result:
@@ -105,7 +122,7 @@ def compare(runner: Runner, names: list[str], with_peers: bool) -> bool:
 
 
 def main() -> int:
-    names = [*(workload.config for workload in WORKLOADS), ADAM, GENERATE]
+    names = [*(workload.config for workload in WORKLOADS), *SAVES, ATTENTION, ADAM, GENERATE]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(names)}; all by default")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a new folder")

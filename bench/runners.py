@@ -1,9 +1,11 @@
 """Runs one program on one workload, and returns what it measured."""
 
 import json
+import mmap
 import os
 import random
 import re
+import shutil
 import signal
 import statistics
 import subprocess
@@ -15,7 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from workloads import Generation, Peer
+from chats import write_chats
+from workloads import ChatPeer, Generation, Peer, Saving
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 # The first step warms everything up, and the second is the first to follow an update.
@@ -40,7 +43,7 @@ class RunError(Exception):
 
 @dataclass(frozen=True)
 class Runner:
-    programs: Path  # the folder of sluice and adam_bench
+    programs: Path  # the folder of sluice and the C++ benchmarks
     folder: Path  # for logs and Sluice's outputs
     nvme: Path
     timeout: float
@@ -51,10 +54,16 @@ class Runner:
         *_, (_, last) = self.call("doctor", command)
         return read_json(Path(last.split('"')[1]))
 
-    def sluice(self, name: str, config: Path) -> Result:
+    def chats(self) -> Path:
+        path = self.folder / "chats.jsonl"
+        if not path.exists():
+            write_chats(path)
+        return path
+
+    def sluice(self, name: str, config: Path, *overrides: str) -> Result:
         output = self.folder / name
-        command = [self.programs / "sluice", "train", config, f"output={output}"]
-        command.append("checkpoint.resume=false")
+        command = [self.programs / "sluice", "train", config, f"output={output}", *overrides]
+        command += ["checkpoint.resume=false", f"data.cache={self.folder / 'tokens'}"]
         if "nvme_paths" in config.read_text():
             command.append(f"memory.nvme_paths={self.nvme}")
         lines = self.call(name, command)
@@ -64,12 +73,15 @@ class Runner:
         steady = steps[WARM_UP_STEPS:]
         summary = read_json(output / "summary.json")
         seconds = [step["seconds"] for step in steps]
+        ends = [at for at, line in lines if line.startswith("step ")]
         return {
-            "tokens_per_second": steady_rate(steady[0]["tokens"], seconds),
+            "tokens_per_second": steady_rate([step["tokens"] for step in steps], seconds),
             "mfu": statistics.median(step["mfu"] for step in steady),
             "step_seconds": seconds,
             # Only the second step's end shows that the first one's update is over.
-            "start_seconds": [at for at, line in lines if line.startswith("step ")][1],
+            "start_seconds": ends[1],
+            "ready_seconds": ends[0] - seconds[0],
+            "step_ends": ends,
             "gpu_bytes": summary["peak_bytes"]["device"],
             "host_bytes": summary["peak_resident_bytes"],
             "wait_seconds": {
@@ -79,24 +91,55 @@ class Runner:
             "device": summary["device_name"],
             "plan": summary["plan"],
             "predicted_bytes": summary["predicted_bytes"],
+            "predicted_step_seconds": summary["predicted_step_seconds"],
         }
 
-    def peer(self, name: str, peer: Peer) -> Result:
+    def peer(self, name: str, peer: Peer | ChatPeer) -> Result:
         """On the workload that Sluice has just run as `name`."""
         config = read_json(self.folder / name / "config.json")
+        log, model = f"{name}-{peer.name.lower()}", config["model"]["path"]
         rows, length = config["train"]["global_batch"], config["data"]["sequence_length"]
-        result = self.peers_script(
-            f"{name}-{peer.name.lower()}",
-            *peer.arguments,
-            config["model"]["path"],
-            f"--length={length}",
-            f"--rows={rows}",
-            f"--micro-batch={peer.micro_batch}",
-            f"--clip={config['optimizer']['clip_norm']}",
-            f"--steps={config['train']['steps']}",
-            f"--nvme={self.nvme}",
-        )
-        return {"tokens_per_second": steady_rate(rows * length, result["step_seconds"])} | result
+        if isinstance(peer, ChatPeer):
+            arguments = [model, str(self.chats()), f"--micro-tokens={peer.micro_tokens}"]
+            arguments += [f"--rows={rows}", f"--lora={(config['lora'] or {}).get('rank', 0)}"]
+            result = self.script(log, "finetune.py", *arguments)
+        else:
+            result = self.peers_script(
+                log,
+                *peer.arguments,
+                model,
+                f"--length={length}",
+                f"--rows={rows}",
+                f"--micro-batch={peer.micro_batch}",
+                f"--clip={config['optimizer']['clip_norm']}",
+                f"--steps={config['train']['steps']}",
+                f"--nvme={self.nvme}",
+            )
+            result["step_tokens"] = [rows * length] * len(result["step_seconds"])
+        rate = steady_rate(result["step_tokens"], result["step_seconds"])
+        return {"tokens_per_second": rate} | result
+
+    def save(self, name: str, task: Saving) -> Result:
+        """What the steps after the save take beyond their usual time is lost to it."""
+        between = task.steps_between
+        overrides = [f"train.steps={2 * between - 1}", f"checkpoint.every={between}"]
+        overrides.append(f"memory.host_budget={task.host_budget}")
+        ends = self.sluice(name, CHECKOUT / task.config, *overrides)["step_ends"]
+        usual = (ends[between - 1] - ends[WARM_UP_STEPS]) / (between - 1 - WARM_UP_STEPS)
+        checkpoint = self.folder / name / f"checkpoints/step-{between}"
+        manifest = read_json(checkpoint / "manifest.json")
+        shutil.rmtree(checkpoint)
+        size = sum(file["bytes"] for file in manifest["files"])
+        return {
+            "lost_seconds": ends[-1] - ends[between - 1] - (between - 1) * usual,
+            "bytes": size,
+            "bytes_per_second": size / manifest["run"]["save_seconds"],
+            "disk_bytes_per_second": new_file_rate(self.folder / "new-file", size),
+        }
+
+    def attention(self) -> Result:
+        *_, (_, last) = self.call("attention", [self.programs / "attention_bench"])
+        return dict(json.loads(last))
 
     def generate(self, task: Generation) -> Result:
         vocabulary = range(read_json(CHECKOUT / task.model)["vocab_size"])
@@ -126,7 +169,10 @@ class Runner:
         return self.peers_script("cpu-adam-deepspeed", "cpu-adam", *same)
 
     def peers_script(self, log: str, *arguments: str) -> Result:
-        lines = self.call(log, [sys.executable, CHECKOUT / "bench/peers.py", *arguments])
+        return self.script(log, "peers.py", *arguments)
+
+    def script(self, log: str, name: str, *arguments: str) -> Result:
+        lines = self.call(log, [sys.executable, CHECKOUT / "bench" / name, *arguments])
         return dict(json.loads([line for _, line in lines if line.startswith('{"')][-1]))
 
     def call(self, log: str, command: list[Any]) -> list[tuple[float, str]]:
@@ -170,8 +216,25 @@ def end_group(leader: subprocess.Popen[str], timeout: float) -> None:
         os.killpg(leader.pid, signal.SIGKILL)
 
 
-def steady_rate(tokens: int, seconds: list[float]) -> float:
-    return tokens / statistics.median(seconds[WARM_UP_STEPS:])
+def steady_rate(tokens: list[int], seconds: list[float]) -> float:
+    rates = [count / taken for count, taken in zip(tokens, seconds, strict=True)]
+    return statistics.median(rates[WARM_UP_STEPS:])
+
+
+def new_file_rate(path: Path, size: int) -> float:
+    """The disk's own, in bytes a second: large direct writes, and a sync."""
+    block = mmap.mmap(-1, 2**25)
+    block.write(random.randbytes(len(block)))
+    began = time.perf_counter()
+    with os.fdopen(
+        os.open(path, os.O_CREAT | os.O_WRONLY | os.O_DIRECT), "wb", buffering=0
+    ) as file:
+        while (written := file.tell()) < size:
+            file.write(block)
+        os.fsync(file.fileno())
+    seconds = time.perf_counter() - began
+    path.unlink()
+    return written / seconds
 
 
 def read_json(path: Path) -> Result:

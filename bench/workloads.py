@@ -11,15 +11,30 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class ChatPeer:
+    """finetune.py"""
+
+    micro_tokens: int
+    name: str = "transformers"
+
+
+@dataclass(frozen=True)
 class Workload:
     config: str  # its name in configs/bench
     title: str
-    peers: tuple[Peer, ...] = ()
+    peers: tuple[Peer | ChatPeer, ...] = ()
+    on_chats: bool = False  # else its config names its data
 
 
 OFFLOADED = ("deepspeed", "--offload=host")
 
 WORKLOADS = (
+    # The peer cannot fit all of Llama-8B's state.
+    Workload("llama-1b-chats", "Llama-1B on chats", (ChatPeer(16384),), on_chats=True),
+    Workload("llama-8b-lora", "Llama-8B, LoRA on chats", (ChatPeer(8192),), on_chats=True),
+    Workload("llama-8b-lora-fp8", "The same, with Sluice in fp8", (ChatPeer(8192),), on_chats=True),
+    Workload("llama-8b-chats", "Llama-8B on chats", on_chats=True),
+    Workload("llama-70b-lora", "Llama-70B in bf16, LoRA"),
     # DeepSpeed is far behind FSDP2 when nothing is offloaded, and ahead of it otherwise.
     Workload("llama-1b", "Llama-1B, resident", (Peer("FSDP2", ("fsdp2",)),)),
     Workload("llama-3b", "Llama-3B in 12 GiB", (Peer("DeepSpeed", OFFLOADED),)),
@@ -56,3 +71,12 @@ class Generation:
     prompts: int = 64
     prompt_tokens: int = 128
     new_tokens: int = 512
+
+
+@dataclass(frozen=True)
+class Saving:
+    """A run that saves once, halfway."""
+
+    config: str = "configs/bench/llama-1b.json"
+    steps_between: int = 40
+    host_budget: str = "auto"

@@ -8,8 +8,8 @@ import pytest
 
 from harness import CHECKOUT, PROGRAM
 from oracle import LLAMA
-from runners import RunError, Runner
-from workloads import WORKLOADS, Generation
+from runners import RunError, Runner, read_json
+from workloads import WORKLOADS, Generation, Saving
 
 
 @pytest.fixture
@@ -50,6 +50,16 @@ def test_the_rate_leaves_out_the_warm_up(sluice, runner):
 def test_generation_counts_the_new_tokens_alone(sluice, runner):
     task = Generation(str(sluice.bare_model(LLAMA)), prompts=70, prompt_tokens=3, new_tokens=15)
     assert runner.generate(task)["tokens"] == 70 * 15
+
+
+@pytest.mark.long
+def test_the_save_workload_measures_one_checkpoint_and_removes_it(sluice, runner):
+    config = {"model": {"path": str(sluice.bare_model(LLAMA))}, "checkpoint": {"at_end": False}}
+    config |= {"data": {"train": "random", "sequence_length": 16}, "train": {"device": "cpu"}}
+    result = runner.save("tiny", Saving(str(sluice.bare_model(config, "tiny.json")), 5))
+    assert result["bytes"] > 12 * read_json(sluice.folder / "tiny/summary.json")["parameters"]
+    assert result["disk_bytes_per_second"] > 0
+    assert not list(sluice.folder.glob("tiny/checkpoints/*"))
 
 
 def test_doctor_saves_rates_that_the_planner_uses(sluice, runner):
