@@ -64,7 +64,7 @@ bool breaks_tie(const TensorMap& base, const std::string& saved) {
 }  // namespace
 
 std::string adapted_tensor(const std::string& saved) {
-  std::string name = without(without(saved, kAdapterPrefix), ".base_layer");
+  std::string name = without(without(saved, kAdapterPrefix), kInnerWrapper);
   for (const std::string_view ending : {kAdapterDown, kAdapterUp, kAdapterTokenRows}) {
     if (name.ends_with(ending)) return without(name, ending) + ".weight";
   }
@@ -72,7 +72,7 @@ std::string adapted_tensor(const std::string& saved) {
 }
 
 Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
-                             const Wrapper& wrapper) {
+                             const FileLayout& file_layout) {
   if (!fs::exists(folder / formats::kAdapterWeightsFile)) {
     throw InputError("the adapter ", folder, " has no ", formats::kAdapterWeightsFile,
                      ". Sluice never ",
@@ -85,7 +85,7 @@ Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
   std::map<std::string, std::string> stored_names;
   for (const auto& [stored, tensor] : file->tensors()) {
     if (stored.ends_with(kAdapterAliasEnding)) continue;
-    if (wrapper.name_in_other_parts(without(stored, kAdapterPrefix))) {
+    if (file_layout.name_in_other_parts(without(stored, kAdapterPrefix))) {
       throw InputError("the adapter ", folder, " also changes the model outside its text, as in ",
                        stored,
                        ", which Sluice passes on as it is. Merge it with PEFT's "
@@ -93,7 +93,7 @@ Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
     }
     // Under transformers 4, the modules had the names that the files still have.
     const std::string name =
-        str(kAdapterPrefix, wrapper.module_name(without(stored, kAdapterPrefix)));
+        str(kAdapterPrefix, file_layout.module_name(without(stored, kAdapterPrefix)));
     saved[name] = tensor.shape;
     stored_names[name] = stored;
   }
@@ -124,7 +124,7 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
   };
   require(!saved.empty(), formats::kAdapterWeightsFile, "is empty");
   for (const auto& [name, shape] : saved) {
-    const std::string subject = adapted_tensor(name);
+    const std::string subject = subject_of(base, name);
     require(!breaks_tie(base, name), name,
             "would part the head from the embedding, which the base ties");
     const plan::NamedTensor* tensor = base.find(subject);
@@ -132,11 +132,16 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
     Change& change = changes_[subject];
     std::vector<int64_t> expected = tensor->shape;
     if (const bool down = name.ends_with(kAdapterDown); down || name.ends_with(kAdapterUp)) {
-      require(expected.size() == 2 && shape.size() == 2, name, "is not a matrix beside a matrix");
+      require(expected.size() >= 2 && shape.size() == 2, name, "is not a matrix beside a matrix");
+      const int64_t experts = expected.size() > 2 ? expected[0] : 1;
+      expected.erase(expected.begin(), expected.end() - 2);
       if (tensor->transposed) std::ranges::reverse(expected);
       const size_t axis = down ? 0 : 1;
-      if (change.rank == 0) change.rank = std::clamp<int64_t>(shape[axis], 1, LoraConfig::kMaxRank);
-      expected[axis] = change.rank;
+      if (change.rank == 0) {
+        change.rank = std::clamp<int64_t>(shape[axis] / experts, 1, LoraConfig::kMaxRank);
+      }
+      expected[axis] = change.rank * experts;
+      change.alpha = config_.alpha_of(without(subject, ".weight"));
       (down ? change.down : change.up) = name;
     } else if (name.ends_with(kAdapterTokenRows)) {
       change.token_rows = name;
@@ -156,35 +161,73 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
   }
 }
 
+std::string Adapter::subject_of(const TensorMap& base, const std::string& saved) const {
+  std::string plain = adapted_tensor(saved);
+  const std::string block = without(plain, ".experts.weight");
+  const std::string up = str(block, kExpertsUp);
+  const std::string down = str(block, kExpertsDown);
+  if (base.find(up) == nullptr) return plain;
+  const bool has_down = std::ranges::any_of(
+      config_.lora.targets, [&](const std::string& target) { return is_named_by(down, target); });
+  return has_down && saved.find(kInnerWrapper) == std::string::npos ? down : up;
+}
+
 void Adapter::merge_into(const plan::NamedTensor& tensor, int64_t first, Buffer values) const {
   const auto found = changes_.find(tensor.name);
   if (found == changes_.end()) return;
-  const auto& [replacement, down, up, rank, token_rows, tokens] = found->second;
-  if (!replacement.empty()) read_(replacement, first, values);
-  if (!tokens.empty()) replace_token_rows(found->second, tensor.shape[1], first, values);
-  if (rank == 0) return;
+  const Change& change = found->second;
+  if (!change.replacement.empty()) read_(change.replacement, first, values);
+  if (!change.tokens.empty()) replace_token_rows(change, tensor.shape[1], first, values);
+  if (change.rank == 0) return;
+  const int64_t size = tensor.shape.end()[-2] * tensor.shape.back();
+  for (int64_t at = first, end = first + values.elements; at < end; at = round_up(at + 1, size)) {
+    add_product(tensor, change, at / size, at % size,
+                values.slice(at - first, std::min(size - (at % size), end - at)));
+  }
+}
 
-  // The change is left [rows, rank] times right [rank, columns]. Only some rows are needed.
-  const int64_t rows = tensor.shape[0];
-  const int64_t columns = tensor.shape[1];
+// The change is left [rows, rank] times right [rank, columns]. Only some rows are needed.
+void Adapter::add_product(const plan::NamedTensor& tensor, const Change& change, int64_t expert,
+                          int64_t first, Buffer values) const {
+  const int64_t rank = change.rank;
+  const int64_t rows = tensor.shape.end()[-2];
+  const int64_t columns = tensor.shape.back();
+  const int64_t experts = tensor.elements() / (rows * columns);
   const int64_t end = first + values.elements;
   const int64_t first_row = tensor.transposed ? 0 : first / columns;
-  const std::vector<float> left =
-      tensor.transposed
-          ? transpose(read_matrix(down, 0, rank * rows), rank)
-          : read_matrix(up, first_row * rank, (ceil_div(end, columns) - first_row) * rank);
-  std::vector<float> right = read_matrix(tensor.transposed ? up : down, 0, rank * columns);
-  if (tensor.transposed) right = transpose(right, columns);
-  right.resize(right.size() + kTile);
+  const auto own_down = [&](int64_t inputs) {
+    return read_matrix(change.down, expert * rank * inputs, rank * inputs);
+  };
+  const auto in_tiles = [](std::vector<float> matrix) {
+    matrix.resize(matrix.size() + kTile);
+    return matrix;
+  };
+
+  std::vector<float> left;
+  std::shared_ptr<const std::vector<float>> right;
+  if (tensor.transposed) {
+    left = transpose(own_down(rows), rank);
+    right = transposed_ups_->get(change.up, [&] {
+      return in_tiles(transpose(read_matrix(change.up, 0, columns * rank * experts), columns));
+    });
+  } else {
+    const std::vector<float> of_all =
+        read_matrix(change.up, first_row * rank * experts,
+                    (ceil_div(end, columns) - first_row) * rank * experts);
+    for (int64_t i = expert; i < std::ssize(of_all); i += experts) left.push_back(of_all[i]);
+    right = std::make_shared<std::vector<float>>(in_tiles(own_down(columns)));
+  }
+  const float* own_right = right->data() + (tensor.transposed ? expert * columns : 0);
+  const int64_t stride = tensor.transposed ? experts * columns : columns;
 
   const auto size = static_cast<double>(rank);
   const auto scale =
-      static_cast<float>(config_.lora.alpha / (config_.rank_stabilized ? std::sqrt(size) : size));
+      static_cast<float>(change.alpha / (config_.rank_stabilized ? std::sqrt(size) : size));
   for (int64_t at = first; at < end;) {
     const int64_t count = std::min(columns - (at % columns), end - at);
     add_row_product({values.as<float>() + (at - first), static_cast<size_t>(count)}, scale,
                     std::span(left).subspan(((at / columns) - first_row) * rank, rank),
-                    &right[at % columns], columns);
+                    own_right + (at % columns), stride);
     at += count;
   }
 }

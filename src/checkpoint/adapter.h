@@ -7,10 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "core/recent.h"
 #include "src/checkpoint/adapter_config.h"
 #include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/file_layout.h"
 #include "src/checkpoint/tensor_map.h"
-#include "src/checkpoint/wrapper.h"
 
 namespace sluice::checkpoint {
 
@@ -23,10 +24,11 @@ class Adapter {
  public:
   // As PEFT saves it.
   static Adapter from_folder(const TensorMap& base, const std::filesystem::path& folder,
-                             const Wrapper& wrapper);
+                             const FileLayout& file_layout);
   static Adapter from_checkpoint(const TensorMap& base,
                                  const std::shared_ptr<const Checkpoint>& checkpoint);
 
+  bool changes(const std::string& tensor) const { return changes_.contains(tensor); }
   // fp32 `values` are the base tensor's, from element `first` on. An element's result does not
   // depend on the piece that it comes in.
   void merge_into(const plan::NamedTensor& tensor, int64_t first, Buffer values) const;
@@ -40,18 +42,26 @@ class Adapter {
     std::string down;
     std::string up;
     int64_t rank = 0;
+    double alpha = 0;
     std::string token_rows;
     std::vector<int64_t> tokens;  // whose rows those are
   };
 
   Adapter(const TensorMap& base, const std::filesystem::path& folder, const Shapes& saved,
           TensorReader read);
+  std::string subject_of(const TensorMap& base, const std::string& saved) const;
+  // Likewise, within the matrix of one expert. A tensor of two dimensions is a single one.
+  void add_product(const plan::NamedTensor& tensor, const Change& change, int64_t expert,
+                   int64_t first, Buffer values) const;
   void replace_token_rows(const Change& change, int64_t width, int64_t first, Buffer values) const;
   std::vector<float> read_matrix(const std::string& name, int64_t first, int64_t count) const;
 
   AdapterConfig config_;
   TensorReader read_;
   std::map<std::string, Change> changes_;
+  // Every piece of a transposed tensor needs some columns of all of `up`.
+  std::shared_ptr<Recent<std::string, std::vector<float>>> transposed_ups_ =
+      std::make_shared<Recent<std::string, std::vector<float>>>(3);
 };
 
 }  // namespace sluice::checkpoint

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <regex>
 #include <string_view>
 
 #include "sluice/core/file.h"
@@ -12,7 +13,8 @@ namespace {
 
 // Keys that are read, that show in the saved tensors, or that matter only while PEFT trains. Any
 // other that is set asks for a variant of LoRA, perhaps one that is newer than this list.
-constexpr auto kPlainKeys = std::to_array<std::string_view>({"auto_mapping",
+constexpr auto kPlainKeys = std::to_array<std::string_view>({"alpha_pattern",
+                                                             "auto_mapping",
                                                              "base_model_name_or_path",
                                                              "bias",
                                                              "ensure_weight_tying",
@@ -35,6 +37,7 @@ constexpr auto kPlainKeys = std::to_array<std::string_view>({"auto_mapping",
                                                              "runtime_config",
                                                              "sluice",
                                                              "target_modules",
+                                                             "target_parameters",
                                                              "task_type",
                                                              "trainable_token_indices",
                                                              "use_rslora"});
@@ -70,7 +73,30 @@ std::map<std::string, std::vector<int64_t>> read_trainable_tokens(
   }
 }
 
+std::vector<AdapterConfig::AlphaPattern> read_alpha_patterns(const formats::ModelConfig& config) {
+  const formats::ModelConfig listed = config.section("alpha_pattern");
+  std::vector<AdapterConfig::AlphaPattern> patterns;
+  for (const auto& [key, value] : listed.object().items()) {
+    try {
+      patterns.push_back({[pattern = std::regex(str("(.*\\.)?(", key, ")"))](
+                              const std::string& name) { return std::regex_match(name, pattern); },
+                          listed.need(key, codec::number({.max = 1e6}))});
+    } catch (const std::regex_error&) {
+      listed.refuse("Sluice cannot read the pattern ", to_text(key),
+                    ". Merge the adapter with PEFT");
+    }
+  }
+  return patterns;
+}
+
 }  // namespace
+
+double AdapterConfig::alpha_of(const std::string& module) const {
+  for (const auto& [matches, alpha] : alpha_patterns) {
+    if (matches(module)) return alpha;
+  }
+  return lora.alpha;
+}
 
 std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kFileName;
@@ -90,6 +116,10 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
       .transposed = config.find("fan_in_fan_out", codec::boolean()).value_or(false),
       .rank_stabilized = config.find("use_rslora", codec::boolean()).value_or(false),
       .tokens = read_trainable_tokens(config)};
+  adapter.alpha_patterns = read_alpha_patterns(config);
+  for (const Json& name : config.raw("target_parameters")) {
+    if (name.is_string()) adapter.lora.targets.push_back(name);
+  }
   adapter.lora.tokens =
       adapter.tokens.empty() ? std::vector<int64_t>() : adapter.tokens.begin()->second;
   if (config.mentions("sluice")) {
@@ -97,7 +127,8 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
     adapter.base_identity = {own.need("base_checksum", codec::text()),
                              own.need("base_seed", codec::seed()),
                              own.need("peft_loads_base", codec::boolean()),
-                             own.find("base_digest", codec::text()).value_or("")};
+                             own.find("base_digest", codec::text()).value_or(""),
+                             own.find("base_quantized_to", codec::choice<formats::Packing>())};
   }
   return adapter;
 }
@@ -111,11 +142,14 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
             {"r", lora.rank},
             {"lora_alpha", whole ? Json(*whole) : Json(lora.alpha)},
             {"lora_dropout", lora.dropout},
-            {"target_modules", lora.targets},
+            {"target_modules", Json::array()},
             {"fan_in_fan_out", transposed},
             {"use_rslora", rank_stabilized},
             {"bias", "none"},
             {"inference_mode", true}};
+  for (const std::string& name : lora.targets) {
+    json[is_of_experts(name) ? "target_parameters" : "target_modules"].push_back(name);
+  }
   if (!tokens.empty()) json["trainable_token_indices"] = tokens;
   if (!excluded.empty()) json["exclude_modules"] = str(".*(", join(excluded, "|"), ").*");
   if (base_identity) {
@@ -123,6 +157,9 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
                       {"base_seed", base_identity->seed},
                       {"peft_loads_base", base_identity->peft_loads}};
     if (!base_identity->digest.empty()) json["sluice"]["base_digest"] = base_identity->digest;
+    if (const auto packing = base_identity->quantized_to) {
+      json["sluice"]["base_quantized_to"] = name_of(*packing);
+    }
   }
   replace_file(folder / kFileName, to_text(json, 2) + "\n");
 }

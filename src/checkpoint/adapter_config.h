@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "src/checkpoint/lora_config.h"
+#include "src/formats/packing.h"
 
 namespace sluice::checkpoint {
 
@@ -25,12 +27,20 @@ struct AdapterConfig {
     int64_t seed = 0;        // of its weights, if they are random
     bool peft_loads = true;  // it is a Hugging Face model, so the adapter is of use alone
     std::string digest;      // its WeightDigest in hex, if that is known
+    std::optional<formats::Packing> quantized_to;  // by the run, as it was loaded
+  };
+
+  // PEFT gives some modules an alpha of their own, as it does experts' fused projections.
+  struct AlphaPattern {
+    std::function<bool(const std::string& module)> matches;
+    double alpha = 0;
   };
 
   // Nothing if `folder` has no such file. An adapter that is not plain LoRA is an InputError.
   static std::optional<AdapterConfig> find(const std::filesystem::path& folder);
   void write_to(const std::filesystem::path& folder) const;
 
+  double alpha_of(const std::string& module) const;
   AdapterConfig for_peft() const {
     return {base, lora, transposed, rank_stabilized, tokens, excluded};
   }
@@ -43,6 +53,7 @@ struct AdapterConfig {
   std::map<std::string, std::vector<int64_t>> tokens;
   std::vector<std::string> excluded;  // parts of the base whose projections get no adapters
   std::optional<BaseIdentity> base_identity;
+  std::vector<AlphaPattern> alpha_patterns;
 };
 
 }  // namespace sluice::checkpoint

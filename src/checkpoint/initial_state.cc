@@ -5,90 +5,14 @@
 #include <atomic>
 #include <future>
 #include <map>
-#include <set>
 #include <string>
 #include <thread>
 #include <utility>
 
-#include "sluice/core/log.h"
+#include "src/checkpoint/model_reader.h"
 #include "src/checkpoint/weight_digest.h"
-#include "src/formats/weight_files.h"
 
 namespace sluice::checkpoint {
-namespace {
-
-namespace fs = std::filesystem;
-
-// `stored` is null if `folder` has no such tensor.
-void require_shape(const plan::NamedTensor& tensor, const std::vector<int64_t>* stored,
-                   const fs::path& folder) {
-  if (stored == nullptr) {
-    throw InputError("the weights in ", folder, " lack ", tensor.name,
-                     ". Check that config.json belongs to them");
-  }
-  if (*stored != tensor.shape) {
-    throw InputError(tensor.name, " in ", folder, " has the shape [", join(*stored),
-                     "], but config.json makes it [", join(tensor.shape), "]");
-  }
-}
-
-// What the files call that tensor, if they have it.
-std::string stored_name(const std::string& name, const formats::WeightReader& files,
-                        const Wrapper& wrapper) {
-  if (files.find(name) != nullptr) return name;
-  if (!wrapper.renamed.empty()) return wrapper.stored_name(name);
-  // A model saved without its head, as GPT-2 was, lacks the first part of each name.
-  return name.substr(name.find('.') + 1);
-}
-
-void require_trainable(const plan::NamedTensor& tensor, const std::string& name,
-                       const formats::WeightReader& files, const fs::path& folder) {
-  const formats::StoredTensor* stored = files.find(name);
-  require_shape(tensor, stored != nullptr ? &stored->shape : nullptr, folder);
-  if (stored->dtype != DType::kFp32 && stored->dtype != DType::kBf16 &&
-      stored->dtype != DType::kFp16) {
-    throw InputError(name, " in ", folder, " is stored as ", stored->stored_type,
-                     "; expected F32, BF16 or F16. Quantized weights cannot be trained");
-  }
-}
-
-void warn_of_leftovers(const formats::WeightReader& files, const std::set<std::string>& used,
-                       const Wrapper& wrapper, const fs::path& folder) {
-  std::vector<std::string> unused;
-  for (const std::string& name : files.names()) {
-    // Old versions of transformers saved masks and RoPE tables, which are not weights.
-    const bool constant = name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-                          name.ends_with(".inv_freq");
-    if (!used.contains(name) && !constant && !wrapper.name_in_other_parts(name))
-      unused.push_back(name);
-  }
-  if (!unused.empty()) {
-    log::warning(unused.size(), " tensor(s) in ", folder, " are not part of the model that ",
-                 "config.json describes, and are left out. The first is ", unused[0]);
-  }
-}
-
-// Some tied models store the head too. Its start is enough to tell a copy from a head of its own.
-bool head_differs(const formats::WeightReader& files, const std::string& head,
-                  const std::string& embedding) {
-  if (files.find(head) == nullptr || files.find(embedding) == nullptr) return false;
-  const int64_t count = std::min(
-      {files.find(head)->elements(), files.find(embedding)->elements(), int64_t{1} << 18U});
-  const auto start_of = [&](const std::string& name) {
-    std::vector<float> values(count);
-    files.read(name, 0, {values.data(), count, DType::kFp32});
-    return values;
-  };
-  return start_of(head) != start_of(embedding);
-}
-
-}  // namespace
-
-bool has_own_head(const fs::path& folder, const std::string& embedding, const Wrapper& wrapper) {
-  const formats::WeightReader files(folder);
-  return head_differs(files, stored_name(kHeadName, files, wrapper),
-                      stored_name(embedding, files, wrapper));
-}
 
 InitialState InitialState::random(const TensorMap& tensors, RandomKey key,
                                   DrawNormals draw_normals) {
@@ -111,25 +35,16 @@ InitialState InitialState::random(const TensorMap& tensors, RandomKey key,
           }};
 }
 
-InitialState InitialState::from_folder(const TensorMap& tensors, const fs::path& folder,
-                                       const Wrapper& wrapper) {
-  const auto files = std::make_shared<const formats::WeightReader>(folder);
-  std::map<std::string, std::string> names;
-  std::set<std::string> used;
-  tensors.for_each([&](const plan::NamedTensor& tensor) {
-    const std::string& name = names[tensor.name] = stored_name(tensor.name, *files, wrapper);
-    require_trainable(tensor, name, *files, folder);
-    used.insert(name);
-  });
-  const std::string head = stored_name(kHeadName, *files, wrapper);
-  if (used.insert(head).second && head_differs(*files, head, names[tensors.front().name])) {
-    throw InputError("config.json ties the head to the embedding, but in ", folder,
-                     " they differ. Set tie_word_embeddings to false there");
-  }
-  warn_of_leftovers(*files, used, wrapper, folder);
+InitialState InitialState::from_folder(const TensorMap& tensors,
+                                       const std::filesystem::path& folder,
+                                       const FileLayout& file_layout) {
+  const auto files = std::make_shared<const ModelReader>(tensors, folder, file_layout);
+  PackedTensors packed;
+  for (const auto& [name, tensor] : files->packed()) packed[name] = {files, &tensor};
   return {tensors,
-          [files, names](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
-                         Buffer to) { files->read(names.at(tensor.name), first, to); }};
+          [files](const plan::NamedTensor& tensor, optim::StatePart /*part*/, int64_t first,
+                  Buffer to) { files->read(tensor.name, first, to); },
+          packed};
 }
 
 InitialState InitialState::from_checkpoint(const TensorMap& tensors,
@@ -138,7 +53,7 @@ InitialState InitialState::from_checkpoint(const TensorMap& tensors,
   size_t count = 0;
   tensors.for_each([&](const plan::NamedTensor& tensor) {
     const auto found = saved.find(tensor.name);
-    require_shape(tensor, found != saved.end() ? &found->second.shape : nullptr,
+    require_shape(tensor.name, tensor.shape, found != saved.end() ? &found->second.shape : nullptr,
                   checkpoint->folder());
     ++count;
   });
@@ -153,12 +68,42 @@ InitialState InitialState::from_checkpoint(const TensorMap& tensors,
 }
 
 InitialState InitialState::merged_with(Adapter adapter) const {
+  PackedTensors unchanged = packed_;
+  std::erase_if(unchanged, [&](const auto& it) { return adapter.changes(it.first); });
   return {tensors_,
           [base = source_, adapter = std::move(adapter)](
               const plan::NamedTensor& tensor, optim::StatePart part, int64_t first, Buffer to) {
             base(tensor, part, first, to);
             adapter.merge_into(tensor, first, to);
-          }};
+          },
+          unchanged};
+}
+
+InitialState InitialState::quantized() const {
+  const auto exact = std::make_shared<const Source>(source_);
+  PackedTensors rounded;
+  tensors_.for_each_packed([&](const plan::NamedTensor& tensor, formats::Packing packing) {
+    if (packing_of(tensor.name) == packing) return;
+    rounded[tensor.name] = std::make_shared<formats::PackedTensor>(formats::PackedTensor::rounding(
+        packing, tensor.shape, [exact, tensor](int64_t first, Buffer to) {
+          (*exact)(tensor, optim::StatePart::kMaster, first, to);
+        }));
+  });
+  PackedTensors all = rounded;
+  all.insert(packed_.begin(), packed_.end());
+  return {tensors_,
+          [exact, rounded, expander = std::make_shared<formats::Expander>()](
+              const plan::NamedTensor& tensor, optim::StatePart part, int64_t first, Buffer to) {
+            const auto found = rounded.find(tensor.name);
+            if (found == rounded.end()) return (*exact)(tensor, part, first, to);
+            expander->read(*found->second, first, to);
+          },
+          all};
+}
+
+std::optional<formats::Packing> InitialState::packing_of(const std::string& name) const {
+  const auto found = packed_.find(name);
+  return found != packed_.end() ? std::optional(found->second->packing) : std::nullopt;
 }
 
 InitialState InitialState::new_adapters(const TensorMap& adapters, RandomKey key,
@@ -183,7 +128,8 @@ InitialState InitialState::beside(const InitialState& other) const {
                                                 optim::StatePart part, int64_t first, Buffer to) {
             (own.tensors_.find(tensor.name) != nullptr ? own.source_ : others)(tensor, part, first,
                                                                                to);
-          }};
+          },
+          packed_};
 }
 
 TensorReader InitialState::masters() const {
@@ -219,8 +165,15 @@ uint64_t InitialState::digest(int share, int shares, const Progress& progress) c
     for (int64_t at = next.fetch_add(shares); at < std::ssize(pieces);
          at = next.fetch_add(shares)) {
       const auto [tensor, first] = pieces[at];
-      const Buffer values{memory.data(), std::min(kMiB, tensor->elements() - first), DType::kFp32};
-      source_(*tensor, optim::StatePart::kMaster, first, values);
+      Buffer values{memory.data(), std::min(kMiB, tensor->elements() - first), DType::kFp32};
+      if (const std::optional<formats::Packing> packing = packing_of(tensor->name)) {
+        const Buffer blocks =
+            values.view(DType::kByte, formats::packed_bytes(*packing, values.elements));
+        packed_.at(tensor->name)->read_blocks(first / formats::kBlockValues, blocks);
+        values.elements = blocks.bytes() / size_of(DType::kFp32);
+      } else {
+        source_(*tensor, optim::StatePart::kMaster, first, values);
+      }
       digest.add(*tensor, first, values);
       if (progress) progress();
     }
@@ -233,7 +186,18 @@ uint64_t InitialState::digest(int share, int shares, const Progress& progress) c
   return digest.value();
 }
 
+void InitialState::read_packed(int unit, int64_t first, Buffer to) const {
+  const int64_t size = formats::block_bytes(tensors_.packing(unit).value());
+  std::vector<std::byte> blocks(round_up((first % size) + to.elements, size));
+  tensors_.for_each_in_blocks(unit, first / size, {blocks.data(), std::ssize(blocks)},
+                              [&](const plan::NamedTensor& tensor, int64_t start, Buffer piece) {
+                                packed_.at(tensor.name)->read_blocks(start, piece);
+                              });
+  std::copy_n(blocks.begin() + (first % size), to.elements, to.as<std::byte>());
+}
+
 void InitialState::read(int unit, optim::StatePart part, int64_t first, Buffer to) const {
+  if (tensors_.packing(unit)) return read_packed(unit, first, to);
   std::fill_n(to.as<float>(), to.elements, 0.0F);
   tensors_.for_each_in(unit, first, to,
                        [&](const plan::NamedTensor& tensor, int64_t start, Buffer piece) {

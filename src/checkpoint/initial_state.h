@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,8 +11,9 @@
 #include "sluice/core/random.h"
 #include "src/checkpoint/adapter.h"
 #include "src/checkpoint/checkpoint.h"
+#include "src/checkpoint/file_layout.h"
 #include "src/checkpoint/tensor_map.h"
-#include "src/checkpoint/wrapper.h"
+#include "src/formats/packed_tensor.h"
 
 namespace sluice::checkpoint {
 
@@ -26,44 +28,50 @@ class InitialState {
   static InitialState random(const TensorMap& tensors, RandomKey key,
                              DrawNormals draw_normals = nullptr);
   static InitialState from_folder(const TensorMap& tensors, const std::filesystem::path& folder,
-                                  const Wrapper& wrapper);
+                                  const FileLayout& file_layout);
   static InitialState from_checkpoint(const TensorMap& tensors,
                                       const std::shared_ptr<const Checkpoint>& checkpoint);
 
   InitialState merged_with(Adapter adapter) const;
+  // With the tensors of packed units rounded to their format, unless they have come in it.
+  InitialState quantized() const;
   // The adapters that a LoRA run on this base begins with: random matrices, and the rows of its
   // trained `tokens` as they are.
   InitialState new_adapters(const TensorMap& adapters, RandomKey key,
                             std::vector<int64_t> tokens) const;
   // The same tensors, in another layout of the model.
-  InitialState laid_out_as(const TensorMap& tensors) const { return {tensors, source_}; }
+  InitialState laid_out_as(const TensorMap& tensors) const { return {tensors, source_, packed_}; }
   // This state, and that of the model's other units.
   InitialState beside(const InitialState& other) const;
 
-  // Fills fp32 `to` with the unit's elements from `first` on. Padding is zero. Only a checkpoint
-  // has parts other than the master.
+  // Fills fp32 `to` with the unit's elements from `first` on, or with a packed unit's bytes once
+  // this is quantized(). Padding is zero. Only a checkpoint has parts other than the master.
   void read(int unit, optim::StatePart part, int64_t first, Buffer to) const;
+  // How a tensor comes, if that is as whole blocks.
+  std::optional<formats::Packing> packing_of(const std::string& name) const;
+  bool has_packed_tensors() const { return !packed_.empty(); }
   TensorReader masters() const;
 
   // Of `preface` and the start of every tensor, so it tells most other models apart at once. It is
   // part of the checkpoint format: the same content must always give the same one.
   std::string checksum(std::string preface = "") const;
   // Reads one of `shares` parts of the weights on several threads, for its part of a WeightDigest.
+  // That takes a packed tensor by its blocks.
   uint64_t digest(int share = 0, int shares = 1, const Progress& progress = {}) const;
 
  private:
   using Source =
       std::function<void(const plan::NamedTensor&, optim::StatePart, int64_t first, Buffer to)>;
 
-  InitialState(TensorMap tensors, Source source)
-      : tensors_(std::move(tensors)), source_(std::move(source)) {}
+  using PackedTensors = std::map<std::string, std::shared_ptr<const formats::PackedTensor>>;
+
+  InitialState(TensorMap tensors, Source source, PackedTensors packed = {})
+      : tensors_(std::move(tensors)), source_(std::move(source)), packed_(std::move(packed)) {}
+  void read_packed(int unit, int64_t first, Buffer to) const;
 
   TensorMap tensors_;
   Source source_;
+  PackedTensors packed_;  // the source gives these tensors' values too
 };
-
-// Whether a Hugging Face folder holds a head that is no copy of the tensor `embedding`.
-bool has_own_head(const std::filesystem::path& folder, const std::string& embedding,
-                  const Wrapper& wrapper);
 
 }  // namespace sluice::checkpoint

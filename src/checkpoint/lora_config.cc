@@ -15,9 +15,35 @@ using Names = std::vector<std::string>;
 
 constexpr const char* kAllLinear = "all-linear";
 
-// As PEFT matches them.
+// The experts' tensors also answer to the names that their parts have in the files.
+Names names_of(const std::string& projection) {
+  const std::string module = projection.substr(0, projection.rfind('.'));
+  if (projection.ends_with(kExpertsDown)) return {projection, module, module + ".w2"};
+  if (!projection.ends_with(kExpertsUp)) return {projection};
+  return {projection,          module,         module + ".gate_proj",
+          module + ".up_proj", module + ".w1", module + ".w3"};
+}
+
 bool names_projection(const std::string& target, const std::string& projection) {
-  return projection == target || projection.ends_with("." + target);
+  return std::ranges::any_of(names_of(projection),
+                             [&](const std::string& it) { return is_named_by(it, target); });
+}
+
+void require_fit_for_experts(const LoraConfig& lora, const std::string& projection) {
+  if (lora.dropout > 0) {
+    throw InputError(
+        "lora.dropout is set, but PEFT has no dropout for adapters on experts. Set it ",
+        "to 0, or leave the experts out, as with lora.targets=q_proj,k_proj,v_proj,o_proj");
+  }
+  const std::string module = projection.substr(0, projection.rfind('.'));
+  const auto has = [&](const char* name, const char* other_name) {
+    return lora.adapts(module + name) || lora.adapts(module + other_name);
+  };
+  if (projection.ends_with(kExpertsUp) && has(".gate_proj", ".w1") != has(".up_proj", ".w3")) {
+    throw InputError(
+        "lora.targets has only one of gate_proj and up_proj, but the experts have one ",
+        "adapter for the two. Name both or neither");
+  }
 }
 
 // Sorted, so that the same choice always reads the same.
@@ -47,6 +73,10 @@ Codec<std::vector<int64_t>> token_ids() {
 }
 
 }  // namespace
+
+bool is_named_by(const std::string& name, const std::string& target) {
+  return name == target || name.ends_with("." + target);
+}
 
 void LoraConfig::declare(Fields& fields) {
   const Codec<Names> names{
@@ -81,7 +111,17 @@ Names LoraConfig::resolve_targets(const Names& projections) const {
                        "model's layers; expected ", kAllLinear, " alone, or some of ", join(all));
     }
   }
-  return targets.empty() ? Names(all.begin(), all.end()) : targets;
+  if (std::ranges::none_of(projections, is_of_experts)) {
+    return targets.empty() ? Names(all.begin(), all.end()) : targets;
+  }
+  // In a mixture, PEFT would take a short name to mean the experts too, and at another rank.
+  Names adapted;
+  for (const std::string& projection : projections) {
+    if (!adapts(projection)) continue;
+    if (is_of_experts(projection)) require_fit_for_experts(*this, projection);
+    adapted.push_back(projection);
+  }
+  return adapted;
 }
 
 }  // namespace sluice::checkpoint

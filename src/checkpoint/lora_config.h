@@ -20,6 +20,19 @@ inline constexpr std::string_view kAdapterUp = ".lora_B.weight";    // [outputs,
 // [trained tokens, hidden]. They take the place of those tokens' rows.
 inline constexpr std::string_view kAdapterTokenRows = ".token_adapter.trainable_tokens_delta";
 
+// How the names of a layer's two tensors of experts end. PEFT adapts those as parameters, not as
+// modules. Its matrices for them are [experts * rank, inputs] and [outputs, rank * experts].
+inline constexpr std::string_view kExpertsUp = ".experts.gate_up_proj";
+inline constexpr std::string_view kExpertsDown = ".experts.down_proj";
+// PEFT wraps the experts' module once for each. With both, this follows its name for the first.
+inline constexpr std::string_view kInnerWrapper = ".base_layer";
+
+constexpr bool is_of_experts(std::string_view name) {
+  return name.ends_with(kExpertsUp) || name.ends_with(kExpertsDown);
+}
+// As PEFT matches them.
+bool is_named_by(const std::string& name, const std::string& target);
+
 struct LoraConfig {
   static constexpr int64_t kMaxRank = 4096;
   static constexpr int64_t kMaxTokens = 4096;
@@ -36,7 +49,8 @@ struct LoraConfig {
   double scale() const { return alpha / static_cast<double>(rank); }
   // A projection is named within its layer: "self_attn.q_proj".
   bool adapts(const std::string& projection) const;
-  // `targets` spelled out. One that names none of a layer's `projections` is an InputError.
+  // `targets` as PEFT needs them. One that names none of the layers' `projections` is an
+  // InputError.
   std::vector<std::string> resolve_targets(const std::vector<std::string>& projections) const;
 };
 

@@ -33,12 +33,14 @@ std::vector<formats::TensorSpec> with_aliases(const std::vector<formats::TensorS
   return all;
 }
 
-std::vector<formats::TensorSpec> as_stored(std::vector<formats::TensorSpec> tensors,
+std::vector<formats::TensorSpec> as_stored(const std::vector<formats::TensorSpec>& tensors,
                                            const OtherParts& others) {
-  for (formats::TensorSpec& tensor : tensors)
-    tensor.name = others.wrapper().stored_name(tensor.name);
-  tensors.insert(tensors.end(), others.tensors().begin(), others.tensors().end());
-  return tensors;
+  std::vector<formats::TensorSpec> all;
+  for (const formats::TensorSpec& tensor : tensors) {
+    std::ranges::move(others.file_layout().stored_parts(tensor), std::back_inserter(all));
+  }
+  all.insert(all.end(), others.tensors().begin(), others.tensors().end());
+  return all;
 }
 
 }  // namespace
@@ -52,17 +54,24 @@ ModelWriter::ModelWriter(std::vector<formats::TensorSpec> tensors, const fs::pat
       folder_(folder, if_occupied),
       files_(adapter_ ? formats::WeightWriter::for_adapter(folder_.path(),
                                                            with_aliases(tensors_, *adapter_))
-                      : formats::WeightWriter(folder_.path(), as_stored(tensors_, other_parts_))) {}
+                      : formats::WeightWriter(folder_.path(), as_stored(tensors_, other_parts_))) {
+  for (const formats::TensorSpec& tensor : tensors_) {
+    parts_[tensor.name] = other_parts_.file_layout().stored_parts(tensor);
+  }
+}
 
 void ModelWriter::write(const std::string& name, int64_t first, Buffer from) const {
-  const DType dtype = tensors_.at(0).dtype;
+  const std::vector<formats::TensorSpec>& parts = parts_.at(name);
+  const DType dtype = parts[0].dtype;
   if (const std::optional<int64_t> at = first_non_finite(from, dtype)) {
     const float value = from.as<float>()[*at];
     if (!std::isfinite(value)) throw InputError(name, " is not finite, so nothing is exported");
     throw InputError(name, " holds ", value, ", which is too large for ", name_of(dtype),
                      ". Export it as fp32", dtype == DType::kFp16 ? " or bf16" : "");
   }
-  files_.write(other_parts_.wrapper().stored_name(name), first, from);
+  for_each_part_in(parts, first, from, [&](const auto& part, int64_t start, Buffer piece) {
+    files_.write(part.name, start, piece);
+  });
   if (!adapter_) return;
   for (const std::string& alias : aliases_of(name, *adapter_)) files_.write(alias, first, from);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,9 +10,9 @@
 #include "sluice/core/json.h"
 #include "src/checkpoint/adapter_config.h"
 #include "src/checkpoint/checksum.h"
+#include "src/checkpoint/other_parts.h"
 #include "src/checkpoint/staged_folder.h"
 #include "src/checkpoint/tensor_map.h"
-#include "src/checkpoint/wrapper.h"
 #include "src/formats/weight_files.h"
 
 namespace sluice::checkpoint {
@@ -35,6 +36,7 @@ class ModelWriter {
 
  private:
   std::vector<formats::TensorSpec> tensors_;
+  std::map<std::string, std::vector<formats::TensorSpec>> parts_;  // of each, in the files
   std::optional<AdapterConfig> adapter_;
   OtherParts other_parts_;
   StagedFolder folder_;

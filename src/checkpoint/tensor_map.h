@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <functional>
 #include <iterator>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -50,6 +51,27 @@ class TensorMap {
     }
   }
 
+  // Calls `visit(tensor, packing)` for those of packed units.
+  template <class Visit>
+  void for_each_packed(Visit visit) const {
+    for (size_t unit = 0; unit < by_unit_.size(); ++unit) {
+      if (!packings_[unit]) continue;
+      for (const plan::NamedTensor& tensor : by_unit_[unit]) visit(tensor, *packings_[unit]);
+    }
+  }
+  // As for_each_in(), where `range` holds whole blocks of a packed unit, and `first` counts blocks.
+  template <class Visit>
+  void for_each_in_blocks(int unit, int64_t first, Buffer range, Visit visit) const {
+    const int64_t size = formats::block_bytes(packing(unit).value());
+    for (const plan::NamedTensor& tensor : by_unit_[unit]) {
+      const plan::NamedTensor bytes{.shape = {tensor.elements() / formats::kBlockValues, size},
+                                    .offset = tensor.offset / formats::kBlockValues * size};
+      bytes.visit_part_in(first * size, range,
+                          [&](int64_t start, Buffer part) { visit(tensor, start / size, part); });
+    }
+  }
+  std::optional<formats::Packing> packing(int unit) const { return packings_.at(unit); }
+
   const plan::NamedTensor& front() const { return by_unit_.at(0).at(0); }
 
   // Null if there is none.
@@ -63,7 +85,9 @@ class TensorMap {
 
   std::vector<formats::TensorSpec> specs(DType dtype) const {
     std::vector<formats::TensorSpec> all;
-    for_each([&](const plan::NamedTensor& it) { all.push_back({it.name, dtype, it.shape}); });
+    for_each([&](const plan::NamedTensor& it) {
+      all.push_back({it.name, it.is_buffer ? DType::kFp32 : dtype, it.shape});
+    });
     return all;
   }
 
@@ -72,10 +96,12 @@ class TensorMap {
     for (const plan::UnitLayout& unit : model.units) {
       by_unit_.push_back(unit.frozen() == frozen ? unit.tensors()
                                                  : std::vector<plan::NamedTensor>());
+      packings_.push_back(unit.format.packing);
     }
   }
 
   std::vector<std::vector<plan::NamedTensor>> by_unit_;
+  std::vector<std::optional<formats::Packing>> packings_;  // likewise
 };
 
 }  // namespace sluice::checkpoint

@@ -30,27 +30,34 @@ struct ExportContent {
 };
 
 ExportContent as_saved(const checkpoint::Checkpoint& checkpoint, DType dtype,
-                       const checkpoint::Wrapper& wrapper) {
+                       const models::Architecture& architecture) {
   checkpoint.verify();
   ExportContent content{.read = [&checkpoint](const std::string& name, int64_t first, Buffer to) {
     checkpoint.read(name, optim::StatePart::kMaster, first, to);
   }};
-  content.other_parts = {wrapper, checkpoint.folder()};
+  content.other_parts = {architecture.file_layout, checkpoint.folder()};
+  const auto known =
+      checkpoint::TensorMap::of_base(nn::Decoder(architecture, {.sequence_length = 1}).layout());
   for (const auto& [name, parameter] : checkpoint.manifest().parameters) {
-    content.tensors.push_back({name, dtype, parameter.shape});
+    const bool is_buffer = known.find(name) != nullptr && known.find(name)->is_buffer;
+    content.tensors.push_back({name, is_buffer ? DType::kFp32 : dtype, parameter.shape});
   }
   return content;
 }
 
 ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType dtype,
+                               const checkpoint::AdapterConfig& adapter,
                                const std::optional<std::string>& base) {
   const runtime::ModelSource source =
       runtime::ModelSource::locate(checkpoint.folder(), std::nullopt, data::HubFiles::kAll, base);
   const models::Architecture architecture = source.architecture();
+  const auto rounded = adapter.base_identity ? adapter.base_identity->quantized_to : std::nullopt;
+  log::info(runtime::describe_merge(base.value_or(adapter.base),
+                                    rounded ? rounded : architecture.packing));
   const nn::Decoder decoder(architecture, {.sequence_length = 1});
   return {checkpoint::TensorMap::of_base(decoder.layout()).specs(dtype),
-          source.open(decoder.layout(), architecture.wrapper, /*seed=*/0).masters(),
-          {architecture.wrapper, source.weights}};
+          source.open(decoder.layout(), architecture.file_layout, /*seed=*/0).masters(),
+          {architecture.file_layout, source.weights}};
 }
 
 runtime::ModelOrigin origin_of(const checkpoint::Checkpoint& checkpoint, const Json& settings) {
@@ -99,10 +106,10 @@ void export_checkpoint(const ExportOptions& options) {
   const runtime::ModelOrigin origin = origin_of(checkpoint, settings);
   const models::Architecture architecture =
       models::read_architecture(checkpoint.folder() / "config.json");
-  if (adapter) adapter->excluded = architecture.wrapper.other_parts;
-  const auto [tensors, read, other_parts] = merge
-                                                ? merged_into_base(checkpoint, dtype, options.base)
-                                                : as_saved(checkpoint, dtype, architecture.wrapper);
+  if (adapter) adapter->excluded = architecture.file_layout.other_parts;
+  const auto [tensors, read, other_parts] =
+      merge ? merged_into_base(checkpoint, dtype, *adapter, options.base)
+            : as_saved(checkpoint, dtype, architecture);
   require_room(tensors, other_parts.bytes(), folder);
 
   const checkpoint::ModelWriter writer(tensors, folder,

@@ -40,6 +40,11 @@ void validate(const Config& config) {
     throw InputError("model.path is not set; expected a hub name, a Hugging Face folder or a ",
                      "config.json");
   }
+  if (config.model.quantize && !config.lora.enabled) {
+    throw InputError(
+        "model.quantize is set, but only frozen weights can be quantized. Add lora={} ",
+        "to train adapters, or remove it to train all weights");
+  }
   if (config.train.steps && config.train.epochs) {
     throw InputError("train.steps and train.epochs are both set. Keep one of them");
   }
@@ -69,6 +74,10 @@ void ModelSettings::declare(Fields& fields) {
   fields.add("model.dropout", dropout,
              codec::or_auto(codec::number({.max = 1, .excludes_max = true})),
              "Replaces all of the model's dropout probabilities");
+  fields.add("model.quantize", quantize,
+             codec::or_null(
+                 codec::choice<formats::Packing>({formats::Packing::kNf4, formats::Packing::kFp8})),
+             "Under LoRA, rounds the frozen projections to this format as they are loaded");
 }
 
 void TrainSettings::declare(Fields& fields) {

@@ -28,6 +28,7 @@ struct ModelSettings {
   std::optional<std::string> path;
   std::optional<std::string> tokenizer;
   std::optional<double> dropout;
+  std::optional<formats::Packing> quantize;
 
   void declare(Fields& fields);
 };

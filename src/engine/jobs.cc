@@ -100,6 +100,11 @@ StoredArray StoredArray::slice(int64_t first, int64_t count) const {
 }
 
 Job write_job(const StoredArray& array, PieceVisitor fill) {
+  if (array.values.dtype() == DType::kByte && array.companion.empty()) {
+    return {.operands = {{.to = array.values}},
+            .kernel = [fill = std::move(fill)](std::span<const Buffer> chunks, int64_t first,
+                                               Stream& /*stream*/) { fill(first, chunks[0]); }};
+  }
   const auto store = [part = array.part, fill = std::move(fill)](int64_t first, Buffer piece,
                                                                  auto stored) {
     fill(first, piece);

@@ -40,7 +40,7 @@ struct StoredArray {
   StoredArray slice(int64_t first, int64_t count) const;
 };
 
-// The visitor fills the array, reads it or changes it.
+// The visitor fills the array, reads it or changes it. It fills packed weights with their bytes.
 Job write_job(const StoredArray& array, PieceVisitor fill);
 Job read_job(const StoredArray& array, PieceVisitor use);
 Job edit_job(const StoredArray& array, PieceVisitor change);

@@ -116,7 +116,7 @@ at::Tensor ParameterStore::acquire(int unit) {
   const Extent shard = storage_[plan::shard_place(layout_, plan_, plan::Space::kWeights, unit)];
   if (plan_.computes_in_place(unit))
     return kernels::tensor_over(shard.memory(), {shard.elements()}, device());
-  const at::ScalarType type = kernels::scalar_type(layout_.units[unit].format.weights);
+  const at::ScalarType type = kernels::scalar_type(layout_.units[unit].format.stored_type());
   at::Tensor whole =
       at::empty({plan_.ranks * shard.elements()}, at::TensorOptions(type).device(device()));
   executor_.compute().synchronize();  // whatever last had that memory

@@ -8,6 +8,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "src/kernels/expand.h"
 #include "src/kernels/tensor.h"
 #include "src/plan/layout.h"
 
@@ -22,7 +23,16 @@ struct WholeUnits {
   std::span<const Buffer> gradients;
 
   WholeUnits units() const { return *this; }  // of a call that has more
-  at::Tensor weight(plan::ParameterId id) const { return view(weights, id); }
+  // A packed one is expanded anew each time.
+  at::Tensor weight(plan::ParameterId id) const {
+    const plan::UnitFormat& format = layout.units[id.unit].format;
+    if (!format.packing) return view(weights, id);
+    const plan::Parameter& parameter = layout.at(id);
+    return kernels::expand(*format.packing,
+                           weights[id.unit].slice(format.stored_elements(parameter.offset),
+                                                  format.stored_elements(parameter.elements())),
+                           parameter.shape, format.weights, device);
+  }
   // fp32, to be added to. Only a trained parameter has one.
   at::Tensor gradient(plan::ParameterId id) const { return view(gradients, id); }
 

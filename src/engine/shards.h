@@ -22,7 +22,8 @@ class Shards {
   using Source = std::function<void(int unit, int64_t first, Buffer to)>;
 
   // Sets one part of this rank's shards. `source` is called from several threads, for fp32 pieces
-  // of them, with where in the unit each starts. Frozen units have no moments.
+  // of them, with where in the unit each starts. A packed unit's pieces are its own bytes. Frozen
+  // units have no moments.
   void load(optim::StatePart part, const Source& source, Units units = Units::kAll);
   // Copies out, as fp32, from element `first` of this rank's shard on: a whole number of pages
   // into each array that stores the part.

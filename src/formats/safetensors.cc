@@ -109,7 +109,8 @@ std::pair<StoredTensor, ByteRange> parse_entry(const File& file, const std::stri
   }
   const ByteRange range{data_start + offsets->front(), data_start + offsets->back()};
   const auto stored_type = type->get<std::string>();
-  StoredTensor tensor{stored_type, dtype_of(stored_type), *shape, range.begin};
+  StoredTensor tensor{stored_type, dtype_of(stored_type), *shape, range.begin,
+                      range.end - range.begin};
 
   int64_t bytes = tensor.dtype ? size_of(*tensor.dtype) : 1;
   for (const int64_t extent : tensor.shape) {
@@ -237,6 +238,13 @@ void SafetensorsReader::read(const std::string& name, int64_t first, Buffer to) 
   });
 }
 
+void SafetensorsReader::read_bytes(const std::string& name, int64_t first, Buffer to) const {
+  const StoredTensor& tensor = tensors_.at(name);
+  check(first >= 0 && to.bytes() <= tensor.bytes - first, "a read overruns ", name);
+  read_ahead(file_, tensor.offset + first, to.bytes());
+  file_.read(tensor.offset + first, to);
+}
+
 SafetensorsHeader::SafetensorsHeader(const std::vector<TensorSpec>& specs,
                                      const std::map<std::string, std::string>& metadata) {
   // Gaps are forbidden, so only putting wider types first aligns every tensor for mapping.
@@ -253,7 +261,7 @@ SafetensorsHeader::SafetensorsHeader(const std::vector<TensorSpec>& specs,
     header[spec.name] = {{"dtype", type},
                          {"shape", spec.shape},
                          {"data_offsets", {data_bytes, data_bytes + spec.bytes()}}};
-    tensors[spec.name] = {type, spec.dtype, spec.shape, data_bytes};
+    tensors[spec.name] = {type, spec.dtype, spec.shape, data_bytes, spec.bytes()};
     data_bytes += spec.bytes();
   }
 

@@ -18,6 +18,7 @@ struct StoredTensor {
   std::optional<DType> dtype;  // nothing, for a type that Sluice does not compute with
   std::vector<int64_t> shape;
   int64_t offset = 0;  // of its first byte in the file
+  int64_t bytes = 0;
 
   int64_t elements() const;
 };
@@ -33,6 +34,8 @@ class SafetensorsReader {
 
   // Fills `to` from element `first` on, converting between floating-point types.
   void read(const std::string& name, int64_t first, Buffer to) const;
+  // As they lie in the file, whatever their type.
+  void read_bytes(const std::string& name, int64_t first, Buffer to) const;
 
  private:
   File file_;

@@ -21,9 +21,13 @@ class WeightReader {
  public:
   explicit WeightReader(const std::filesystem::path& folder);
 
+  const std::filesystem::path& folder() const { return folder_; }
   std::vector<std::string> names() const;
   const StoredTensor* find(const std::string& name) const;  // null, if there is none
   void read(const std::string& name, int64_t first, Buffer to) const;
+  void read_bytes(const std::string& name, int64_t first, Buffer to) const {
+    files_[file_of_.at(name)].read_bytes(name, first, to);
+  }
 
  private:
   void open_shards(const std::filesystem::path& index);

@@ -33,14 +33,22 @@ std::vector<AttentionBackend> attention_backends(const Attention& attention,
   return backends;
 }
 
-Attended attention_forward(const Attention& attention, const Heads& heads) {
-  return attention_backends(attention, heads.queries)[0].forward(attention, heads);
+Attended AttentionBackend::attend(const Attention& attention, const Heads& heads) const {
+  Attended attended = forward(attention, heads);
+  if (!attention.sinks.defined()) return attended;
+  const at::Tensor sums = log_sums(attended);
+  const at::Tensor sinks = attention.sinks.to(at::kFloat);
+  attended[kOutput].mul_(sums.sub(sinks).sigmoid_().reshape({-1, sinks.size(0), 1}));
+  sums.copy_(sums.logaddexp(sinks));
+  return attended;
 }
 
-Heads attention_backward(const Attention& attention, const Heads& heads, const Attended& attended,
-                         const at::Tensor& grad_output) {
-  return attention_backends(attention, heads.queries)[0].backward(attention, heads, attended,
-                                                                  grad_output);
+at::Tensor AttentionBackend::sinks_backward(const Attention& attention, const Attended& attended,
+                                            const at::Tensor& grad_output) const {
+  const at::Tensor row_sums =
+      attended[kOutput].to(at::kFloat, false, /*copy=*/true).mul_(grad_output).sum(2);
+  const at::Tensor shares = attention.sinks.to(at::kFloat).sub(log_sums(attended)).exp_();
+  return row_sums.mul_(shares.reshape(row_sums.sizes())).sum(0).neg_();
 }
 
 }  // namespace sluice::kernels

@@ -37,6 +37,8 @@ struct Attention {
   bool deterministic = false;
   int64_t first_head = 0;                // among the model's, for dropout
   const Sequences* sequences = nullptr;  // if the keys and values are a cache. No backward then.
+  // For each head, a score that takes part in every softmax but has no value. May be undefined.
+  at::Tensor sinks;
 
   int64_t longest() const;  // of the segments
   int64_t most_keys() const;
@@ -57,22 +59,32 @@ struct Heads {
 using Attended = std::vector<at::Tensor>;
 
 // A way to compute attention. Its backward takes only what its own forward has left.
+//
+// Sinks need nothing of it but the log-sum-exp of the scores. They are added to that afterwards,
+// and the output is scaled to match, after which the usual backward is right.
 struct AttentionBackend {
   const char* name;
   bool (*supports)(const Attention& attention, const at::Tensor& queries);
   Attended (*forward)(const Attention& attention, const Heads& heads);
   Heads (*backward)(const Attention& attention, const Heads& heads, const Attended& attended,
                     const at::Tensor& grad_output);
+  // A view of its log-sum-exp, with the tokens in order and the heads last.
+  at::Tensor (*log_sums)(const Attended& attended) = [](const Attended& it) { return it.at(1); };
+
+  // `forward`, with any sinks.
+  Attended attend(const Attention& attention, const Heads& heads) const;
+  // fp32.
+  at::Tensor sinks_backward(const Attention& attention, const Attended& attended,
+                            const at::Tensor& grad_output) const;
 };
 
 // Those that support this, the fastest first. The last is the reference, which supports everything.
 std::vector<AttentionBackend> attention_backends(const Attention& attention,
                                                  const at::Tensor& queries);
 
-// With the fastest.
-Attended attention_forward(const Attention& attention, const Heads& heads);
-Heads attention_backward(const Attention& attention, const Heads& heads, const Attended& attended,
-                         const at::Tensor& grad_output);
+inline AttentionBackend fastest_backend(const Attention& attention, const at::Tensor& queries) {
+  return attention_backends(attention, queries)[0];
+}
 
 // The reference takes this many queries at a time, so its memory is linear in a segment's length.
 inline constexpr int64_t kAttentionTile = 128;

@@ -23,6 +23,33 @@ constexpr bool is_gated(Activation kind) {
 }
 constexpr int inputs_per_output(Activation kind) { return is_gated(kind) ? 2 : 1; }
 
+// How a router chooses a token's experts, and weighs them.
+struct RoutingRule {
+  static constexpr int kMaxExperts = 512;
+  static constexpr int kMaxChosen = 32;  // and groups
+  enum class Score : uint8_t { kSoftmax, kSigmoid };
+
+  int experts = 0;
+  int chosen = 0;  // for each token: those with the highest scores, and the first among equals
+  Score score = Score::kSoftmax;
+  bool normalizes = false;  // the chosen scores, to a sum of 1
+  float scale = 1;          // of the weights, after that
+  // Experts form equal groups, and only the best of those count. A group's merit is the sum of its
+  // two highest scores.
+  int groups = 1;
+  int chosen_groups = 1;
+};
+
+// An expert's activation.
+enum class Gating : uint8_t {
+  kSwiGlu,
+  // gpt-oss's: g * sigmoid(1.702 g) * (u + 1), where g is at most 7 and u within 7 of zero. Their
+  // columns alternate.
+  kClamped,
+};
+inline constexpr float kClampedSlope = 1.702F;
+inline constexpr float kClampedLimit = 7;
+
 enum class Fp8Format : uint8_t {
   kE4M3,  // for weights and activations
   kE5M2,  // for gradients, which spread further

@@ -1,7 +1,8 @@
-// The operators of fused.h in plain ATen: what the CPU runs, and what the kernels are tested
-// against. They work on any device.
+// The operators of fused.h and experts.h in plain ATen: what the CPU runs, and what the kernels are
+// tested against. They work on any device.
 #pragma once
 
+#include "src/kernels/experts.h"
 #include "src/kernels/fused.h"
 
 namespace sluice::kernels::reference {
@@ -24,5 +25,14 @@ void dropout(const at::Tensor& values, const kernels::Dropout& mask);
 
 at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
                          const at::Tensor& weights, double cap = 0);
+
+Choices route(const RoutingRule& rule, const at::Tensor& logits, const at::Tensor& bias);
+at::Tensor route_backward(const RoutingRule& rule, const at::Tensor& logits,
+                          const at::Tensor& experts, const at::Tensor& grad_weights);
+at::Tensor permute(const Permutation& order, const at::Tensor& tokens);
+at::Tensor combine(const Permutation& order, const at::Tensor& rows);
+at::Tensor gate_forward(const Gate& gate, const at::Tensor& input);
+GateGradients gate_backward(const Gate& gate, const at::Tensor& grad_output,
+                            const at::Tensor& input);
 
 }  // namespace sluice::kernels::reference

@@ -8,17 +8,25 @@
 namespace sluice::models {
 namespace {
 
-void refuse_variants(const formats::ModelConfig& config, const std::string& type) {
-  if (!config.raw("quantization_config").is_null()) {
-    const auto method = config.section("quantization_config").find("quant_method", codec::text());
-    config.refuse("the model is quantized (", method.value_or("quantization_config"),
-                  "), and quantized weights cannot be trained. Use the model it was made from");
+std::optional<formats::Packing> read_packing(const formats::ModelConfig& config) {
+  if (config.raw("quantization_config").is_null()) return std::nullopt;
+  const formats::ModelConfig quantization = config.section("quantization_config");
+  std::string method = quantization.find("quant_method", codec::text()).value_or("bitsandbytes");
+  if (method == "bitsandbytes") {
+    const bool has_4_bits = quantization.flag("load_in_4bit", quantization.flag("_load_in_4bit"));
+    method = has_4_bits ? quantization.find("bnb_4bit_quant_type", codec::text()).value_or("fp4")
+                        : "8-bit bitsandbytes";
   }
-  for (const char* key : {"num_experts", "num_local_experts", "n_routed_experts"}) {
-    if (config.find(key, codec::integer(0)).value_or(0) > 0) {
-      config.refuse(type, " is a mixture-of-experts model, and Sluice trains dense ones only");
-    }
+  const std::optional<formats::Packing> packing = codec::choice<formats::Packing>().read(method);
+  if (!packing) {
+    config.refuse("the model is quantized (", method,
+                  "), and Sluice reads only NF4, FP8 and MXFP4. ",
+                  "Use the model that it was made from, with model.quantize=nf4 to save memory");
   }
+  return packing;
+}
+
+void refuse_variants(const formats::ModelConfig& config) {
   for (const char* key : {"add_cross_attention", "use_bidirectional_attention"}) {
     if (config.flag(key)) config.refuse(key, " is set, and Sluice has only causal self-attention");
   }
@@ -67,16 +75,24 @@ Architecture read_architecture(const std::filesystem::path& config_json) {
 
 Architecture architecture_of(const formats::ModelConfig& config) {
   const std::string type = config.need("model_type", codec::text());
-  refuse_variants(config, type);
+  const std::optional<formats::Packing> packing = read_packing(config);
+  refuse_variants(config);
   const auto* family = std::ranges::find(families::kAll, type, &families::Family::model_type);
   if (family == families::kAll.end()) {
     config.refuse("the model type \"", type, "\" is not supported. Sluice trains ",
                   join(list_model_types()));
   }
   Architecture model = family->read(config);
-  require_causal(config,
-                 model.wrapper.other_parts.empty() ? "ForCausalLM" : "ForConditionalGeneration");
+  require_causal(
+      config, model.file_layout.other_parts.empty() ? "ForCausalLM" : "ForConditionalGeneration");
   model.model_type = type;
+  if (packing) model.packing = packing;
+  // Weights are always exported expanded.
+  model.config_for_export = [edit = model.config_for_export](Json saved,
+                                                             std::optional<int64_t> longer_rows) {
+    saved.erase("quantization_config");
+    return edit(std::move(saved), longer_rows);
+  };
   return model;
 }
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "sluice/core/json.h"
-#include "src/checkpoint/wrapper.h"
+#include "src/checkpoint/file_layout.h"
 #include "src/formats/model_config.h"
 #include "src/nn/spec.h"
 
@@ -22,7 +22,9 @@ struct Architecture : nn::DecoderSpec {
   std::string model_type;
   int64_t max_positions = 0;
   bool longer_rows_work = true;  // than max_positions, though the model has not seen any
-  checkpoint::Wrapper wrapper;   // if this is the text model within a larger one
+  checkpoint::FileLayout file_layout;
+  std::optional<formats::Packing> packing;  // of its files, if it is quantized
+  double router_loss = 0;                   // the weight that its config asks for
   // Makes the config that is exported with the weights.
   ConfigEdit config_for_export = [](Json config, std::optional<int64_t> /*longer_rows*/) {
     return config;

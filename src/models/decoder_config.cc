@@ -1,5 +1,6 @@
 #include "src/models/decoder_config.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -70,19 +71,55 @@ nn::AttentionSpec DecoderConfig::attention(std::shared_ptr<const nn::RopeSpec> r
           .dropout = read_fraction(*this, "attention_dropout", 0)};
 }
 
-nn::MlpSpec DecoderConfig::gated_mlp(kernels::Activation activation, bool bias) const {
-  return {
-      {hidden, {{"mlp.gate_proj", intermediate}, {"mlp.up_proj", intermediate}}, bias, deviation_},
-      activation,
-      {intermediate, {{"mlp.down_proj", hidden}}, bias, deviation_}};
+nn::MlpSpec DecoderConfig::gated_mlp(const std::string& name, int64_t width,
+                                     kernels::Activation activation, bool bias) const {
+  return {{hidden, {{name + ".gate_proj", width}, {name + ".up_proj", width}}, bias, deviation_},
+          activation,
+          {width, {{name + ".down_proj", hidden}}, bias, deviation_}};
 }
 
-nn::MlpSpec DecoderConfig::mlp(bool bias) const {
+void DecoderConfig::require_silu() const {
   const std::string curve = find("hidden_act", codec::text()).value_or("silu");
   if (curve != "silu" && curve != "swish") {
     refuse("the activation \"", curve, "\" is not supported. Sluice has silu for this family");
   }
-  return gated_mlp(kernels::Activation::kSwiGlu, bias);
+}
+
+nn::MlpSpec DecoderConfig::mlp(bool bias) const {
+  require_silu();
+  return gated_mlp("mlp", intermediate, kernels::Activation::kSwiGlu, bias);
+}
+
+nn::MlpSpec DecoderConfig::mlp_named(const std::string& name, int64_t width) const {
+  require_silu();
+  return gated_mlp(name, width, kernels::Activation::kSwiGlu, /*bias=*/false);
+}
+
+nn::ExpertsSpec DecoderConfig::experts(Architecture& model, int usual_count,
+                                       const char* width_key) const {
+  using Rule = kernels::RoutingRule;
+  require_silu();
+  int64_t count = usual_count;
+  for (const char* key : {"n_routed_experts", "num_experts", "num_local_experts"}) {
+    count = size(key, Rule::kMaxExperts, count);
+  }
+  const int64_t chosen = size("num_experts_per_tok", std::min<int64_t>(count, Rule::kMaxChosen));
+  model.file_layout.experts.emplace();
+  if (flag("output_router_logits")) {
+    model.router_loss = find("router_aux_loss_coef", codec::number()).value_or(0);
+  }
+  return {.rule = {.experts = narrow<int>(count),
+                   .chosen = narrow<int>(chosen),
+                   .normalizes = flag("norm_topk_prob")},
+          .hidden = hidden,
+          .width = size(width_key, limits::kWidth),
+          .deviation = deviation_};
+}
+
+bool DecoderConfig::has_experts(int64_t layer) const {
+  const auto dense = find("mlp_only_layers", codec::list_of(codec::integer(0), "a list of layers"));
+  return (layer + 1) % size("decoder_sparse_step", limits::kLayers, 1) == 0 &&
+         (!dense || std::ranges::count(*dense, layer) == 0);
 }
 
 nn::MlpSpec DecoderConfig::gelu_mlp() const {
@@ -91,11 +128,11 @@ nn::MlpSpec DecoderConfig::gelu_mlp() const {
     refuse("the activation \"", curve,
            "\" is not supported. Sluice has gelu_pytorch_tanh for this family");
   }
-  return gated_mlp(kernels::Activation::kGeGluTanh, /*bias=*/false);
+  return gated_mlp("mlp", intermediate, kernels::Activation::kGeGluTanh, /*bias=*/false);
 }
 
 nn::LayerSpec DecoderConfig::pre_norm_layer(const nn::AttentionSpec& attention,
-                                            const nn::MlpSpec& mlp) const {
+                                            const nn::SublayerSpec& mlp) const {
   return {{norm("input_layernorm"), attention}, {norm("post_attention_layernorm"), mlp}};
 }
 
@@ -122,11 +159,13 @@ Architecture text_model_of(const formats::ModelConfig& config, const char* usual
       config.section("text_config").with_defaults({{"model_type", usual_type}});
   if (text.mentions("text_config")) text.refuse("it has a text_config of its own");
   Architecture model = architecture_of(text);
-  if (!model.wrapper.renamed.empty()) text.refuse("expected a text model");
+  if (!model.file_layout.renamed.empty() || model.experts() != nullptr) {
+    text.refuse("expected a dense text model");
+  }
   // Published models that leave the key out rely on the text model's.
   model.head.tied = config.flag("tie_word_embeddings", model.head.tied);
   model.prefix = "model.language_model.";
-  model.wrapper = {
+  model.file_layout = {
       .renamed = {{model.prefix, "language_model.model."}, {"lm_head.", "language_model.lm_head."}},
       .other_parts = {"vision_tower", "multi_modal_projector"}};
   model.config_for_export = [of_text = model.config_for_export, tied = model.head.tied](

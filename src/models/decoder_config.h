@@ -44,7 +44,14 @@ class DecoderConfig : public formats::ModelConfig {
   nn::MlpSpec mlp(bool bias = false) const;
   // Likewise, for a family that names its activation in hidden_activation, and has GELU.
   nn::MlpSpec gelu_mlp() const;
-  nn::LayerSpec pre_norm_layer(const nn::AttentionSpec& attention, const nn::MlpSpec& mlp) const;
+  // Another than `mlp`, with no bias.
+  nn::MlpSpec mlp_named(const std::string& name, int64_t width) const;
+  // With softmax routing, and a matrix for each in the files. It also reads `model`'s router_loss.
+  nn::ExpertsSpec experts(Architecture& model, int usual_count, const char* width_key) const;
+  // As Qwen's configs say of that layer.
+  bool has_experts(int64_t layer) const;
+  nn::LayerSpec pre_norm_layer(const nn::AttentionSpec& attention,
+                               const nn::SublayerSpec& mlp) const;
 
   // For all layers. Reading one also settles how `model` exports it, and its longest rows.
   std::shared_ptr<const nn::RopeSpec> rope(Architecture& model, bool may_be_partial = false) const;
@@ -53,6 +60,7 @@ class DecoderConfig : public formats::ModelConfig {
   // As layer_types says of that layer, or `usual` if there is no such list.
   bool slides(int64_t layer, bool usual) const;
   int64_t window() const { return find("sliding_window", codec::integer(0)).value_or(0); }
+  int64_t size(const char* key, int64_t most, std::optional<int64_t> usual = std::nullopt) const;
   std::optional<double> positive(const std::string& key) const {
     return find(key, codec::number({.excludes_min = true}));
   }
@@ -66,8 +74,9 @@ class DecoderConfig : public formats::ModelConfig {
   const int64_t max_positions;
 
  private:
-  int64_t size(const char* key, int64_t most, std::optional<int64_t> usual = std::nullopt) const;
-  nn::MlpSpec gated_mlp(kernels::Activation activation, bool bias) const;
+  void require_silu() const;
+  nn::MlpSpec gated_mlp(const std::string& name, int64_t width, kernels::Activation activation,
+                        bool bias) const;
 
   kernels::NormKind norm_kind_;
   float eps_;

@@ -27,6 +27,11 @@ SelfAttention::SelfAttention(const UnitBuilder& builder, const AttentionSpec& sp
                  : std::nullopt),
       output_(builder, spec.output),
       layout_(declare(builder)) {
+  if (spec.sinks) {
+    sinks_ = builder.layout.add_parameter(
+        builder.unit,
+        {{builder.prefix + *spec.sinks, {spec.heads}, {.deviation = spec.input.deviation}}});
+  }
   if (!spec.rope) return;
   rope_ = &tables.try_emplace(spec.rope.get(), *spec.rope, builder.options.sequence_length)
                .first->second;
@@ -177,6 +182,7 @@ kernels::Attention SelfAttention::settings(const Call& call) const {
   const MicroBatch& batch = call.batch;
   const kernels::Dropout dropout = batch.attention_dropout(name_, spec_.dropout.value_or(0));
   const int member = batch.group != nullptr ? batch.group->member() : 0;
+  const int64_t own_heads = spec_.heads / call.layout.sequence_parallel;
   return {.segments = &batch.segments,
           .scale = spec_.scale,
           .window = spec_.window,
@@ -184,8 +190,10 @@ kernels::Attention SelfAttention::settings(const Call& call) const {
           .dropout = dropout,
           .fused_seed = dropout.key.bits(batch.first_token_id) + member,
           .deterministic = deterministic_,
-          .first_head = member * spec_.heads / call.layout.sequence_parallel,
-          .sequences = batch.cache != nullptr ? &batch.sequences : nullptr};
+          .first_head = member * own_heads,
+          .sequences = batch.cache != nullptr ? &batch.sequences : nullptr,
+          .sinks = sinks_ ? call.weight(*sinks_).narrow(0, member * own_heads, own_heads)
+                          : at::Tensor()};
 }
 
 kernels::Attended SelfAttention::attend(const Call& call, const at::Tensor& projected) const {
@@ -193,7 +201,9 @@ kernels::Attended SelfAttention::attend(const Call& call, const at::Tensor& proj
   kernels::Heads heads = prepare(call, projected);
   if (batch.cache != nullptr) heads = batch.cache->add(name_, heads, batch.cache_places);
   if (batch.group != nullptr) heads = to_own_heads(*batch.group, heads);
-  kernels::Attended attended = kernels::attention_forward(settings(call), heads);
+  const kernels::Attention attention = settings(call);
+  kernels::Attended attended =
+      kernels::fastest_backend(attention, heads.queries).attend(attention, heads);
   if (batch.group != nullptr) attended[0] = batch.group->to_tokens(attended[0]);
   return attended;
 }
@@ -204,14 +214,20 @@ kernels::Heads SelfAttention::attend_backward(const Call& call, const at::Tensor
                                               const at::Tensor& projected,
                                               kernels::Attended attended) const {
   const SequenceGroup* group = call.batch.group;
-  if (group == nullptr) {
-    return kernels::attention_backward(settings(call), prepare(call, projected), attended,
-                                       grad_output);
-  }
+  const auto backward = [&](const kernels::Heads& heads, const at::Tensor& grad) {
+    const kernels::Attention attention = settings(call);
+    const kernels::AttentionBackend backend = kernels::fastest_backend(attention, heads.queries);
+    if (sinks_ && call.layout.trains(*sinks_)) {
+      call.gradient(*sinks_)
+          .narrow(0, attention.first_head, grad.size(1))
+          .add_(backend.sinks_backward(attention, attended, grad));
+    }
+    return backend.backward(attention, heads, attended, grad);
+  };
+  if (group == nullptr) return backward(prepare(call, projected), grad_output);
   const kernels::Heads heads = to_own_heads(*group, prepare(call, projected));
   attended[0] = group->to_heads(attended[0]);
-  const kernels::Heads grad =
-      kernels::attention_backward(settings(call), heads, attended, group->to_heads(grad_output));
+  const kernels::Heads grad = backward(heads, group->to_heads(grad_output));
   const auto summed = [&](const at::Tensor& copies) {
     return group->to_tokens(copies).unflatten(1, {spec_.key_value_heads, -1}).sum(2);
   };

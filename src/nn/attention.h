@@ -62,6 +62,7 @@ class SelfAttention final : public Sublayer {
   std::optional<Norms> norms_;
   Linear output_;
   SublayerLayout layout_;
+  std::optional<plan::ParameterId> sinks_;
 };
 
 }  // namespace sluice::nn

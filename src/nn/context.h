@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <map>
-#include <optional>
 #include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -19,8 +19,19 @@ struct UnitBuilder {
   plan::ModelLayout& layout;
   const DecoderOptions& options;
   int unit;
-  std::string prefix;               // of the tensors' names
-  std::optional<int> adapter_unit;  // of a layer, under LoRA
+  std::string prefix;  // of the tensors' names
+  int layer = 0;
+
+  // A layer's other units, which are added when they are first asked for.
+  int adapter_unit() const;
+  int experts_unit() const;
+  int buffer_unit() const;
+  // A projection's matrix goes to the `usual` unit, unless it is packed.
+  plan::ParameterId add_matrix(int usual, const std::vector<plan::NamedTensor>& tensors) const;
+  // What using that parameter takes.
+  int64_t expanded_bytes(plan::ParameterId id) const {
+    return layout.units[id.unit].format.packing ? bytes(layout.at(id).elements()) : 0;
+  }
 
   // Of so many activations.
   int64_t bytes(int64_t elements) const { return elements * size_of(options.precision); }
@@ -36,11 +47,14 @@ struct UnitBuilder {
 // The fp8 scales of the weights that have been rounded before. They are stale after an update.
 using WeightScales = std::map<plan::ParameterId, at::Tensor>;
 
+class LoadBalance;
+
 // A part knows nothing of sharding: it gets whole weights, and one micro-batch.
 struct Call : engine::WholeUnits {
   const MicroBatch& batch;
   bool adapters;  // else LoRA's are left out
   WeightScales& scales;
+  LoadBalance* balance = nullptr;  // in a step's forward and backward
 
   Call on(const MicroBatch& other) const { return {units(), other, adapters, scales}; }
   // Generation has too few tokens at a time to pay for rounding the weights.

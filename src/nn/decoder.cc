@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 
 #include "sluice/core/text.h"
 #include "src/nn/linear.h"
@@ -9,14 +10,27 @@
 namespace sluice::nn {
 namespace {
 
-std::vector<std::string> projections_in(const UnitBuilder& layer) {
-  std::vector<std::string> names;
-  for (const plan::NamedTensor& tensor : layer.layout.units[layer.unit].tensors()) {
-    if (tensor.shape.size() == 1) continue;
-    const std::string name = tensor.name.substr(layer.prefix.size());
-    names.push_back(name.substr(0, name.rfind(".weight")));
+// Those that can have adapters, each once.
+std::vector<std::string> projections_in(const DecoderSpec& spec) {
+  std::set<std::string> names;
+  const auto add = [&](const LinearSpec& first, const LinearSpec& second) {
+    for (const LinearSpec* linear : {&first, &second}) {
+      for (const Projection& projection : linear->outputs) names.insert(projection.name);
+    }
+  };
+  for (const ResidualSpec& residual : std::views::join(spec.layers)) {
+    if (const auto* attention = std::get_if<AttentionSpec>(&residual.sublayer)) {
+      add(attention->input, attention->output);
+    } else if (const auto* mlp = std::get_if<MlpSpec>(&residual.sublayer)) {
+      add(mlp->up, mlp->down);
+    } else {
+      const auto& experts = std::get<ExpertsSpec>(residual.sublayer);
+      names.insert({str(experts.block, checkpoint::kExpertsUp),
+                    str(experts.block, checkpoint::kExpertsDown)});
+      if (experts.shared) add(experts.shared->up, experts.shared->down);
+    }
   }
-  return names;
+  return {names.begin(), names.end()};
 }
 
 }  // namespace
@@ -30,15 +44,12 @@ Decoder::Decoder(const DecoderSpec& spec, const DecoderOptions& options)
               .shadow = options.shadow,
               .fp8 = options.fp8},
       embedding_(add_unit("embedding", spec.prefix), spec.embedding) {
+  if (options.lora.enabled) lora_targets_ = options.lora.resolve_targets(projections_in(spec));
   for (size_t i = 0; i < spec.layers.size(); ++i) {
     UnitBuilder builder =
         add_unit(str("layer ", i), str(spec.prefix, spec.layer_list, ".", i, "."));
-    if (options.lora.enabled) {
-      builder.adapter_unit =
-          layout_.add_unit(str("adapters ", i), {options.precision, options.state});
-    }
+    builder.layer = narrow<int>(i);
     layers_.emplace_back(builder, spec.layers[i], spec.embedding.hidden, rope_tables_);
-    if (options.lora.enabled) lora_targets_ = options.lora.resolve_targets(projections_in(builder));
     if (options.stores_fp8) units_in_fp8_.push_back(builder.unit);
   }
   head_.emplace(add_unit("head", spec.prefix), spec.head, spec.embedding, embedding_.matrix());
@@ -91,7 +102,9 @@ at::Tensor DecoderPass::finish(const engine::BlockCall& block, const at::Tensor&
 }
 
 void DecoderPass::recompute(const engine::BlockCall& block, engine::SavedActivations& saved) {
-  if (block.index > 0) layer_of(block).recompute(call_of(block), saved);
+  Call again = call_of(block);
+  again.balance = nullptr;  // it has counted these tokens
+  if (block.index > 0) layer_of(block).recompute(again, saved);
 }
 
 at::Tensor DecoderPass::backward(const engine::BlockCall& block, const at::Tensor& grad_output,

@@ -54,12 +54,13 @@ class DecoderPass final : public engine::TrainingPass {
 
   // Without `adapters`, a LoRA model is its base.
   DecoderPass(const Decoder& decoder, std::vector<MicroBatch> batches, AtHead at_head,
-              bool adapters = true, WeightScales scales = {})
+              bool adapters = true, WeightScales scales = {}, LoadBalance* balance = nullptr)
       : decoder_(decoder),
         batches_(std::move(batches)),
         at_head_(std::move(at_head)),
         adapters_(adapters),
-        scales_(std::move(scales)) {}
+        scales_(std::move(scales)),
+        balance_(balance) {}
 
   std::vector<int64_t> micro_batch_sizes() const override;
   at::Tensor forward(const engine::BlockCall& block, const at::Tensor& input,
@@ -71,7 +72,7 @@ class DecoderPass final : public engine::TrainingPass {
 
  private:
   Call call_of(const engine::BlockCall& block) {
-    return {block.units(), batches_.at(block.micro_batch), adapters_, scales_};
+    return {block.units(), batches_.at(block.micro_batch), adapters_, scales_, balance_};
   }
   const Layer& layer_of(const engine::BlockCall& block) const {
     return decoder_.layers_.at(block.index - 1);
@@ -82,6 +83,7 @@ class DecoderPass final : public engine::TrainingPass {
   AtHead at_head_;
   bool adapters_;
   WeightScales scales_;  // no unit is updated before its last use in a pass
+  LoadBalance* balance_;
 };
 
 }  // namespace sluice::nn

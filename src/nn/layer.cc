@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "src/nn/attention.h"
+#include "src/nn/experts.h"
 #include "src/nn/mlp.h"
 
 namespace sluice::nn {
@@ -19,6 +20,9 @@ std::unique_ptr<Sublayer> sublayer_of(const UnitBuilder& builder, const Residual
                                       RopeTables& tables) {
   if (const auto* attention = std::get_if<AttentionSpec>(&spec.sublayer)) {
     return std::make_unique<SelfAttention>(builder, *attention, tables);
+  }
+  if (const auto* experts = std::get_if<ExpertsSpec>(&spec.sublayer)) {
+    return std::make_unique<Experts>(builder, *experts);
   }
   return std::make_unique<Mlp>(builder, std::get<MlpSpec>(spec.sublayer));
 }
@@ -125,9 +129,6 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
              RopeTables& tables) {
   const int64_t stream = builder.bytes(hidden);
   plan::BlockLayout block{.name = builder.layout.units.at(builder.unit).name,
-                          .units = builder.adapter_unit
-                                       ? std::vector{builder.unit, *builder.adapter_unit}
-                                       : std::vector{builder.unit},
                           .output_bytes_per_token = stream,
                           .slice_tokens = kernels::kAttentionTile};
 
@@ -153,6 +154,16 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
     block.exchanged_bytes_per_token += own.exchanged_bytes_per_token;
     block.cached_bytes_per_token += own.cached_bytes_per_token;
     block.window = std::max(block.window, own.window);
+    block.bytes_per_micro_batch += own.bytes_per_micro_batch;
+  }
+  for (int unit = builder.unit; unit < std::ssize(builder.layout.units); ++unit) {
+    block.units.push_back(unit);
+    // Expanding reads and writes it, for the forward, a recomputation and the backward.
+    const plan::UnitFormat& format = builder.layout.units[unit].format;
+    const int64_t elements = builder.layout.units[unit].elements;
+    if (!format.packing) continue;
+    block.bytes_per_micro_batch +=
+        3 * static_cast<double>(format.stored_elements(elements) + builder.bytes(elements));
   }
   block.forward = moving(3 * stream, residuals_.back().branch_cost(stream));
   for (const plan::SavedEntry& entry : block.saved) block.forward += entry.cost;

@@ -61,10 +61,10 @@ class Residual {
   size_t stream_;
 };
 
-// A list of residual sublayers, which is one block and one unit.
+// A list of residual sublayers, which is one block.
 class Layer {
  public:
-  // Adds its parameters to the builder's unit, and its block to the layout.
+  // Adds its parameters to the builder's units, and its block to the layout.
   Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden, RopeTables& tables);
 
   // As in TrainingPass.

@@ -42,7 +42,7 @@ Linear::Linear(const UnitBuilder& builder, const LinearSpec& spec) : transposed_
          transposed_});
     biases.push_back({builder.prefix + name + ".bias", {width}});
   }
-  weight_ = builder.layout.add_parameter(builder.unit, weights);
+  weight_ = builder.add_matrix(builder.unit, weights);
   if (spec.bias) bias_ = builder.layout.add_parameter(builder.unit, biases);
   adapters_ = LoraAdapters::add_to(builder, spec);
 
@@ -54,10 +54,11 @@ Linear::Linear(const UnitBuilder& builder, const LinearSpec& spec) : transposed_
     is_stored_in_fp8_ = builder.options.stores_fp8;
     // The CPU widens the rounded matrix again.
     const int64_t rounded_copies = is_stored_in_fp8_ ? 0 : 1;
-    rounded_bytes_ =
+    matrix_bytes_ =
         builder.layout.at(weight_).elements() * (builder.runs_references() ? 7 : rounded_copies);
     takes_fp8_ = builder.layout.trains(weight_) && !adapters_;
   }
+  matrix_bytes_ += builder.expanded_bytes(weight_);
   if (adapters_) cost_ += adapters_->cost();
   reads_input_ = adapters_ || builder.layout.trains(weight_);
 }

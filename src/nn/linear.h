@@ -28,11 +28,11 @@ class Linear {
   bool reads_input() const { return reads_input_; }
 
   plan::Cost cost() const { return cost_; }
-  // Its temporaries: the adapters' for each token, and its matrix in fp8.
+  // Its temporaries: the adapters' for each token, and its matrix expanded or in fp8.
   int64_t scratch_bytes_per_token() const {
     return adapters_ ? adapters_->scratch_bytes_per_token() : 0;
   }
-  int64_t fixed_scratch_bytes() const { return rounded_bytes_; }
+  int64_t fixed_scratch_bytes() const { return matrix_bytes_; }
 
  private:
   // As [outputs, inputs], whichever way it is stored.
@@ -55,7 +55,7 @@ class Linear {
   std::optional<plan::ParameterId> bias_;
   std::optional<LoraAdapters> adapters_;
   plan::Cost cost_;
-  int64_t rounded_bytes_ = 0;
+  int64_t matrix_bytes_ = 0;
 };
 
 // Overwrites a bf16 matrix with its two forms in fp8, which take the same room. Returns their

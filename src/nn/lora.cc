@@ -18,12 +18,14 @@ void set_product(const at::Tensor& to, const at::Tensor& a, const at::Tensor& b,
 
 }  // namespace
 
+plan::Initializer adapter_initializer(int64_t inputs) {
+  return {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))};
+}
+
 std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
                                                  const LinearSpec& spec) {
   const checkpoint::LoraConfig& lora = builder.options.lora;
   const int64_t inputs = spec.inputs;
-  // `up` starts at zero, and `down` with the variance of PEFT's uniform draw.
-  const plan::Initializer spread{.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))};
   LoraAdapters adapters;
   std::vector<plan::NamedTensor> downs;
   int64_t next_column = 0;
@@ -31,14 +33,15 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
     const int64_t column = std::exchange(next_column, next_column + width);
     if (!lora.adapts(name)) continue;
     const std::string module = str(checkpoint::kAdapterPrefix, builder.prefix, name);
-    downs.push_back({str(module, checkpoint::kAdapterDown), {lora.rank, inputs}, spread});
+    downs.push_back(
+        {str(module, checkpoint::kAdapterDown), {lora.rank, inputs}, adapter_initializer(inputs)});
     const plan::ParameterId up = builder.layout.add_parameter(
-        *builder.adapter_unit, {{str(module, checkpoint::kAdapterUp), {width, lora.rank}}});
+        builder.adapter_unit(), {{str(module, checkpoint::kAdapterUp), {width, lora.rank}}});
     adapters.targets_.push_back({up, column, width});
     adapters.cost_.flops += 2 * static_cast<double>(lora.rank * (inputs + width));
   }
   if (downs.empty()) return std::nullopt;
-  adapters.down_ = builder.layout.add_parameter(*builder.adapter_unit, downs);
+  adapters.down_ = builder.layout.add_parameter(builder.adapter_unit(), downs);
   adapters.outputs_ = next_column;
   adapters.cost_ =
       moving(builder.bytes(((lora.dropout > 0 ? 5 : 1) * inputs) + next_column), adapters.cost_);

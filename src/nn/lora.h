@@ -11,6 +11,9 @@
 
 namespace sluice::nn {
 
+// Of a `down` matrix, with the variance of PEFT's uniform draw. An `up` matrix starts at zero.
+plan::Initializer adapter_initializer(int64_t inputs);
+
 // LoRA's adapters beside one frozen GEMM. To each projection that is a target they add
 //
 //   up(scale * down(dropout(input)))

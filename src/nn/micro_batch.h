@@ -45,6 +45,8 @@ struct MicroBatch {
   MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device);
 
   int64_t size() const { return tokens.numel(); }
+  // Its segments, but for the one that evens out a group's parts.
+  int64_t records() const { return std::ssize(sequence_lengths_); }
   // Up to `count` of its tokens, for operators that take each by itself.
   MicroBatch slice(int64_t first, int64_t count) const;
   // The mask of the dropout called `name`.

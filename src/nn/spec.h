@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -69,6 +70,7 @@ struct AttentionSpec {
   double scale = 1;
   double soft_cap = 0;  // of the scores; 0 for none
   std::optional<float> dropout;
+  std::optional<std::string> sinks;  // the name of a score for each head that attends to nothing
 };
 
 struct MlpSpec {
@@ -77,10 +79,31 @@ struct MlpSpec {
   LinearSpec down;
 };
 
+// The weighted sum of some experts for each token, which are gated MLPs.
+struct ExpertsSpec {
+  std::string router = "mlp.gate";
+  kernels::RoutingRule rule;
+  bool router_bias = false;
+  std::optional<std::string> choice_bias;  // the name of a buffer that steers the choice
+
+  std::string block = "mlp";  // their module is its `experts`
+  int64_t hidden = 0;
+  int64_t width = 0;  // of one
+  kernels::Gating gating = kernels::Gating::kSwiGlu;
+  bool bias = false;
+  float deviation = 0;
+  bool transposed = false;
+
+  std::optional<MlpSpec> shared;           // an expert that every token takes
+  std::optional<std::string> shared_gate;  // a projection to one number, whose sigmoid weighs it
+};
+
+using SublayerSpec = std::variant<AttentionSpec, MlpSpec, ExpertsSpec>;
+
 // stream += scale * dropout(post_norm(sublayer(pre_norm(stream))))
 struct ResidualSpec {
   std::optional<NormSpec> pre_norm;
-  std::variant<AttentionSpec, MlpSpec> sublayer;
+  SublayerSpec sublayer;
   std::optional<NormSpec> post_norm;
   double scale = 1;
   std::optional<float> dropout;
@@ -117,6 +140,21 @@ struct DecoderSpec {
   EmbeddingSpec embedding;
   std::vector<LayerSpec> layers;
   HeadSpec head;
+
+  // The first; null in a dense model.
+  const ExpertsSpec* experts() const {
+    for (const LayerSpec& layer : layers) {
+      if (const auto* found = std::get_if<ExpertsSpec>(&layer.back().sublayer)) return found;
+    }
+    return nullptr;
+  }
+};
+
+// How a frozen model's projections are packed.
+struct Quantization {
+  formats::Packing packing = formats::Packing::kNf4;
+  bool is_demanded = false;        // else a matrix whose sizes do not suit is left expanded
+  std::set<std::string> left_out;  // tensors that the model's files do not have in that format
 };
 
 // How a decoder is to be computed. Nothing here depends on where its state is kept.
@@ -134,6 +172,8 @@ struct DecoderOptions {
   // The layers' matrices are frozen and nothing is generated, so they are rounded to fp8 only once.
   bool stores_fp8 = false;
   bool tiles_long_rows = true;  // see Mlp
+  std::optional<Quantization> quantization;
+  double router_loss = 0;  // its weight
 };
 
 }  // namespace sluice::nn

@@ -25,10 +25,11 @@ struct SublayerLayout {
   int64_t exchanged_bytes_per_token = 0;
   int64_t cached_bytes_per_token = 0;
   int64_t window = 0;
+  double bytes_per_micro_batch = 0;
 };
 
-// What a residual connection goes around: attention, or an MLP. It declares its parameters when it
-// is built. `saved` has the tensors of each entry of its layout, in that order.
+// What a residual connection goes around: attention, an MLP or experts. It declares its parameters
+// when it is built. `saved` has the tensors of each entry of its layout, in that order.
 class Sublayer {
  public:
   virtual ~Sublayer() = default;

@@ -31,7 +31,7 @@ Codec<RewardConfig> reward_codec() {
 
 bool applies(const std::string& key, ObjectiveType type) {
   const std::string_view name = std::string_view(key).substr(key.find('.') + 1);
-  if (name == "type") return true;
+  if (name == "type" || name == "router_loss") return true;
   if (name == "beta" || name.starts_with("mixup")) return type != ObjectiveType::kLm;
   const bool of_dpo = name == "loss" || name == "label_smoothing";
   return type == (of_dpo ? ObjectiveType::kDpo : ObjectiveType::kGrpo);
@@ -57,6 +57,9 @@ void refuse_idle_keys(ObjectiveConfig given) {
 void ObjectiveConfig::declare(Fields& fields) {
   fields.add("objective.type", type, codec::choice<ObjectiveType>(),
              "The next token's loss, preference pairs, or rewards for sampled completions");
+  fields.add("objective.router_loss", router_loss, codec::or_auto(codec::number()),
+             "The weight of the experts' balancing loss; auto is the model's own if its config "
+             "sets output_router_logits, and else 0");
   fields.add("objective.beta", given_beta, codec::or_auto(codec::number()),
              "How closely to keep to the reference model; auto is 0.1 for DPO and 0.04 for GRPO");
   fields.add("objective.mixup_alpha", mixup_alpha, codec::number({.max = 1}),

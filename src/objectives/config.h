@@ -32,6 +32,7 @@ constexpr auto enum_names(PreferenceLoss /*tag*/) { return std::array{"sigmoid",
 
 struct ObjectiveConfig {
   ObjectiveType type = ObjectiveType::kLm;
+  std::optional<double> router_loss;
   std::optional<double> given_beta;
   double mixup_alpha = 0;
   std::optional<int64_t> mixup_every;  // steps; else each epoch

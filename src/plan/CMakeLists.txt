@@ -1,1 +1,1 @@
-sluice_layer(plan USES optim dist offload core)
+sluice_layer(plan USES optim formats dist offload core)

@@ -15,13 +15,16 @@ namespace {
 static_assert(kAlignment % optim::kGroupElements == 0,
               "a group must lie within a parameter and a shard");
 
+static_assert(kAlignment % formats::kBlockValues == 0, "so must a packed block");
+
 int64_t product(const std::vector<int64_t>& shape) {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
 int64_t count_without_padding(const UnitLayout& unit) {
   int64_t count = 0;
-  for (const NamedTensor& tensor : unit.tensors()) count += tensor.elements();
+  for (const NamedTensor& tensor : unit.tensors())
+    count += tensor.is_buffer ? 0 : tensor.elements();
   return count;
 }
 
@@ -103,6 +106,13 @@ std::vector<int> ModelLayout::trained_units() const {
     if (!units[unit].frozen()) trained.push_back(unit);
   }
   return trained;
+}
+
+std::optional<formats::Packing> ModelLayout::packing() const {
+  for (const UnitLayout& unit : units) {
+    if (unit.format.packing) return unit.format.packing;
+  }
+  return std::nullopt;
 }
 
 int64_t ModelLayout::count_parameters() const {

@@ -12,6 +12,7 @@
 #include "sluice/core/buffer.h"
 #include "sluice/core/numeric.h"
 #include "sluice/optim/config.h"
+#include "src/formats/packing.h"
 
 namespace sluice::plan {
 
@@ -29,6 +30,8 @@ struct NamedTensor {
   std::vector<int64_t> shape;
   Initializer initializer;
   bool transposed = false;  // a matrix that is stored as [inputs, outputs]
+  bool is_bias = false;     // of all experts, and so a matrix
+  bool is_buffer = false;   // no parameter: it never changes, and is always fp32
   int64_t offset = 0;
 
   int64_t elements() const;
@@ -51,7 +54,8 @@ struct Parameter {
   int64_t offset = 0;
 
   int64_t elements() const;
-  bool decays() const { return shape.size() > 1; }  // biases and norms do not
+  // Biases and norms do not.
+  bool decays() const { return shape.size() > 1 && !tensors[0].is_bias; }
 };
 
 struct ParameterId {
@@ -63,9 +67,17 @@ struct ParameterId {
 
 // How a unit is kept between its uses.
 struct UnitFormat {
-  DType weights = DType::kFp32;  // in every tier, and as they are gathered
+  DType weights = DType::kFp32;  // as they are used
   // A frozen unit has none, and so no gradient and no part in a checkpoint.
   std::optional<StateFormat> state = StateFormat::kFp32;
+  // If given, a frozen unit is packed in every tier and as it is gathered.
+  std::optional<formats::Packing> packing;
+
+  // What holds that many weights, which is a multiple of kAlignment.
+  DType stored_type() const { return packing ? DType::kByte : weights; }
+  int64_t stored_elements(int64_t count) const {
+    return packing ? formats::packed_bytes(*packing, count) : count;
+  }
 };
 
 // Parameters that are gathered together, as one flat buffer. Those that decay come first.
@@ -123,6 +135,7 @@ struct BlockLayout {
   int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
   int64_t cached_bytes_per_token = 0;     // in generation
   int64_t window = 0;                     // of its attention; 0 for none
+  double bytes_per_micro_batch = 0;       // that it moves however few the tokens are
 };
 
 // A second copy of the trained units' weights, which a pass can use in their place.
@@ -142,6 +155,7 @@ struct ModelLayout {
   std::vector<UnitLayout> units;
   std::vector<BlockLayout> blocks;  // the last is the head
   int64_t tile_tokens = 0;          // that the MLPs take at a time; 0 for all
+  int64_t ample_tokens = 0;         // of a micro-batch, if its GEMMs need more than a dense model's
   int64_t constant_bytes = 0;       // of tables that the blocks keep
   int64_t sampling_bytes = 0;       // that the head takes to choose tokens
   int64_t loading_bytes = 0;        // of tensors, before the first step
@@ -156,6 +170,7 @@ struct ModelLayout {
   const Parameter& at(ParameterId id) const { return units.at(id.unit).parameters.at(id.index); }
   bool trains(ParameterId id) const { return !units.at(id.unit).frozen(); }
   std::vector<int> trained_units() const;
+  std::optional<formats::Packing> packing() const;  // of those units that are packed
   int64_t count_parameters() const;
   int64_t count_trained_parameters() const;
 };

@@ -138,7 +138,8 @@ Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int u
   const optim::StatePart part = holds_moments(space) ? optim::StatePart::kFirstMoment : weights;
   const UnitFormat& format = model.units[unit].format;
   const optim::StoredTypes types =
-      optim::stored_types(part, format.state.value_or(StateFormat::kFp32), format.weights);
+      optim::stored_types(part, format.state.value_or(StateFormat::kFp32), format.stored_type());
+  place.elements = format.stored_elements(place.elements);
   place.dtype = space == Space::kGradients ? plan.gradient_type(model) : types.values;
   if (is_companion(space)) {
     place.dtype = types.companion.value_or(DType::kByte);

@@ -62,6 +62,9 @@ class Splitter {
   }
 
  private:
+  int64_t ample_tokens() const {
+    return std::max(micro_batch_tokens(machine_.device), model_.ample_tokens);
+  }
   bool can_shrink(int64_t micro_tokens) const {
     return !fixed_tokens_ && micro_tokens > data_.usual.longest;
   }
@@ -153,7 +156,7 @@ class Splitter {
   std::optional<BatchSplit> short_sweeps(const Predicate& has_room) const {
     const bool over_network = machine_.device == DeviceKind::kCuda && machine_.spans_nodes();
     const int64_t fewest = over_network && !request_.sweep ? tokens_for(kNetworkSweepTokens) : 0;
-    const int64_t ample = micro_batch_tokens(machine_.device);
+    const int64_t ample = ample_tokens();
     const int64_t smallest = fixed_tokens_.value_or(tokens_for(ample / 4));
     for (int64_t tokens = fixed_tokens_.value_or(tokens_for(ample)); tokens >= smallest;
          tokens = half_of(tokens)) {
@@ -172,7 +175,7 @@ class Splitter {
                                                        StashPolicy::kRecompute, StashPolicy::kHost);
       return bytes_if_offloaded(split, usual)[Tier::kDevice] > budget / 4 * 3;
     };
-    int64_t tokens = fixed_tokens_.value_or(tokens_for(micro_batch_tokens(machine_.device)));
+    int64_t tokens = fixed_tokens_.value_or(tokens_for(ample_tokens()));
     while (can_shrink(tokens) && is_too_large(split_of(tokens, 1))) tokens = half_of(tokens);
 
     const int64_t trained = model_.count_trained_parameters() / machine_.ranks;

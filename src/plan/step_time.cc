@@ -69,6 +69,9 @@ class Estimate {
   double shard_bytes(int unit, DType dtype) const {
     return static_cast<double>(model_.units[unit].shard_elements(plan_.ranks) * size_of(dtype));
   }
+  double weight_bytes(int unit) const {
+    return static_cast<double>(shard_place(model_, plan_, Space::kWeights, unit).end());
+  }
 
   // Compute waits for these, so they count as its own time.
   void add_sequence_exchanges(double bytes) {
@@ -96,6 +99,8 @@ class Estimate {
                                              .fp8_flops = fp8_share * cost.backward_flops()},
                                             rates_);
     backward.compute += tokens * seconds_of(block.repeated, rates_);
+    backward.compute +=
+        block.bytes_per_micro_batch * plan_.usual_micro_batches() / sweeps_ / rates_.device_bytes;
     add_sequence_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
     for (size_t entry = 0; entry < block.saved.size(); ++entry) {
       const StashPolicy policy = plan_.activations.front().saved[index][entry];
@@ -112,15 +117,14 @@ class Estimate {
     for (const int unit : block.units) {
       for (Load* load : {&forward, &backward}) {
         if (load == &backward && !again) continue;
-        bring(*load, plan_.units[unit].weights,
-              shard_bytes(unit, model_.units[unit].format.weights));
-        exchange(*load, shard_bytes(unit, model_.units[unit].format.weights));
+        bring(*load, plan_.units[unit].weights, weight_bytes(unit));
+        exchange(*load, weight_bytes(unit));
       }
     }
   }
 
   void add_unit(int unit) {
-    const double weights = shard_bytes(unit, model_.units[unit].format.weights);
+    const double weights = weight_bytes(unit);
     const double gradient = shard_bytes(unit, plan_.gradient_type(model_));
     const double whole = shard_bytes(unit, DType::kFp32);
     const auto state = static_cast<double>(state_bytes(model_, plan_, unit));

@@ -46,7 +46,8 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
       if (leases.size() > others && phase <= leases.back().last_use + 2) {
         leases.back().last_use = phase;
       } else {
-        lease(Holds::kWeights, phase, phase, model.units[unit].format.weights, shard * plan.ranks);
+        const Place own = shard_place(model, plan, Space::kWeights, unit);
+        lease(Holds::kWeights, phase, phase, own.dtype, own.elements * plan.ranks);
       }
     }
     if (model.units[unit].frozen()) continue;

@@ -16,6 +16,7 @@ Division::Division(const data::Dataset& dataset, const std::vector<int64_t>& row
     const std::vector<int32_t> lengths = dataset.segment_lengths(row);
     const double below_head = counter.below_head(lengths);
     flops += below_head;
+    records += std::ssize(lengths);
     tokens.push_back(std::reduce(lengths.begin(), lengths.end(), int64_t{0}));
     work.push_back(below_head + counter.of_head(tokens.back()));
   }
@@ -31,7 +32,8 @@ GlobalBatch GlobalBatch::read(const data::Dataset& dataset, const std::vector<in
   const plan::FlopCounter counter(model);
   const int members = model.sequence_parallel;
   const Division division(dataset, rows, counter, world.size() / members, plan.data.most_rows);
-  GlobalBatch batch{.mine = {.places = division.parts[world.rank() / members].places},
+  GlobalBatch batch{.mine = {.places = division.parts[world.rank() / members].places,
+                             .records = division.records},
                     .rows = std::ssize(rows)};
   for (const auto& [places, tokens] : division.parts) {
     batch.tokens += std::reduce(tokens.begin(), tokens.end());

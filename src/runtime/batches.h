@@ -26,6 +26,7 @@ struct RankBatch {
   std::vector<data::Row> rows;
   std::vector<int64_t> places;  // of each in the global batch
   int sweeps = 1;               // that all ranks take
+  int64_t records = 0;          // that all ranks have
 };
 
 // A step's rows: this rank's part, and counts over all ranks.
@@ -54,6 +55,7 @@ struct Division {
 
   std::vector<Part> parts;  // by group
   double flops = 0;         // below the head
+  int64_t records = 0;
 };
 
 // A run's rows, and which of them make each batch.

@@ -4,6 +4,7 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include "sluice/core/log.h"
 #include "src/checkpoint/model_writer.h"
 #include "src/runtime/first_rank.h"
 
@@ -58,9 +59,10 @@ void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path
   export_trained(runner, DType::kFp32, adapters);
   on_first_rank(runner.world(), [&] {
     const checkpoint::Progress progress = [&] { runner.note("merging the adapters"); };
+    log::info(describe_merge(model.source.name, model.layout().packing()));
     const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(model.layout());
-    const checkpoint::InitialState merged = model.weights.merged_with(
-        checkpoint::Adapter::from_folder(base, adapters, model.architecture.wrapper));
+    const checkpoint::InitialState merged = model.weights.quantized().merged_with(
+        checkpoint::Adapter::from_folder(base, adapters, model.architecture.file_layout));
     const checkpoint::ModelWriter writer(base.specs(dtype), folder, kSetAside, model.other_parts);
     writer.write_all(merged.masters(), progress);
     writer.publish(model.files(dtype), progress);

@@ -7,6 +7,20 @@
 #include "src/kernels/normal_table.h"
 
 namespace sluice::runtime {
+namespace {
+
+// A quantized model may have some of its projections in full, and an adapter may have changed some.
+void pack_as_stored(LoadedModel& model) {
+  if (!model.architecture.packing || !model.options.quantization) return;
+  if (model.source.is_random()) return;
+  checkpoint::TensorMap::of_base(model.layout())
+      .for_each_packed([&](const plan::NamedTensor& tensor, formats::Packing packing) {
+        if (model.weights.packing_of(tensor.name) == packing) return;
+        model.options.quantization->left_out.insert(tensor.name);
+      });
+}
+
+}  // namespace
 
 FoundModel find_model(World& world, const std::string& path,
                       const std::optional<std::string>& tokenizer) {
@@ -25,16 +39,19 @@ LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions&
   std::optional<LoadedModel> model;
   world.together([&] {
     const auto decoder = std::make_shared<const nn::Decoder>(found.architecture, options);
-    const checkpoint::Wrapper& wrapper = found.architecture.wrapper;
+    const checkpoint::FileLayout& file_layout = found.architecture.file_layout;
     checkpoint::InitialState weights =
         found.verified
             ? checkpoint::InitialState::from_checkpoint(
                   checkpoint::TensorMap::of_base(decoder->layout()), found.verified)
-            : found.source.open(decoder->layout(), wrapper, seed, world.rank(), world.size());
-    checkpoint::OtherParts others(wrapper, world.rank() == 0 ? found.source.weights : std::nullopt);
+            : found.source.open(decoder->layout(), file_layout, seed, world.rank(), world.size());
+    checkpoint::OtherParts others(file_layout,
+                                  world.rank() == 0 ? found.source.weights : std::nullopt);
     model = {std::move(found), options, seed, decoder, std::move(weights), std::move(others)};
+    pack_as_stored(*model);
   });
-  return std::move(*model);
+  const nn::DecoderOptions as_stored = model->options;
+  return with_options(world, std::move(*model), as_stored);
 }
 
 LoadedModel with_options(World& world, LoadedModel model, const nn::DecoderOptions& options) {
@@ -55,6 +72,7 @@ checkpoint::InitialState LoadedModel::initial_state(const Device& device, int th
         std::bind_front(&kernels::NormalTable::draw,
                         kernels::NormalTable(kernels::torch_device(device), threads)));
   }
+  base = base.quantized();
   if (!options.lora.enabled) return base;
   return base.beside(base.new_adapters(checkpoint::TensorMap::of_trained(layout()), key,
                                        options.lora.tokens.value_or(std::vector<int64_t>())));
@@ -67,17 +85,23 @@ checkpoint::InitialState LoadedModel::state_at(
                                                    checkpoint);
 }
 
+std::optional<formats::Packing> LoadedModel::quantized_to() const {
+  return architecture.packing && !source.is_random() ? std::nullopt : layout().packing();
+}
+
 std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
     const std::string& base_digest) const {
   if (!options.lora.enabled) return std::nullopt;
   checkpoint::AdapterConfig config{
       .base = source.name,
       .lora = options.lora,
-      .excluded = architecture.wrapper.other_parts,
-      .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
+      .excluded = architecture.file_layout.other_parts,
+      .base_identity = {
+          {weights.checksum(), seed, source.is_plain_folder(), base_digest, quantized_to()}}};
   config.lora.targets = decoder->lora_targets();
-  checkpoint::TensorMap::of_base(layout()).for_each(
-      [&](const plan::NamedTensor& it) { config.transposed |= it.transposed; });
+  checkpoint::TensorMap::of_base(layout()).for_each([&](const plan::NamedTensor& it) {
+    config.transposed |= it.transposed && it.shape.size() == 2;
+  });
   checkpoint::TensorMap::of_trained(layout()).for_each([&](const plan::NamedTensor& tensor) {
     if (!tensor.name.ends_with(checkpoint::kAdapterTokenRows)) return;
     const std::string matrix = checkpoint::adapted_tensor(tensor.name);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "sluice/dist/world.h"
+#include "src/checkpoint/other_parts.h"
 #include "src/nn/decoder.h"
 #include "src/runtime/model_source.h"
 
@@ -38,6 +39,8 @@ struct LoadedModel : FoundModel {
   checkpoint::InitialState initial_state(const Device& device, int threads) const;
   checkpoint::InitialState state_at(
       const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) const;
+  // What loading rounds the base to, unless it has come so.
+  std::optional<formats::Packing> quantized_to() const;
   // Under LoRA. `base_digest` is as from digest_of(), or empty.
   std::optional<checkpoint::AdapterConfig> adapter(const std::string& base_digest = "") const;
   // What is saved with its weights, or with its `adapters` alone. On the first rank.

@@ -21,15 +21,18 @@ ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
 }
 
 void ModelRunner::load_initial() {
+  // Loading sees the weights as the digest takes them, unless they are packed on either side.
+  const bool finds_digest = !base_digest_ && !model_.source.is_random() && !layout().packing() &&
+                            !model_.weights.has_packed_tensors();
   checkpoint::WeightDigest digest;
   world().together([&] {
-    const bool needs_digest = !base_digest_ && !model_.source.is_random();
     runtime_.load(model_.initial_state(runtime_.device(), world().threads()),
                   optim::StatePart::kMaster, engine::Shards::Units::kAll,
-                  needs_digest ? &digest : nullptr);
+                  finds_digest ? &digest : nullptr);
     if (layout().shadow != plan::ShadowWeights::kNone) runtime_.store().shards().reset_shadow();
   });
-  if (!base_digest_) base_digest_ = digest_of(world(), model_, digest.value());
+  if (finds_digest) base_digest_ = digest_of(world(), model_, digest.value());
+  base_digest();
   round_frozen_units();
   kernels::release_cached_memory(
       runtime_.device());  // other streams could not use what loading took
@@ -100,11 +103,22 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
 
 engine::StepResult ModelRunner::step(const RankBatch& batch, HeadLoss& loss, const Step& settings) {
   const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  std::optional<nn::LoadBalance> balance;
+  if (const nn::ExpertsSpec* experts = model_.architecture.experts()) {
+    balance.emplace(experts->rule, std::ssize(model_.architecture.layers), batch.records,
+                    model_.options.router_loss * loss_scale());
+  }
   nn::DecoderPass pass(*model_.decoder, split(batch, settings.dropout),
                        std::bind_front(&HeadLoss::backward, &loss), /*adapters=*/true,
-                       frozen_scales_);
-  return runtime_.driver().step(pass, batch.sweeps,
-                                {settings.lr, [&] { return loss.totals(); }, settings.apply});
+                       frozen_scales_, balance ? &*balance : nullptr);
+  engine::StepResult result = runtime_.driver().step(
+      pass, batch.sweeps, {settings.lr, [&] { return loss.totals(); }, settings.apply});
+  if (balance) {
+    std::vector<double> totals = balance->totals();
+    world().all_reduce(totals, Reduction::kSum);
+    routing_ = balance->statistics(totals);
+  }
+  return result;
 }
 
 void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss) {

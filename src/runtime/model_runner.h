@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "src/nn/load_balance.h"
 #include "src/runtime/batches.h"
 #include "src/runtime/checkpointer.h"
 #include "src/runtime/loaded_model.h"
@@ -52,6 +53,8 @@ class ModelRunner {
   }
   // The loss must multiply its gradients by loss_scale(), which is 1 unless under fp16.
   engine::StepResult step(const RankBatch& batch, HeadLoss& loss, const Step& settings);
+  // Of the last step, if the model has experts.
+  const std::optional<nn::RouterStatistics>& routing() const { return routing_; }
   // Both take as many rows as a step may have, and have no dropout. The reference model is the
   // shadow weights, or LoRA's base.
   void evaluate(const RankBatch& batch, HeadLoss& loss);
@@ -84,6 +87,7 @@ class ModelRunner {
   std::optional<nn::SequenceGroup> group_;  // if ranks share rows
   std::optional<std::string> base_digest_;
   nn::WeightScales frozen_scales_;
+  std::optional<nn::RouterStatistics> routing_;
 };
 
 }  // namespace sluice::runtime

@@ -7,9 +7,11 @@
 
 #include "sluice/core/error.h"
 #include "src/checkpoint/directory.h"
+#include "src/checkpoint/model_reader.h"
 #include "src/data/chat_template.h"
 #include "src/data/tokenizer_files.h"
 #include "src/formats/weight_files.h"
+#include "src/nn/decoder.h"
 
 namespace sluice::runtime {
 namespace {
@@ -41,6 +43,11 @@ ModelSource source_at(const fs::path& path, const std::string& key) {
                      "transformers or PEFT saved, or a checkpoint");
   }
   return {.config_json = path / "config.json", .weights = path, .tokenizer = path.string()};
+}
+
+std::optional<formats::Packing> quantized_for(const fs::path& adapter) {
+  const auto identity = checkpoint::AdapterConfig::find(adapter).value().base_identity;
+  return identity ? identity->quantized_to : std::nullopt;
 }
 
 const char* torch_name(DType dtype) {
@@ -110,7 +117,7 @@ ModelSource ModelSource::deserialize(const std::string& text) {
 }
 
 checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
-                                           const checkpoint::Wrapper& wrapper, int64_t seed,
+                                           const checkpoint::FileLayout& file_layout, int64_t seed,
                                            int share, int shares) const {
   const checkpoint::TensorMap tensors = checkpoint::TensorMap::of_base(model);
   const auto verified = [&](const fs::path& folder) {
@@ -122,7 +129,7 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     if (weights && checkpoint::find_checkpoint(*weights)) {
       return checkpoint::InitialState::from_checkpoint(tensors, verified(*weights));
     }
-    if (weights) return checkpoint::InitialState::from_folder(tensors, *weights, wrapper);
+    if (weights) return checkpoint::InitialState::from_folder(tensors, *weights, file_layout);
     const auto base_identity = adapters.empty()
                                    ? std::nullopt
                                    : checkpoint::AdapterConfig::find(adapters[0])->base_identity;
@@ -135,9 +142,18 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     const auto checkpoint = checkpoint::find_checkpoint(folder) ? verified(folder) : nullptr;
     if (share == 0)
       require_base_of(folder, state, [&] { return checkpoint::Checksum::to_hex(state.digest()); });
-    state =
-        state.merged_with(checkpoint ? checkpoint::Adapter::from_checkpoint(tensors, checkpoint)
-                                     : checkpoint::Adapter::from_folder(tensors, folder, wrapper));
+    // Adapters have learned to go with the base as it was rounded.
+    if (const auto packing = quantized_for(folder)) {
+      const nn::Decoder packed(
+          architecture(),
+          {.sequence_length = 1, .state = std::nullopt, .quantization = {{*packing}}});
+      state = state.laid_out_as(checkpoint::TensorMap::of_base(packed.layout()))
+                  .quantized()
+                  .laid_out_as(tensors);
+    }
+    state = state.merged_with(checkpoint
+                                  ? checkpoint::Adapter::from_checkpoint(tensors, checkpoint)
+                                  : checkpoint::Adapter::from_folder(tensors, folder, file_layout));
   }
   return state;
 }
@@ -147,13 +163,19 @@ models::Architecture ModelSource::architecture() const {
   models::Architecture model = models::architecture_of(config);
   // transformers' configs of such models tie by default, and write that down even beside a head of
   // its own, which they then go on using. So the weights decide, unless the config says not to tie.
-  if (model.wrapper.renamed.empty() || !config.flag("tie_word_embeddings", true) || !weights ||
+  if (model.file_layout.renamed.empty() || !config.flag("tie_word_embeddings", true) || !weights ||
       !formats::has_model_weights(*weights)) {
     return model;
   }
   const bool has_own_head = checkpoint::has_own_head(
-      *weights, model.prefix + model.embedding.name + ".weight", model.wrapper);
+      *weights, model.prefix + model.embedding.name + ".weight", model.file_layout);
   return models::architecture_of(config.with({{"tie_word_embeddings", !has_own_head}}));
+}
+
+std::string describe_merge(const std::string& base, std::optional<formats::Packing> packing) {
+  return str(
+      "Merging the adapters into ", base,
+      packing ? str(" as it was trained: in ", name_of(*packing), ", and expanded again") : "");
 }
 
 bool ModelSource::is_plain_folder() const {

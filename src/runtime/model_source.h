@@ -29,8 +29,9 @@ struct ModelSource {
   models::Architecture architecture() const;
   // The weights, with the adapters merged in. Of each checkpoint among them, it verifies one of
   // `shares` parts. `seed` is for random weights.
-  checkpoint::InitialState open(const plan::ModelLayout& model, const checkpoint::Wrapper& wrapper,
-                                int64_t seed, int share = 0, int shares = 1) const;
+  checkpoint::InitialState open(const plan::ModelLayout& model,
+                                const checkpoint::FileLayout& file_layout, int64_t seed,
+                                int share = 0, int shares = 1) const;
   // Whether PEFT can load this as an adapter's base.
   bool is_plain_folder() const;
   bool is_random() const { return !weights && adapters.empty(); }
@@ -42,6 +43,10 @@ struct ModelSource {
   std::optional<std::string> tokenizer;         // as in CorpusContext
   std::vector<std::filesystem::path> adapters;  // PEFT's folders or checkpoints, innermost first
 };
+
+// Says which weights adapters are merged into, where those of `base` had that `packing` in
+// training.
+std::string describe_merge(const std::string& base, std::optional<formats::Packing> packing);
 
 // An InputError unless `base` is what the LoRA checkpoint in `folder` was trained on. Without a way
 // to get its `digest`, it compares only the starts of the tensors.

@@ -31,11 +31,16 @@ std::string describe_model(const models::Architecture& architecture,
   const int64_t all = model.count_parameters();
   const int64_t trained = model.count_trained_parameters();
   const StateFormat state = *model.units[model.trained_units().at(0)].format.state;
+  const nn::ExpertsSpec* experts = architecture.experts();
   return str("Model: ", architecture.model_type, ", ", architecture.layers.size(), " layers, ",
+             experts != nullptr
+                 ? str(experts->rule.chosen, " of ", experts->rule.experts, " experts, ")
+                 : "",
              format_count(all), " parameters",
              trained < all ? str(" (", format_count(trained), " of them trained)") : "", ", ",
              model.precision_name(),
-             state != StateFormat::kFp32 ? str(" with ", name_of(state), " state") : "");
+             state != StateFormat::kFp32 ? str(" with ", name_of(state), " state") : "",
+             model.packing() ? str(" on a base in ", name_of(*model.packing())) : "");
 }
 
 std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan,
@@ -112,7 +117,7 @@ void announce(const Setup& setup, const Device& device, int64_t steps_done) {
     log::info(
         "PEFT cannot load model.path as a base, so the export will have the adapters merged in");
   }
-  if (!setup.model.architecture.wrapper.other_parts.empty() &&
+  if (!setup.model.architecture.file_layout.other_parts.empty() &&
       setup.model.other_parts.tensors().empty()) {
     log::warning("model.path has no weights for its vision tower, so the export will have none");
   }

@@ -21,6 +21,28 @@ int group_size(int64_t degree, int64_t heads, int ranks) {
                    " rank(s) and the model's ", heads, " heads; expected one of ", join(valid));
 }
 
+// Weights that are all trained are expanded as they are loaded.
+std::optional<nn::Quantization> quantization_of(const models::Architecture& architecture,
+                                                const config::Config& config) {
+  const std::optional<formats::Packing> asked = config.model.quantize;
+  const std::optional<formats::Packing> stored = architecture.packing;
+  if (asked && stored && asked != stored) {
+    throw InputError("model.quantize is ", name_of(*asked), ", but the model is in ",
+                     name_of(*stored), " already. Remove the key, and it stays so");
+  }
+  if (stored) return nn::Quantization{*stored};
+  if (asked) return nn::Quantization{*asked, /*is_demanded=*/true};
+  return std::nullopt;
+}
+
+double router_loss_of(const models::Architecture& architecture, const config::Config& config) {
+  const double weight = config.objective.router_loss.value_or(architecture.router_loss);
+  if (config.objective.router_loss > 0 && architecture.experts() == nullptr) {
+    throw InputError("objective.router_loss is set, but the model has no experts. Remove the key");
+  }
+  return weight;
+}
+
 }  // namespace
 
 runtime::ExportKind export_kind(const runtime::ModelSource& source, const config::Config& config) {
@@ -58,6 +80,7 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
                               const config::Config& config, DeviceKind device, int ranks) {
   const std::optional<config::Precision> precision = config.train.precision;
   const bool fp8 = precision == config::Precision::kFp8;
+  const std::optional<nn::Quantization> quantization = quantization_of(architecture, config);
   return {
       .device = device,
       .precision = config.optimizer.precision_for(
@@ -70,7 +93,10 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .sequence_parallel = group_size(config.train.sequence_parallel, architecture.heads(), ranks),
       .shadow = config.objective.shadow_weights(config.lora.enabled),
       .fp8 = fp8,
-      .stores_fp8 = fp8 && config.lora.enabled && config.plan_request().generation.sequences == 0};
+      .stores_fp8 = fp8 && config.lora.enabled && !quantization &&
+                    config.plan_request().generation.sequences == 0,
+      .quantization = quantization,
+      .router_loss = router_loss_of(architecture, config)};
 }
 
 runtime::LoadedModel load_model_for(World& world, const Device& device,

@@ -246,7 +246,7 @@ bool Run::is_runs_own_model(const fs::path& checkpoint) const {
   const nn::Decoder decoder(architecture, {.sequence_length = 1});
   const std::string identity =
       model_identity(read_json_object(source.config_json),
-                     source.open(decoder.layout(), architecture.wrapper, config_.train.seed));
+                     source.open(decoder.layout(), architecture.file_layout, config_.train.seed));
   return same_identity(RunRecord::of(checkpoint::Checkpoint(checkpoint)).fingerprint["model.path"],
                        identity);
 }

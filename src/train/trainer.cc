@@ -244,7 +244,14 @@ void Trainer::take_step(const Pacing& pacing) {
 }
 
 void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale) {
-  const auto& [batch, result, metrics] = outcome;
+  const auto& [batch, result, of_objective] = outcome;
+  objectives::Metrics metrics = of_objective;
+  if (const std::optional<nn::RouterStatistics>& routing = runner_.routing()) {
+    metrics[0].second += setup_.model.options.router_loss * routing->loss;
+    metrics.insert(metrics.end(), {{"router_loss", routing->loss},
+                                   {"max_expert_load", routing->max_load},
+                                   {"idle_experts", routing->idle}});
+  }
   const double now = seconds_now();
   const double seconds = now - std::exchange(step_began_, now);
   // A peak that was measured on a busy machine is too low, which a faster step shows.

@@ -80,6 +80,24 @@ MINISTRAL3 = LLAMA | {
     | {"factor": 16.0, "original_max_position_embeddings": 10, "llama_4_scaling_beta": 0.3}
     | {"mscale": 1.0, "mscale_all_dim": 0.6},
 }
+EXPERTS = LLAMA | SMALL_IDS | {"num_experts_per_tok": 2, "moe_intermediate_size": 19}
+MIXTURES = {
+    "qwen3_moe": EXPERTS
+    | {"model_type": "qwen3_moe", "num_experts": 7, "norm_topk_prob": True}
+    | {"head_dim": 14, "mlp_only_layers": [1]},
+    "qwen2_moe": EXPERTS
+    | {"model_type": "qwen2_moe", "num_experts": 5, "shared_expert_intermediate_size": 29}
+    | {"use_sliding_window": True, "sliding_window": 5},
+    "mixtral": EXPERTS | {"model_type": "mixtral", "num_local_experts": 5, "sliding_window": 7},
+    "olmoe": EXPERTS | {"model_type": "olmoe", "num_experts": 11, "num_experts_per_tok": 3},
+    "gpt_oss": EXPERTS
+    | {"model_type": "gpt_oss", "num_local_experts": 5, "head_dim": 10, "sliding_window": 5}
+    | {"rope_parameters": YARN_ROPE | {"truncate": False}},
+    "glm4_moe": EXPERTS
+    | {"model_type": "glm4_moe", "n_routed_experts": 12, "n_group": 4, "topk_group": 2}
+    | {"num_experts_per_tok": 3, "routed_scaling_factor": 1.5, "n_shared_experts": 2}
+    | {"head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+}
 VISION = {
     "hidden_size": 16,
     "intermediate_size": 11,
@@ -169,7 +187,7 @@ FAMILIES = {
         tie_word_embeddings=False,
     ),
     "mistral3-ministral3": with_vision("mistral3", MINISTRAL3 | {"tie_word_embeddings": True}),
-}
+} | MIXTURES
 # Those whose layers are not Llama's or GPT-2's, and those that have a vision tower too.
 TEXT_FAMILIES = [
     "gemma2",
@@ -223,13 +241,22 @@ def new_model(config):
     return loader_of(config).from_config(config)
 
 
+def decays(name, parameter):
+    return parameter.ndim > 1 and not name.endswith("bias")
+
+
 def save_model(config, folder, dtype=torch.float32, **options):
     torch.manual_seed(0)
     model = new_model(config)
     with torch.no_grad():  # biases of 0 and gains of 1 would hide their own misuse
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
+        for name, parameter in model.named_parameters():
+            if not decays(name, parameter):
                 parameter.add_(0.1 * torch.randn_like(parameter))
+            if name.endswith("gate_up_proj_bias"):  # so that some reach gpt-oss's clamp
+                parameter[:, :8] += torch.tensor([6.5, 6.5, 0.0, -6.5, 6.5, 0.0, -6.5, 6.5])
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):  # as large as GLM's, which bf16 would ruin
+                buffer.normal_(30, 0.1)
     model.to(dtype).save_pretrained(folder, **options)
     return folder
 
@@ -247,7 +274,11 @@ def load_model(folder):
     # transformers' default attention leaves out the soft cap of the scores.
     attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     model, problems = loader_of(config).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation=attention,
+        experts_implementation="eager",  # the others take no odd sizes
+        output_loading_info=True,
     )
     assert not problems["missing_keys"]
     assert not problems["mismatched_keys"]
@@ -295,9 +326,10 @@ def train_model(model, records, settings):
 
 def optimize(model, batches, loss_of_batch, settings):
     model.train()
+    named = list(model.named_parameters())
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for name, p in named if decays(name, p)]},
+        {"params": [p for name, p in named if not decays(name, p)], "weight_decay": 0},
     ]
     kind = torch.optim.Adam if settings.get("optimizer.type") == "adam" else torch.optim.AdamW
     keys = ("lr", "betas", "eps", "weight_decay")

@@ -13,7 +13,7 @@ import oracle
 from harness import OFFLOADED, random_records
 from oracle import FAMILIES, LLAMA, RECIPE, SMALL_IDS, TEXT_FAMILIES, VISION_FAMILIES, VOCABULARY
 
-EVERY_FAMILY = [*TEXT_FAMILIES, "phi3-long", *VISION_FAMILIES]
+EVERY_FAMILY = [*TEXT_FAMILIES, "phi3-long", *VISION_FAMILIES, *oracle.MIXTURES]
 # The last step leaves two of three ranks with no row.
 RECORDS = random_records([150, 2, 3, 97, 2, 5, 31, 4, 19, 23, 8, 11, 14], VOCABULARY)
 RECOMPUTED = OFFLOADED | {"memory.activations": "recompute"}
@@ -33,7 +33,7 @@ def test_three_ranks_that_offload_and_recompute_match_transformers(sluice, famil
 
 
 @pytest.mark.long_except("phi3")
-@pytest.mark.parametrize("family", TEXT_FAMILIES)
+@pytest.mark.parametrize("family", [*TEXT_FAMILIES, *oracle.MIXTURES])
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, family):
     base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
     settings = {"model.path": base, "lora.rank": 3} | sluice.records(RECORDS) | RECIPE
@@ -63,6 +63,8 @@ def test_grpo_with_everything_on_disk_matches_pytorch(sluice, family):
     settings = objectives.grpo_settings(sluice, in_bytes(family))
     settings |= dict.fromkeys([*OFFLOADED, "memory.activations"], "nvme")
     settings |= {"memory.nvme_paths": sluice.folder / "swap", "schedule.warmup_steps": 0}
+    if family == "olmoe":  # with seed 0 its first rewards are equal, and its norms mere rounding
+        settings["train.seed"] = 1
     run = sluice.train(settings, chaos=1)
     method = objectives.Grpo(oracle.load_model(settings["model.path"]), settings)
     trained = method.train(objectives.logged_rollouts(sluice))
@@ -110,6 +112,10 @@ OLDER_CONFIGS = {
     "mistral3": oracle.with_vision(
         "mistral3", LLAMA | {"model_type": "mistral", "rope_theta": 70.0, "sliding_window": None}
     ),
+} | {
+    # The numbers of experts are left to their defaults too.
+    name: LLAMA | SMALL_IDS | {"model_type": name, "moe_intermediate_size": 5, "hidden_size": 48}
+    for name in oracle.MIXTURES
 }
 SHORT_RECORDS = random_records([41, 9, 17, 30], VOCABULARY)
 

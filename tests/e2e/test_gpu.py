@@ -7,6 +7,7 @@ import torch
 
 import objectives
 import oracle
+import quantizing
 from harness import CHECKOUT, OFFLOADED, assert_same_bits, completions, random_records
 from oracle import FAMILIES, GPT2, LLAMA, RECIPE, TEXT_FAMILIES, VOCABULARY
 from test_divergence import one_bad_batch
@@ -277,6 +278,50 @@ def test_each_family_follows_the_cpu_with_lora(sluice, family):
     settings |= sluice.records(RAGGED_ROWS) | RECIPE | {"lora.rank": 5}
     expected = sluice.train(settings)
     run = sluice.train(settings | CUDA | OFFLOADED | {"memory.activations": "recompute"})
+    assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 256)
+    assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.03)
+
+
+def fused_mixture(family):
+    return fused(family, moe_intermediate_size=32, shared_expert_intermediate_size=48)
+
+
+@pytest.mark.parametrize("family", oracle.MIXTURES)
+def test_each_mixture_follows_transformers(sluice, family):
+    assert_bf16_follows_transformers(sluice, fused_mixture(family), RAGGED_ROWS)
+    folder, records = sluice.folder / "model", RAGGED_ROWS[:9]
+    settings = {"model.path": folder, "train.precision": "fp32"} | sluice.records(records)
+    run = sluice.train(settings | RECIPE | CUDA)
+    oracle.assert_matches(run, oracle.train(folder, records, RECIPE))
+
+
+@pytest.mark.parametrize(("family", "ranks"), [("glm4_moe", None), ("gpt_oss", 2)])
+def test_a_mixtures_placements_give_the_same_bits(sluice, family, ranks):
+    settings = {"model.path": sluice.bare_model(fused_mixture(family)), "train.deterministic": True}
+    settings |= RECIPE | CUDA | sluice.records(RAGGED_ROWS[:12]) | {"train.micro_batch": 1}
+    settings |= {"optimizer.state": "int8", "objective.router_loss": 0.1, "train.sweep": 4}
+    offloaded = settings | OFFLOADED | {"memory.activations": "recompute"}
+    assert_same_bits(sluice.train(offloaded, ranks, chaos=1), sluice.train(settings, ranks))
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (quantizing.MIXTURE, {"model.quantize": "nf4"}),
+        (quantizing.DENSE, {"model.quantize": "fp8"}),
+        (quantizing.GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}}, {}),
+    ],
+    ids=["nf4", "fp8", "mxfp4"],
+)
+def test_lora_on_a_packed_base_follows_the_cpu(sluice, config, changes):
+    """test_quantized.py holds the CPU to PEFT."""
+    settings = {
+        "model.path": sluice.bare_model(config | oracle.NO_PADDING),
+        "lora.rank": 8,
+    } | changes
+    settings |= sluice.records(RAGGED_ROWS) | RECIPE
+    expected = sluice.train(settings)
+    run = sluice.train(settings | CUDA | OFFLOADED)
     assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 256)
     assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.03)
 

@@ -314,7 +314,7 @@ def test_what_cannot_be_done_exactly_is_refused_by_name(sluice):
 
     assert "use_dora is true" in refusal({"use_dora": True})
     assert "init_lora_weights" in refusal({"init_lora_weights": "pissa"})
-    assert "alpha_pattern" in refusal({"alpha_pattern": {"q_proj": 3}})
+    assert "alpha_pattern" in refusal({}, {"alpha_pattern": {"(?P<a>q)_proj": 3}})
     assert "which the base ties" in refusal({"modules_to_save": ["lm_head"]})
     assert "in a circle" in refusal({}, {"base_model_name_or_path": str(folder)})
     other = oracle.save_model(FAMILIES["llama3"], sluice.folder / "other")

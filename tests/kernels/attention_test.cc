@@ -26,6 +26,10 @@ struct Case {
 
 constexpr int64_t kHeads = 4;
 
+Attended attend(const Attention& attention, const Heads& heads) {
+  return fastest_backend(attention, heads.queries).attend(attention, heads);
+}
+
 class AttentionTest : public KernelTest {
  protected:
   // The queries, keys and values are views of one tensor, as in a layer.
@@ -46,7 +50,8 @@ class AttentionTest : public KernelTest {
             .deterministic = it.deterministic};
   }
 
-  static at::Tensor expected_output(const at::Tensor& all, const Case& it) {
+  static at::Tensor expected_output(const at::Tensor& all, const Case& it,
+                                    const at::Tensor& sinks = {}) {
     const at::Tensor segment =
         at::arange(std::ssize(it.lengths)).repeat_interleave(at::tensor(it.lengths).to(at::kLong));
     const at::Tensor index = at::arange(all.size(0));
@@ -56,16 +61,16 @@ class AttentionTest : public KernelTest {
                                    .logical_and(back.ge(0))
                                    .logical_and(back.lt(it.window > 0 ? it.window : all.size(0)));
     const auto [queries, keys, values] = split(all, it);
-    if (it.soft_cap > 0) {
+    if (it.soft_cap > 0 || sinks.defined()) {
       const auto by_head = [&](const at::Tensor& heads) {
         return heads.repeat_interleave(kHeads / heads.size(1), 1).transpose(0, 1);
       };
-      const at::Tensor scores = by_head(queries).bmm(by_head(keys).transpose(1, 2)).mul(0.2);
-      const at::Tensor capped = scores.div(it.soft_cap).tanh().mul(it.soft_cap);
-      return capped.masked_fill(visible.logical_not(), -INFINITY)
-          .softmax(2)
-          .bmm(by_head(values))
-          .transpose(0, 1);
+      at::Tensor scores = by_head(queries).bmm(by_head(keys).transpose(1, 2)).mul(0.2);
+      if (it.soft_cap > 0) scores = scores.div(it.soft_cap).tanh().mul(it.soft_cap);
+      scores = scores.masked_fill(visible.logical_not(), -INFINITY);
+      if (sinks.defined())
+        scores = at::cat({scores, sinks.view({-1, 1, 1}).expand({-1, all.size(0), 1})}, 2);
+      return scores.softmax(2).narrow(2, 0, all.size(0)).bmm(by_head(values)).transpose(0, 1);
     }
     return at::scaled_dot_product_attention(queries.transpose(0, 1), keys.transpose(0, 1),
                                             values.transpose(0, 1), visible, 0, false, 0.2, true)
@@ -123,6 +128,31 @@ TEST_P(AttentionTest, EveryBackendMatchesAMaskedSoftmax) {
   }
 }
 
+TEST_P(AttentionTest, EveryBackendTakesSinks) {
+  for (const Case& it : std::vector<Case>{{{192, 192}}, {{150, 1, 9, 2}, 2, 64, 50}, {{1, 1}}}) {
+    const at::Tensor all = exact({tokens_of(it), kHeads + (2 * it.key_heads), it.head_dim});
+    const at::Tensor sinks = exact({kHeads}, 1, 3);
+    const at::Tensor expected = expected_output(all, it, sinks);
+    const at::Tensor grad = exact(expected.sizes());
+    expected.backward(grad);
+
+    kernels::Attention attention = settings(it);
+    attention.sinks = tested(sinks);
+    const kernels::Heads heads = split(tested(all), it);
+    for (const AttentionBackend& backend : attention_backends(attention, heads.queries)) {
+      SCOPED_TRACE(str(backend.name, ", ", join(it.lengths)));
+      const kernels::Attended attended = backend.attend(attention, heads);
+      const kernels::Heads actual = backend.backward(attention, heads, attended, tested(grad));
+      EXPECT_TRUE(is_close(attended[0], expected, 2));
+      EXPECT_TRUE(is_close(actual.queries, split(all.grad(), it).queries, 3));
+      EXPECT_TRUE(is_close(actual.keys, split(all.grad(), it).keys, 3));
+      EXPECT_TRUE(is_close(actual.values, split(all.grad(), it).values, 3));
+      EXPECT_TRUE(is_close(backend.sinks_backward(attention, attended, tested(grad)).to(type()),
+                           sinks.grad(), 3));
+    }
+  }
+}
+
 // With a fixed mask the output is linear in the values, so <output, g> = <values, their gradient>.
 // That holds only if the backward uses the forward's mask.
 TEST_P(AttentionTest, DropoutRepeatsAndItsBackwardUsesTheSameMask) {
@@ -131,11 +161,12 @@ TEST_P(AttentionTest, DropoutRepeatsAndItsBackwardUsesTheSameMask) {
     attention.dropout = {0.5F, RandomKey(1), on_device(at::arange(tokens_of(it)), at::kLong)};
     attention.fused_seed = 7;
     const kernels::Heads heads = split(tested(exact({tokens_of(it), kHeads + 4, 64})), it);
-    const kernels::Attended attended = kernels::attention_forward(attention, heads);
-    EXPECT_TRUE(kernels::attention_forward(attention, heads)[0].equal(attended[0]));
+    const kernels::Attended attended = attend(attention, heads);
+    EXPECT_TRUE(attend(attention, heads)[0].equal(attended[0]));
 
     const at::Tensor& output = attended[0];
-    const kernels::Heads grad = kernels::attention_backward(attention, heads, attended, output);
+    const kernels::Heads grad =
+        fastest_backend(attention, heads.queries).backward(attention, heads, attended, output);
     const auto dot = [](const at::Tensor& a, const at::Tensor& b) {
       return a.to(at::kDouble).mul(b).sum().item<double>();
     };
@@ -143,7 +174,7 @@ TEST_P(AttentionTest, DropoutRepeatsAndItsBackwardUsesTheSameMask) {
 
     attention.dropout.key = RandomKey(2);
     attention.fused_seed = 8;
-    EXPECT_FALSE(kernels::attention_forward(attention, heads)[0].equal(output));
+    EXPECT_FALSE(attend(attention, heads)[0].equal(output));
   }
 }
 
@@ -156,7 +187,7 @@ TEST_P(AttentionTest, DropoutHasItsProbabilityAlsoBetweenSixteenths) {
                          on_device(at::arange(tokens_of(it)), at::kLong)};
     const kernels::Heads heads =
         split(tested(at::ones({tokens_of(it), kHeads + 4, 64}, at::kDouble)), it);
-    const at::Tensor output = kernels::attention_forward(attention, heads)[0];
+    const at::Tensor output = attend(attention, heads)[0];
     // Rounding 0.1 to a sixteenth would be off by 2.8% or more.
     EXPECT_NEAR(output.to(at::kDouble).mean().item<double>(), 1, 0.01) << probability;
   }
@@ -187,8 +218,13 @@ TEST_P(AttentionTest, ACacheGivesTheEndsOfWholeSequences) {
       attention.sequences = &sequences;
       kernels::Heads heads = split(tested(cache), whole);
       heads.queries = split(tested(all.index_select(0, at::tensor(askers))), whole).queries;
-      EXPECT_TRUE(is_close(kernels::attention_forward(attention, heads)[0],
+      EXPECT_TRUE(is_close(attend(attention, heads)[0],
                            expected_output(all, whole).index_select(0, at::tensor(askers)), 2));
+      const at::Tensor sinks = exact({kHeads}, 1, 3).detach();
+      attention.sinks = tested(sinks);
+      EXPECT_TRUE(is_close(attend(attention, heads)[0],
+                           expected_output(all, whole, sinks).index_select(0, at::tensor(askers)),
+                           2));
     }
   }
 }

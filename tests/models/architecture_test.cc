@@ -98,10 +98,10 @@ TEST(ArchitectureTest, AWrappedTextModelHasTheFilesNamesAndTheOuterTie) {
   config["tie_word_embeddings"] = true;
   const Architecture model = architecture_from(config);
   EXPECT_TRUE(model.head.tied);
-  EXPECT_EQ(model.wrapper.stored_name(model.prefix + "norm.weight"),
+  EXPECT_EQ(model.file_layout.stored_name(model.prefix + "norm.weight"),
             "language_model.model.norm.weight");
-  EXPECT_EQ(model.wrapper.name_in_other_parts("model.vision_tower.x"), "vision_tower.x");
-  EXPECT_EQ(model.wrapper.name_in_other_parts("language_model.lm_head.weight"), std::nullopt);
+  EXPECT_EQ(model.file_layout.name_in_other_parts("model.vision_tower.x"), "vision_tower.x");
+  EXPECT_EQ(model.file_layout.name_in_other_parts("language_model.lm_head.weight"), std::nullopt);
 }
 
 TEST(ArchitectureTest, RefusesWhatItWouldComputeInAnotherWay) {
@@ -126,6 +126,14 @@ TEST(ArchitectureTest, RefusesWhatItWouldComputeInAnotherWay) {
            {"mistral3", R"({"text_config": {"model_type": "mistral4"}})", "mistral4"},
            {"mistral3", R"({"text_config": {"model_type": "gemma3"}})", "text_config"},
            {"phi3", R"({"rope_scaling": {"type": "su", "short_factor": [1]}})", "expected 8"},
+           {"mixtral", R"({"router_jitter_noise": 0.1})", "router_jitter_noise"},
+           {"olmoe", R"({"clip_qkv": 8})", "clip_qkv"},
+           {"qwen3_moe", R"({"num_experts": 513})", "512"},
+           {"qwen3_moe", R"({"num_experts_per_tok": 7})", "num_experts_per_tok"},
+           {"glm4_moe", R"({"n_group": 4})", "n_group"},
+           {"llama", R"({"quantization_config": {"quant_method": "awq"}})", "(awq)"},
+           {"llama", R"({"quantization_config": {"load_in_8bit": true}})", "8-bit"},
+           {"llama", R"({"quantization_config": {"load_in_4bit": true}})", "(fp4)"},
            {"smollm3", R"({"no_rope_layers": [1]})", "layer 1"}}) {
     EXPECT_THAT([&] { architecture_from(changed(it.model_type, it.changes)); },
                 throws<InputError>("config.json", it.words));

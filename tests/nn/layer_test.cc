@@ -32,7 +32,8 @@ class FirstLayer {
       return at::randn(shape).mul_(0.3).to(kernels::scalar_type(options.precision)).to(device);
     };
     for (const plan::UnitLayout& unit : decoder_.layout().units) {
-      weights_.push_back(kernels::buffer_of(owned_.emplace_back(random({unit.elements}))));
+      weights_.push_back(kernels::buffer_of(owned_.emplace_back(
+          random({unit.elements}).to(kernels::scalar_type(unit.format.weights)))));
       gradients_.push_back(
           kernels::buffer_of(sums_.emplace_back(at::zeros({unit.elements}, device))));
     }
@@ -100,8 +101,9 @@ class LayerTest : public ::testing::TestWithParam<DeviceKind> {
       model.set_dropout(0.125F);
       for (const std::string variant : {"bf16", "fp8", "lora", "some lora"}) {
         SCOPED_TRACE(str(type, ", ", variant));
-        checkpoint::LoraConfig lora{
-            .enabled = variant.ends_with("lora"), .rank = 8, .dropout = 0.1};
+        checkpoint::LoraConfig lora{.enabled = variant.ends_with("lora"),
+                                    .rank = 8,
+                                    .dropout = model.experts() != nullptr ? 0 : 0.1};
         if (variant == "some lora") {
           lora.targets = {
               std::get<AttentionSpec>(model.layers[0][0].sublayer).input.outputs[0].name};
@@ -140,7 +142,7 @@ TEST_P(LayerTest, SavesTheBytesThatItDeclares) {
       if (declared.name == "attended" && saved[entry].size() == 1)
         counted += size_of(DType::kFp32) * 4 * kTokens;
       EXPECT_EQ(counted, declared.bytes_per_token * kTokens) << declared.name;
-      EXPECT_LE(beside, 32) << declared.name;  // a scale, or a generator's state
+      EXPECT_LE(beside, 32) << declared.name;  // a scale, a generator's state, or the experts' ends
     }
   });
 }
@@ -161,21 +163,23 @@ TEST_P(LayerTest, AFrozenMlpSavesOnlyWhatItsActivationNeeds) {
                                              "residual", "expanded"}));
 }
 
-// These have the norms before, around and after their sublayers, and dropout after them.
+// These have the norms before, around and after their sublayers, and dropout after them. The last
+// three have each kind of experts.
 TEST_P(LayerTest, RecomputingAnyEntriesGivesTheSameBits) {
-  for_each_variant({"gpt2", "gemma2", "olmo2"}, [](FirstLayer& layer) {
-    const std::vector<at::Tensor> expected = layer.gradients(0);
-    ASSERT_GT(expected[0].abs().sum().item<float>(), 0);
-    const unsigned all = (1U << layer.declared().size()) - 2;  // but the input
-    std::vector<unsigned> choices{all};
-    for (unsigned bit = 2; bit < all; bit *= 2) choices.insert(choices.end(), {bit, all - bit});
-    for (const unsigned dropped : choices) {
-      const auto same = [](const at::Tensor& one, const at::Tensor& other) {
-        return one.equal(other);
-      };
-      EXPECT_TRUE(std::ranges::equal(layer.gradients(dropped), expected, same)) << dropped;
-    }
-  });
+  for_each_variant(
+      {"gpt2", "gemma2", "olmo2", "qwen2_moe", "gpt_oss", "glm4_moe"}, [](FirstLayer& layer) {
+        const std::vector<at::Tensor> expected = layer.gradients(0);
+        ASSERT_GT(expected[0].abs().sum().item<float>(), 0);
+        const unsigned all = (1U << layer.declared().size()) - 2;  // but the input
+        std::vector<unsigned> choices{all};
+        for (unsigned bit = 2; bit < all; bit *= 2) choices.insert(choices.end(), {bit, all - bit});
+        for (const unsigned dropped : choices) {
+          const auto same = [](const at::Tensor& one, const at::Tensor& other) {
+            return one.equal(other);
+          };
+          EXPECT_TRUE(std::ranges::equal(layer.gradients(dropped), expected, same)) << dropped;
+        }
+      });
 }
 
 }  // namespace

@@ -27,7 +27,20 @@ def planned_parameters(sluice, path):
     return sluice.plan(ONE_GPU | {"model.path": path}, "--ranks", 16, "--nodes", 16)["parameters"]
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-3.1-8b", "qwen3-0.6b", "gemma-3-1b", "phi-4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt2",
+        "llama-3.1-8b",
+        "qwen3-0.6b",
+        "gemma-3-1b",
+        "phi-4",
+        "qwen3-30b-a3b-moe",
+        "mixtral-8x7b",
+        "gpt-oss-20b",
+        "gpt-oss-120b",
+    ],
+)
 def test_models_have_transformers_count_of_parameters(sluice, name):
     path = SAMPLES / f"models/{name}.json"
     with torch.device("meta"):
@@ -35,9 +48,8 @@ def test_models_have_transformers_count_of_parameters(sluice, name):
     assert planned_parameters(sluice, path) == model.num_parameters()
 
 
-def test_unquantized_devstral_has_transformers_count_for_its_text_model(sluice):
+def test_devstral_has_transformers_count_for_its_text_model(sluice):
     config = json.loads((SAMPLES / "models/devstral-small-2-24b.json").read_text())
-    del config["quantization_config"]
     with torch.device("meta"):
         model = oracle.new_model(config)
     expected = model.model.language_model.num_parameters() + model.lm_head.weight.numel()
@@ -47,9 +59,8 @@ def test_unquantized_devstral_has_transformers_count_for_its_text_model(sluice):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("qwen3-30b-a3b-moe", "mixture-of-experts"),
+        ("deepseek-v3", "deepseek_v3"),
         ("yi-34b-chat-4bits", "quantized (awq)"),
-        ("devstral-small-2-24b", "quantized (fp8)"),
     ],
 )
 def test_other_models_are_refused_for_what_they_are(sluice, name, words):

@@ -16,6 +16,11 @@ inline Json tiny_config(const std::string& model_type) {
               {"intermediate_size", 48},  {"num_hidden_layers", 2}, {"num_attention_heads", 4},
               {"num_key_value_heads", 2}, {"head_dim", 16},         {"max_position_embeddings", 64},
               {"sliding_window", 5},      {"pad_token_id", 0}};
+  config.update({{"num_experts", 6},
+                 {"num_experts_per_tok", 2},
+                 {"moe_intermediate_size", 16},
+                 {"shared_expert_intermediate_size", 32},
+                 {"first_k_dense_replace", 0}});
   if (model_type == "gemma3") config["model_type"] = "gemma3_text";
   if (model_type == "mistral3") config["model_type"] = "mistral";
   return config["model_type"] == model_type

@@ -52,7 +52,8 @@ Heads cudnn_backward(const Attention& attention, const Heads& heads, const Atten
 }  // namespace
 
 AttentionBackend cudnn_rows_attention() {
-  return {"cuDNN, full rows", cudnn_supports, cudnn_forward, cudnn_backward};
+  return {"cuDNN, full rows", cudnn_supports, cudnn_forward, cudnn_backward,
+          [](const Attended& it) { return it[kLogSumExp].flatten(2).transpose(1, 2); }};
 }
 
 }  // namespace sluice::kernels

@@ -14,8 +14,9 @@ bool flash_supports(const Attention& attention, const at::Tensor& /*queries*/) {
   return attention.soft_cap == 0;
 }
 
+// Without one, it lays out the log-sum-exp of single queries in another way.
 std::optional<int64_t> reach_ahead(const Attention& attention) {
-  return attention.reach() ? std::optional<int64_t>(0) : std::nullopt;
+  return attention.reach() || attention.sinks.defined() ? std::optional<int64_t>(0) : std::nullopt;
 }
 
 Attended flash_forward(const Attention& attention, const Heads& heads) {
@@ -55,7 +56,8 @@ Heads flash_backward(const Attention& attention, const Heads& heads, const Atten
 }  // namespace
 
 AttentionBackend flash_attention() {
-  return {"FlashAttention-2", flash_supports, flash_forward, flash_backward};
+  return {"FlashAttention-2", flash_supports, flash_forward, flash_backward,
+          [](const Attended& it) { return it[kLogSumExp].t(); }};
 }
 
 }  // namespace sluice::kernels

@@ -63,7 +63,7 @@ class Tile {
     return grad.mul_(attention_.scale);
   }
 
-  at::Tensor probabilities() const {
+  at::Tensor masked_scores() const {
     const at::Tensor scores = this->scores();
     const int64_t queries = end_ - first_query_;
     const int64_t diagonal = keys_ - queries;
@@ -72,7 +72,7 @@ class Tile {
     const at::Tensor mask = hide.triu(diagonal + 1);
     if (attention_.window > 0) mask.add_(hide.tril(diagonal - attention_.window));
     scores.view({-1, queries, scores.size(2)}).add_(mask);
-    return scores.softmax(-1);
+    return scores;
   }
 
   // `matrix`, which is shaped like the probabilities, after dropout.
@@ -122,20 +122,30 @@ void for_each_tile(const Attention& attention, const Heads& heads, Visit visit) 
 
 Attended tiled_forward(const Attention& attention, const Heads& heads) {
   at::Tensor output = heads.queries.new_empty(heads.queries.sizes());
+  Attended attended{output};
+  if (attention.sinks.defined()) {
+    attended.push_back(output.new_empty({output.size(0), output.size(1)}, at::kFloat));
+  }
   for_each_tile(attention, heads, [&](const Tile& tile) {
-    tile.store_per_query(output,
-                         tile.dropped(tile.probabilities()).bmm(tile.per_key(heads.values)));
+    const at::Tensor scores = tile.masked_scores();
+    tile.store_per_query(output, tile.dropped(scores.softmax(-1)).bmm(tile.per_key(heads.values)));
+    if (attention.sinks.defined()) {
+      tile.store_per_query(attended[kLogSumExp].unsqueeze(2), scores.logsumexp(-1));
+    }
   });
-  return {output};
+  return attended;
 }
 
-Heads tiled_backward(const Attention& attention, const Heads& heads, const Attended& /*saved*/,
+Heads tiled_backward(const Attention& attention, const Heads& heads, const Attended& saved,
                      const at::Tensor& grad_output) {
   const at::Tensor grad_queries = heads.queries.new_empty(heads.queries.sizes());
   const at::Tensor grad_keys = heads.keys.new_zeros(heads.keys.sizes(), at::kFloat);
   const at::Tensor grad_values = heads.values.new_zeros(heads.values.sizes(), at::kFloat);
   for_each_tile(attention, heads, [&](const Tile& tile) {
-    const at::Tensor probabilities = tile.probabilities();
+    const at::Tensor probabilities =
+        attention.sinks.defined()
+            ? tile.masked_scores().sub_(tile.per_query(saved[kLogSumExp].unsqueeze(2))).exp_()
+            : tile.masked_scores().softmax(-1);
     const at::Tensor grad = tile.per_query(grad_output);
     tile.per_key(grad_values).add_(tile.dropped(probabilities).transpose(1, 2).bmm(grad));
 

@@ -8,6 +8,7 @@
 
 #include "sluice/core/buffer.h"
 #include "sluice/core/random.h"
+#include "src/formats/packing.h"
 #include "src/kernels/kinds.h"
 
 struct CUstream_st;
@@ -81,6 +82,27 @@ void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buf
                          Buffer grad_input);
 
 void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
+
+void route(const RoutingRule& rule, Buffer logits, Buffer bias, Buffer experts, Buffer weights);
+void route_backward(const RoutingRule& rule, Buffer logits, Buffer experts, Buffer grad_weights,
+                    Buffer grad_logits);
+void permute(int64_t width, Buffer row_of_choice, Buffer tokens, Buffer rows);
+void combine(int64_t width, Buffer row_of_choice, Buffer rows, Buffer tokens);
+
+struct GateArgs {
+  Gating kind;
+  int64_t width;  // of the output
+  Buffer bias;    // may be empty
+  Buffer experts;
+  Buffer weights;
+  Buffer choice_of_row;
+};
+void gate_forward(const GateArgs& gate, Buffer input, Buffer output);
+void gate_backward(const GateArgs& gate, Buffer grad_output, Buffer input, Buffer grad_input,
+                   Buffer grad_weights);
+
+// `blocks` must be aligned to 4 bytes, and `values` to 32.
+void expand(formats::Packing packing, Buffer blocks, Buffer values);
 
 // For NormalTable. Unlike the others it runs on this thread's own stream, and waits for it.
 void draw_normals(Buffer factors, RandomKey key, int64_t first, Buffer pinned);

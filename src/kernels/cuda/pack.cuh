@@ -50,14 +50,20 @@ inline unsigned threads_for(int64_t packs, int64_t most = kBlock) {
   return static_cast<unsigned>(std::min(round_up(packs, kWarp), most));
 }
 
-// Combines one value from each thread of a block of whole warps, always in the same order.
-// Every thread must call it, and gets the result.
+// Both combine one value from each thread, always in the same order. Every thread of the warp, or
+// of the block of whole warps, must call it, and gets the result.
 template <class Combine>
-__device__ float reduce_block(float value, Combine combine) {
-  __shared__ float of_warp[kWarp];
+__device__ float reduce_warp(float value, Combine combine) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
     value = combine(value, __shfl_xor_sync(~0U, value, distance));
   }
+  return value;
+}
+
+template <class Combine>
+__device__ float reduce_block(float value, Combine combine) {
+  __shared__ float of_warp[kWarp];
+  value = reduce_warp(value, combine);
   if (blockDim.x == kWarp) return value;
   __syncthreads();  // the previous reduction has been read
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;

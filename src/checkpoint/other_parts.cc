@@ -1,4 +1,4 @@
-#include "src/checkpoint/wrapper.h"
+#include "src/checkpoint/other_parts.h"
 
 #include <algorithm>
 #include <cstddef>
@@ -14,37 +14,15 @@ constexpr const char* kOtherPartsFolder = "other_parts";  // in a checkpoint
 
 }  // namespace
 
-std::string Wrapper::stored_name(const std::string& name) const {
-  for (const auto& [in_modules, in_files] : renamed) {
-    if (name.starts_with(in_modules)) return in_files + name.substr(in_modules.size());
-  }
-  return name;
-}
-
-std::string Wrapper::module_name(const std::string& stored) const {
-  for (const auto& [in_modules, in_files] : renamed) {
-    if (stored.starts_with(in_files)) return in_modules + stored.substr(in_files.size());
-  }
-  return stored;
-}
-
-std::optional<std::string> Wrapper::name_in_other_parts(const std::string& stored) const {
-  // Some versions of transformers saved the modules' own names.
-  const std::string name =
-      stored.starts_with("model.") ? stored.substr(stored.find('.') + 1) : stored;
-  const bool is_theirs = std::ranges::count(other_parts, name.substr(0, name.find('.'))) > 0;
-  return is_theirs ? std::optional(name) : std::nullopt;
-}
-
-OtherParts::OtherParts(Wrapper wrapper, const std::optional<std::filesystem::path>& folder)
-    : wrapper_(std::move(wrapper)) {
-  if (wrapper_.other_parts.empty() || !folder) return;
+OtherParts::OtherParts(FileLayout file_layout, const std::optional<std::filesystem::path>& folder)
+    : file_layout_(std::move(file_layout)) {
+  if (file_layout_.other_parts.empty() || !folder) return;
   const std::filesystem::path holder =
       find_checkpoint(*folder) ? *folder / kOtherPartsFolder : *folder;
   if (!formats::has_model_weights(holder)) return;
-  files_ = std::make_shared<const formats::WeightReader>(holder);
+  files_ = std::make_shared<const formats::ModelWeights>(holder);
   for (const std::string& stored : files_->names()) {
-    const std::optional<std::string> name = wrapper_.name_in_other_parts(stored);
+    const std::optional<std::string> name = file_layout_.name_in_other_parts(stored);
     if (!name) continue;
     const formats::StoredTensor& tensor = *files_->find(stored);
     if (!tensor.dtype) {

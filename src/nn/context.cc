@@ -1,0 +1,61 @@
+#include "src/nn/context.h"
+
+#include <algorithm>
+
+#include "sluice/core/error.h"
+#include "src/formats/packed_tensor.h"
+
+namespace sluice::nn {
+namespace {
+
+int find_or_add(plan::ModelLayout& layout, const std::string& name,
+                const plan::UnitFormat& format) {
+  const auto found = std::ranges::find(layout.units, name, &plan::UnitLayout::name);
+  return found != layout.units.end() ? narrow<int>(found - layout.units.begin())
+                                     : layout.add_unit(name, format);
+}
+
+bool packs(const Quantization& quantization, const plan::NamedTensor& tensor) {
+  const formats::Packing packing = quantization.packing;
+  const bool is_of_experts = tensor.shape.size() == 3;
+  if (packing == formats::Packing::kMxfp4 && !(is_of_experts && tensor.transposed)) return false;
+  const bool suits = formats::PackedTensor::suits(packing, tensor.shape);
+  if (!suits && quantization.is_demanded) {
+    throw InputError("model.quantize is ", name_of(packing), ", but ", tensor.name, " is ",
+                     join(tensor.shape, " x "), ". ",
+                     packing == formats::Packing::kFp8
+                         ? "Its rows would need a multiple of 128 weights. Use nf4"
+                         : "It would need a multiple of 128 weights. Remove the key");
+  }
+  return suits && !quantization.left_out.contains(tensor.name);
+}
+
+}  // namespace
+
+int UnitBuilder::adapter_unit() const {
+  return find_or_add(layout, str("adapters ", layer), {options.precision, options.state});
+}
+
+int UnitBuilder::experts_unit() const {
+  return find_or_add(layout, str("experts ", layer), plan::UnitFormat(layout.units[unit].format));
+}
+
+// In a model that is trained it counts as trained too, and so is saved and exported with the rest.
+// Its gradient is zero, with which Adam leaves it as it is.
+int UnitBuilder::buffer_unit() const {
+  const auto state = layout.units[unit].frozen() ? std::nullopt : std::optional(StateFormat::kFp32);
+  return find_or_add(layout, str("buffers ", layer), {DType::kFp32, state});
+}
+
+plan::ParameterId UnitBuilder::add_matrix(int usual,
+                                          const std::vector<plan::NamedTensor>& tensors) const {
+  const std::optional<Quantization>& quantization = options.quantization;
+  const auto is_packed = [&](const plan::NamedTensor& it) { return packs(*quantization, it); };
+  if (!quantization || !layout.units[usual].frozen() || !std::ranges::all_of(tensors, is_packed)) {
+    return layout.add_parameter(usual, tensors);
+  }
+  const plan::UnitFormat format{options.precision, std::nullopt, quantization->packing};
+  return layout.add_parameter(find_or_add(layout, str("packed ", layer), format), tensors);
+}
+
+}  // namespace sluice::nn

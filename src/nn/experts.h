@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "src/nn/grouped_linear.h"
+#include "src/nn/mlp.h"
+#include "src/nn/router.h"
+
+namespace sluice::nn {
+
+// A mixture of experts, which drops no token. Its saved entries are these:
+//
+//   the routing; the experts' expanded rows; a shared expert's own; that one's result, if it is
+//   gated
+class Experts final : public Sublayer {
+ public:
+  Experts(const UnitBuilder& builder, const ExpertsSpec& spec);
+
+  const SublayerLayout& layout() const override { return layout_; }
+  kernels::Fp8Forms input_forms(const Call& /*call*/) const override { return {}; }
+
+  void recompute(const Call& call, const kernels::GemmOperand& input,
+                 std::span<engine::SavedTensors> saved) const override;
+  at::Tensor output(const Call& call, const kernels::GemmOperand& input,
+                    std::span<engine::SavedTensors> saved) const override;
+  at::Tensor backward(const Call& call, const at::Tensor& grad_output, kernels::GemmOperand input,
+                      std::span<engine::SavedTensors> saved) const override;
+
+ private:
+  enum Entry : uint8_t { kRouting, kExpanded, kShared };
+
+  SublayerLayout declare(const UnitBuilder& builder, const ExpertsSpec& spec) const;
+  void declare_shared(const UnitBuilder& builder, int64_t hidden, SublayerLayout& layout) const;
+
+  kernels::Gate gate(const Call& call, const Routing& routing) const;
+  // [tokens, experts]: the weight of each, or zero.
+  static at::Tensor all_weights(const Routing& routing, at::ScalarType type);
+  void biases_backward(const Call& call, const Routing& routing, const at::Tensor& grad_output,
+                       const kernels::GateGradients& grad) const;
+
+  std::span<engine::SavedTensors> shared_entries(std::span<engine::SavedTensors> saved) const {
+    return saved.subspan(kShared, shared_->layout().saved.size());
+  }
+  at::Tensor shared_weights(const Call& call, const at::Tensor& input) const;
+  void shared_backward(const Call& call, const at::Tensor& grad_output, const at::Tensor& input,
+                       std::span<engine::SavedTensors> saved, const at::Tensor& grad_input) const;
+
+  kernels::Gating gating_;
+  // In the order of their parameters.
+  Router router_;
+  GroupedLinear up_;
+  GroupedLinear down_;
+  std::optional<Mlp> shared_;
+  std::optional<plan::ParameterId> shared_gate_;
+  SublayerLayout layout_;
+};
+
+}  // namespace sluice::nn
