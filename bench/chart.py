@@ -16,7 +16,7 @@ def speed(workloads: Result) -> Figure:
     rows = [
         (workload.title, {name: run for name, run in runs.items() if "failed" not in run})
         for workload in WORKLOADS
-        if len(runs := workloads.get(workload.config, {})) > 1
+        if len(runs := workloads.get(workload.name, {})) > 1
     ]
     heights = [len(runs) for _, runs in rows]
     figure, panels = plt.subplots(

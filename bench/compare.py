@@ -33,9 +33,9 @@ def attempt(run: Callable[[], Result]) -> Result:
 
 
 def compare_training(runner: Runner, workload: Workload, with_peers: bool) -> Results:
-    name = workload.config
-    data = [f"data.train={runner.chats()}"] if workload.on_chats else []
-    ours = attempt(partial(runner.sluice, name, CHECKOUT / f"configs/bench/{name}.json", *data))
+    name, config = workload.name, CHECKOUT / f"configs/bench/{workload.config}.json"
+    data = [f"data.train={runner.chats(workload.vocabulary)}"] if workload.on_chats else []
+    ours = attempt(partial(runner.sluice, name, config, *data))
     yield "Sluice", ours
     for peer in workload.peers if with_peers and "failed" not in ours else ():
         theirs = attempt(partial(runner.peer, name, peer))
@@ -70,12 +70,12 @@ def results_of(runner: Runner, name: str, with_peers: bool) -> Results:
         return iter([("Sluice", attempt(runner.attention))])
     if name in SAVES:
         return iter([("Sluice", attempt(partial(runner.save, name, SAVES[name])))])
-    workload = next(each for each in WORKLOADS if each.config == name)
+    workload = next(each for each in WORKLOADS if each.name == name)
     return compare_training(runner, workload, with_peers)
 
 
 def uses_deepspeed(name: str) -> bool:
-    peers = [peer for workload in WORKLOADS if workload.config == name for peer in workload.peers]
+    peers = [peer for workload in WORKLOADS if workload.name == name for peer in workload.peers]
     return name == ADAM or any(
         isinstance(peer, Peer) and peer.arguments[0] == "deepspeed" for peer in peers
     )
@@ -102,6 +102,8 @@ def describe(result: Result) -> str:
             f"{result['tokens_per_second']:7,.0f} tokens/s  MFU {result['mfu']:5.1%}"
             f"  GPU {gpu:4.1f} GiB  host {host:5.1f} GiB  start {result['start_seconds']:5.1f} s"
         )
+    if result.get("max_expert_load"):
+        text += f"  busiest expert {result['max_expert_load']:.1f}x"
     return text + (f"  Sluice: {result['ratio']:.2f}x" if "ratio" in result else "")
 
 
@@ -122,7 +124,7 @@ def compare(runner: Runner, names: list[str], with_peers: bool) -> bool:
 
 
 def main() -> int:
-    names = [*(workload.config for workload in WORKLOADS), *SAVES, ATTENTION, ADAM, GENERATE]
+    names = [*(workload.name for workload in WORKLOADS), *SAVES, ATTENTION, ADAM, GENERATE]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(names)}; all by default")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a new folder")

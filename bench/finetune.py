@@ -16,7 +16,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from liger_kernel.transformers import apply_liger_kernel_to_llama
+from liger_kernel import transformers as liger
 
 Record = dict[str, list[int]]
 
@@ -39,16 +39,24 @@ class PackedAttention:
 
 def build_model(args: argparse.Namespace, attention: PackedAttention) -> Any:
     transformers.AttentionInterface.register("packed", attention)
-    apply_liger_kernel_to_llama()
-    config = transformers.LlamaConfig(**json.loads(args.model.read_text()), use_cache=False)
+    config = transformers.AutoConfig.for_model(
+        **json.loads(args.model.read_text()), use_cache=False
+    )
+    has_experts = hasattr(config, "num_experts")
+    getattr(liger, f"apply_liger_kernel_to_{config.model_type}")(swiglu=not has_experts)
     with torch.device("cuda"):
         model = transformers.AutoModelForCausalLM.from_config(
             config,
             dtype=torch.bfloat16 if args.lora else torch.float32,
             attn_implementation="packed",
         )
+    if args.recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     if args.lora:
         lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear")
+        if has_experts:
+            lora.target_modules = {"q_proj", "k_proj", "v_proj", "o_proj"}
+            lora.target_parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
         model = peft.get_peft_model(model, lora)
     return model.train()
 
@@ -109,11 +117,12 @@ def time_steps(args: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="a Llama's config")
+    parser.add_argument("model", type=Path, help="a model's config")
     parser.add_argument("chats", type=Path, help="JSON Lines of input_ids and labels")
     parser.add_argument("--rows", type=int, required=True, help="records in a step")
     parser.add_argument("--micro-tokens", type=int, required=True)
     parser.add_argument("--lora", type=int, default=0, help="the rank; 0 trains all weights")
+    parser.add_argument("--recompute", action="store_true", help="each layer, in backward")
     print(json.dumps(time_steps(parser.parse_args())))
 
 

@@ -54,10 +54,10 @@ class Runner:
         *_, (_, last) = self.call("doctor", command)
         return read_json(Path(last.split('"')[1]))
 
-    def chats(self) -> Path:
-        path = self.folder / "chats.jsonl"
+    def chats(self, vocabulary: int) -> Path:
+        path = self.folder / f"chats-{vocabulary}.jsonl"
         if not path.exists():
-            write_chats(path)
+            write_chats(path, vocabulary=vocabulary)
         return path
 
     def sluice(self, name: str, config: Path, *overrides: str) -> Result:
@@ -77,6 +77,7 @@ class Runner:
         return {
             "tokens_per_second": steady_rate([step["tokens"] for step in steps], seconds),
             "mfu": statistics.median(step["mfu"] for step in steady),
+            "max_expert_load": statistics.median(step.get("max_expert_load", 0) for step in steady),
             "step_seconds": seconds,
             # Only the second step's end shows that the first one's update is over.
             "start_seconds": ends[1],
@@ -100,9 +101,9 @@ class Runner:
         log, model = f"{name}-{peer.name.lower()}", config["model"]["path"]
         rows, length = config["train"]["global_batch"], config["data"]["sequence_length"]
         if isinstance(peer, ChatPeer):
-            arguments = [model, str(self.chats()), f"--micro-tokens={peer.micro_tokens}"]
+            arguments = [model, *config["data"]["train"], f"--micro-tokens={peer.micro_tokens}"]
             arguments += [f"--rows={rows}", f"--lora={(config['lora'] or {}).get('rank', 0)}"]
-            result = self.script(log, "finetune.py", *arguments)
+            result = self.script(log, "finetune.py", *arguments, *peer.arguments)
         else:
             result = self.peers_script(
                 log,

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from chats import VOCABULARY
+
 
 @dataclass(frozen=True)
 class Peer:
@@ -15,6 +17,7 @@ class ChatPeer:
     """finetune.py"""
 
     micro_tokens: int
+    arguments: tuple[str, ...] = ()
     name: str = "transformers"
 
 
@@ -24,6 +27,12 @@ class Workload:
     title: str
     peers: tuple[Peer | ChatPeer, ...] = ()
     on_chats: bool = False  # else its config names its data
+    vocabulary: int = VOCABULARY  # of the chats
+    variant: str = ""  # tells workloads of one config apart
+
+    @property
+    def name(self) -> str:
+        return self.config + self.variant
 
 
 OFFLOADED = ("deepspeed", "--offload=host")
@@ -35,6 +44,18 @@ WORKLOADS = (
     Workload("llama-8b-lora-fp8", "The same, with Sluice in fp8", (ChatPeer(8192),), on_chats=True),
     Workload("llama-8b-chats", "Llama-8B on chats", on_chats=True),
     Workload("llama-70b-lora", "Llama-70B in bf16, LoRA"),
+    Workload("llama-70b-nf4", "Llama-70B in NF4, LoRA, in 24 GiB"),
+    Workload("qwen3-30b", "Qwen3-30B-A3B, int8 state"),
+    Workload("gpt-oss-20b", "gpt-oss-20b, bf16 state"),
+    Workload(
+        "qwen3-30b-lora",
+        "Qwen3-30B-A3B, LoRA on chats",
+        (ChatPeer(24576, ("--recompute",)),),
+        on_chats=True,
+    ),
+    # Few different tokens go to few experts.
+    Workload("qwen3-30b-lora", "The same, skewed", on_chats=True, vocabulary=4, variant="-skewed"),
+    Workload("gpt-oss-120b-lora", "gpt-oss-120b in MXFP4, LoRA on chats", on_chats=True),
     # DeepSpeed is far behind FSDP2 when nothing is offloaded, and ahead of it otherwise.
     Workload("llama-1b", "Llama-1B, resident", (Peer("FSDP2", ("fsdp2",)),)),
     Workload("llama-3b", "Llama-3B in 12 GiB", (Peer("DeepSpeed", OFFLOADED),)),

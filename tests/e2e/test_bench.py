@@ -19,7 +19,7 @@ def runner(sluice, monkeypatch):
 
 
 @pytest.mark.long_except("llama-3b", "qwen-7b-fp8")
-@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.config)
+@pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_every_workload_has_a_plan_on_one_h100(sluice, workload):
     config = CHECKOUT / f"configs/bench/{workload.config}.json"
     budgets = ["memory.host_budget=110GiB"]
