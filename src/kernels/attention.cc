@@ -24,7 +24,9 @@ std::vector<AttentionBackend> attention_backends(const Attention& attention,
     const int64_t head_dim = queries.size(2);
     if (queries.is_cuda() && queries.scalar_type() != at::kFloat && head_dim % 8 == 0 &&
         head_dim <= 256) {
-      backends = {cudnn_rows_attention(), cudnn_ragged_attention(), flash_attention(),
+      // cuDNN on ragged rows is faster than FlashAttention. It belongs before it as soon as
+      // AttentionTest has passed with it on a GPU.
+      backends = {cudnn_rows_attention(), flash_attention(), cudnn_ragged_attention(),
                   capped_attention()};
     }
   }

@@ -78,11 +78,11 @@ struct AttentionBackend {
                             const at::Tensor& grad_output) const;
 };
 
-// Those that support this, the fastest first. The last is the reference, which supports everything.
+// Those that support this, in the order of preference. The last is the reference, which supports everything.
 std::vector<AttentionBackend> attention_backends(const Attention& attention,
                                                  const at::Tensor& queries);
 
-inline AttentionBackend fastest_backend(const Attention& attention, const at::Tensor& queries) {
+inline AttentionBackend preferred_backend(const Attention& attention, const at::Tensor& queries) {
   return attention_backends(attention, queries)[0];
 }
 

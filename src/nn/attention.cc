@@ -67,7 +67,7 @@ SublayerLayout SelfAttention::declare(const UnitBuilder& builder) const {
                     {"attended", queries + log_sums, true, attend, /*tensors=*/2}},
           .output = output_.cost(),
           .scratch_bytes_per_token =
-              std::max((3 * projected) + (4 * queries), (2 * projected) + queries + sums) +
+              std::max((3 * projected) + (4 * queries), (2 * (projected + queries)) + sums) +
               (2 * exchanged) + builder.reference_bytes(width) +
               std::max(input_.scratch_bytes_per_token(), output_.scratch_bytes_per_token()),
           .fixed_scratch_bytes =
@@ -203,7 +203,7 @@ kernels::Attended SelfAttention::attend(const Call& call, const at::Tensor& proj
   if (batch.group != nullptr) heads = to_own_heads(*batch.group, heads);
   const kernels::Attention attention = settings(call);
   kernels::Attended attended =
-      kernels::fastest_backend(attention, heads.queries).attend(attention, heads);
+      kernels::preferred_backend(attention, heads.queries).attend(attention, heads);
   if (batch.group != nullptr) attended[0] = batch.group->to_tokens(attended[0]);
   return attended;
 }
@@ -216,7 +216,7 @@ kernels::Heads SelfAttention::attend_backward(const Call& call, const at::Tensor
   const SequenceGroup* group = call.batch.group;
   const auto backward = [&](const kernels::Heads& heads, const at::Tensor& grad) {
     const kernels::Attention attention = settings(call);
-    const kernels::AttentionBackend backend = kernels::fastest_backend(attention, heads.queries);
+    const kernels::AttentionBackend backend = kernels::preferred_backend(attention, heads.queries);
     if (sinks_ && call.layout.trains(*sinks_)) {
       call.gradient(*sinks_)
           .narrow(0, attention.first_head, grad.size(1))

@@ -27,7 +27,7 @@ struct Case {
 constexpr int64_t kHeads = 4;
 
 Attended attend(const Attention& attention, const Heads& heads) {
-  return fastest_backend(attention, heads.queries).attend(attention, heads);
+  return preferred_backend(attention, heads.queries).attend(attention, heads);
 }
 
 class AttentionTest : public KernelTest {
@@ -166,7 +166,7 @@ TEST_P(AttentionTest, DropoutRepeatsAndItsBackwardUsesTheSameMask) {
 
     const at::Tensor& output = attended[0];
     const kernels::Heads grad =
-        fastest_backend(attention, heads.queries).backward(attention, heads, attended, output);
+        preferred_backend(attention, heads.queries).backward(attention, heads, attended, output);
     const auto dot = [](const at::Tensor& a, const at::Tensor& b) {
       return a.to(at::kDouble).mul(b).sum().item<double>();
     };

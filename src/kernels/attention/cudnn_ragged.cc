@@ -225,8 +225,11 @@ Attended ragged_forward(const Attention& attention, const Heads& heads) {
   return {output, log_sums};
 }
 
-Heads ragged_backward(const Attention& attention, const Heads& heads, const Attended& saved,
+// cuDNN gets the queries' gradient wrong after the first segment if that is laid out in another way
+// than they are.
+Heads ragged_backward(const Attention& attention, const Heads& given, const Attended& saved,
                       const at::Tensor& grad_output) {
+  const Heads heads{given.queries.contiguous(), given.keys, given.values};
   const auto like = [](const at::Tensor& it) { return it.new_empty(it.sizes()); };
   Heads grad{like(heads.queries), like(heads.keys), like(heads.values)};
   RaggedGraph::of({attention, heads, /*backward=*/true})
