@@ -23,7 +23,22 @@ SLUICE_HOST_DEVICE uint32_t round_off(uint32_t bits, uint32_t noise) {
   return (bits + (noise >> (32 - kDropped))) >> kDropped;
 }
 
-// A master of 24 bits: as in master.h, with half the remainder.
+// A GPU takes some neighbours in one access. The CPU reads them where they lie: it would copy a
+// pack in narrow moves, which its wide loads of the copy then have to wait for.
+template <int kWidth, class T>
+SLUICE_HOST_DEVICE auto neighbours(const T* from) {
+#ifdef __CUDA_ARCH__
+  return load_pack<kWidth>(from);
+#else
+  struct InPlace {
+    const T* values;
+    T operator[](int i) const { return values[i]; }
+  };
+  return InPlace{from};
+#endif
+}
+
+// A master of 24 bits: as in state.h, with half the remainder.
 
 SLUICE_HOST_DEVICE inline float load_short_master(Bf16 weight, int8_t remainder) {
   return from_bits<float>((uint32_t{weight} << 16U) + static_cast<uint32_t>(remainder * 256));
@@ -101,9 +116,9 @@ struct Bf16State {
 
   template <int kWidth>
   SLUICE_HOST_DEVICE void load(int64_t i, Widened<kWidth>& wide) const {
-    const auto w = load_pack<kWidth>(weights + i);
-    const auto m = load_pack<kWidth>(first_moment + i);
-    const auto v = load_pack<kWidth>(second_moment + i);
+    const auto w = neighbours<kWidth>(weights + i);
+    const auto m = neighbours<kWidth>(first_moment + i);
+    const auto v = neighbours<kWidth>(second_moment + i);
     for (int j = 0; j < kWidth; ++j) {
       wide.master[j] = widen(w[j]);
       wide.first_moment[j] = widen(m[j]);
@@ -145,10 +160,10 @@ struct Int8State {
 
   template <int kWidth>
   SLUICE_HOST_DEVICE void load(int64_t i, Widened<kWidth>& wide) const {
-    const auto w = load_pack<kWidth>(weights + i);
-    const auto rest = load_pack<kWidth>(remainder + i);
-    const auto m = load_pack<kWidth>(first_codes + i);
-    const auto v = load_pack<kWidth>(second_codes + i);
+    const auto w = neighbours<kWidth>(weights + i);
+    const auto rest = neighbours<kWidth>(remainder + i);
+    const auto m = neighbours<kWidth>(first_codes + i);
+    const auto v = neighbours<kWidth>(second_codes + i);
     const uint32_t first_scale = first_scales[i / kGroupElements];
     const uint32_t second_scale = second_scales[i / kGroupElements];
     for (int j = 0; j < kWidth; ++j) {
@@ -203,7 +218,7 @@ struct CompactUpdate {
   SLUICE_HOST_DEVICE void run(int64_t i, OfGroup of_group) const {
     Widened<kWidth> wide;
     state.load(i, wide);
-    const auto gradients = load_pack<kWidth>(gradient + i);
+    const auto gradients = neighbours<kWidth>(gradient + i);
     const AdamArrays<float, Gradient> arrays{wide.master.values, nullptr, wide.first_moment.values,
                                              wide.second_moment.values, gradients.values};
     const Decay decay = i < decayed ? k.decay : Decay{};

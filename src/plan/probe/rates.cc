@@ -13,6 +13,7 @@
 #include "sluice/offload/pipeline.h"
 #include "sluice/offload/swap_store.h"
 #include "src/optim/adam.h"
+#include "src/optim/state.h"
 
 namespace sluice::plan {
 namespace {
@@ -71,20 +72,37 @@ class Divider {
   int64_t used_ = 0;
 };
 
-Job update_job(Divider& values, Divider& state, int64_t parameters) {
-  Job job{.sites = Job::Sites::kEither};
-  const Extent weights = values.take(DType::kBf16, parameters);
-  job.operands.push_back({weights, weights});
-  for (const DType dtype : {DType::kInt16, DType::kFp32, DType::kFp32}) {
-    const Extent part = state.take(dtype, parameters);
-    job.operands.push_back({part, part, /*read_ahead=*/true});
-  }
-  job.operands.push_back({.from = values.take(DType::kBf16, parameters)});
-  job.kernel = [](std::span<const Buffer> chunks, int64_t /*first*/, Stream& stream) {
-    optim::adam_update({.lr = 1e-5}, {chunks[0], chunks[1], chunks[2], chunks[3], chunks[4]},
-                       stream);
+Job update_job(Divider& values, Divider& state, int64_t parameters, StateFormat format) {
+  using optim::StatePart;
+  const optim::StoredTypes master = optim::stored_types(StatePart::kMaster, format, DType::kBf16);
+  const optim::StoredTypes moment =
+      optim::stored_types(StatePart::kFirstMoment, format, DType::kBf16);
+  const auto of_state = [&](std::optional<DType> dtype, int64_t group) {
+    const Extent part = dtype ? state.take(*dtype, parameters / group) : Extent();
+    return Operand{part, part, /*read_ahead=*/true, group};
   };
-  return job;
+  const Extent weights = values.take(DType::kBf16, parameters);
+  return {.operands = {{weights, weights},
+                       of_state(master.companion, 1),
+                       of_state(moment.values, 1),
+                       of_state(moment.values, 1),
+                       {.from = values.take(DType::kBf16, parameters)},
+                       of_state(moment.companion, moment.group),
+                       of_state(moment.companion, moment.group)},
+          .sites = Job::Sites::kEither,
+          .kernel = [format](std::span<const Buffer> chunks, int64_t /*first*/, Stream& stream) {
+            optim::AdamStep step{.lr = 1e-5};
+            step.config.state = format;
+            optim::adam_update(step,
+                               {.weights = chunks[0],
+                                .remainder = chunks[1],
+                                .first_moment = chunks[2],
+                                .second_moment = chunks[3],
+                                .gradient = chunks[4],
+                                .first_scales = chunks[5],
+                                .second_scales = chunks[6]},
+                               stream);
+          }};
 }
 
 }  // namespace
@@ -105,7 +123,8 @@ double measure_update(Device& device, const UpdateTrial& trial) {
   Divider free_values(values.extent());
   Divider free_state(trial.store != nullptr ? trial.store->extent() : host_state.extent());
   std::vector<Job> jobs(trial.units);
-  for (Job& job : jobs) job = update_job(free_values, free_state, trial.unit_parameters);
+  for (Job& job : jobs)
+    job = update_job(free_values, free_state, trial.unit_parameters, trial.state);
 
   Pipeline lanes("update", device, trial.lanes, host_staging.extent(), device_staging.extent(),
                  trial.store);

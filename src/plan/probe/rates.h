@@ -8,6 +8,7 @@
 #include "sluice/core/event.h"
 #include "sluice/offload/pipeline.h"
 #include "sluice/offload/swap_store.h"
+#include "sluice/optim/config.h"
 
 namespace sluice::plan {
 
@@ -37,6 +38,7 @@ struct UpdateTrial {
   PipelineShape lanes;
   SwapStore* store = nullptr;  // where the state rests; if null, on the host
   double seconds = 0;          // passes over all units are repeated for about this long
+  StateFormat state = StateFormat::kFp32;
 };
 
 // The parameters a second that the Adam update takes through a pipeline, with bf16 weights and
