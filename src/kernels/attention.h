@@ -78,7 +78,8 @@ struct AttentionBackend {
                             const at::Tensor& grad_output) const;
 };
 
-// Those that support this, in the order of preference. The last is the reference, which supports everything.
+// Those that support this, in the order of preference. The last is the reference, which supports
+// everything.
 std::vector<AttentionBackend> attention_backends(const Attention& attention,
                                                  const at::Tensor& queries);
 
