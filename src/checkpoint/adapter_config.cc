@@ -11,6 +11,8 @@
 namespace sluice::checkpoint {
 namespace {
 
+constexpr const char* kQuantizationFile = "base_quantization.json";
+
 // Keys that are read, that show in the saved tensors, or that matter only while PEFT trains. Any
 // other that is set asks for a variant of LoRA, perhaps one that is newer than this list.
 constexpr auto kPlainKeys = std::to_array<std::string_view>({"alpha_pattern",
@@ -122,13 +124,16 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
   }
   adapter.lora.tokens =
       adapter.tokens.empty() ? std::vector<int64_t>() : adapter.tokens.begin()->second;
+  if (const auto file = folder / kQuantizationFile; std::filesystem::exists(file)) {
+    adapter.base_quantized_to = formats::ModelConfig(read_json_object(file), str(file))
+                                    .need("quantize", codec::choice<formats::Packing>());
+  }
   if (config.mentions("sluice")) {
     const formats::ModelConfig own = config.section("sluice");
     adapter.base_identity = {own.need("base_checksum", codec::text()),
                              own.need("base_seed", codec::seed()),
                              own.need("peft_loads_base", codec::boolean()),
-                             own.find("base_digest", codec::text()).value_or(""),
-                             own.find("base_quantized_to", codec::choice<formats::Packing>())};
+                             own.find("base_digest", codec::text()).value_or("")};
   }
   return adapter;
 }
@@ -157,9 +162,10 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
                       {"base_seed", base_identity->seed},
                       {"peft_loads_base", base_identity->peft_loads}};
     if (!base_identity->digest.empty()) json["sluice"]["base_digest"] = base_identity->digest;
-    if (const auto packing = base_identity->quantized_to) {
-      json["sluice"]["base_quantized_to"] = name_of(*packing);
-    }
+  }
+  if (base_quantized_to) {
+    replace_file(folder / kQuantizationFile,
+                 to_text({{"quantize", name_of(*base_quantized_to)}}) + "\n");
   }
   replace_file(folder / kFileName, to_text(json, 2) + "\n");
 }

@@ -27,7 +27,6 @@ struct AdapterConfig {
     int64_t seed = 0;        // of its weights, if they are random
     bool peft_loads = true;  // it is a Hugging Face model, so the adapter is of use alone
     std::string digest;      // its WeightDigest in hex, if that is known
-    std::optional<formats::Packing> quantized_to;  // by the run, as it was loaded
   };
 
   // PEFT gives some modules an alpha of their own, as it does experts' fused projections.
@@ -42,7 +41,7 @@ struct AdapterConfig {
 
   double alpha_of(const std::string& module) const;
   AdapterConfig for_peft() const {
-    return {base, lora, transposed, rank_stabilized, tokens, excluded};
+    return {base, lora, transposed, rank_stabilized, tokens, excluded, base_quantized_to};
   }
 
   std::string base;  // a hub name or a path
@@ -52,6 +51,8 @@ struct AdapterConfig {
   // The ids of the trained rows, by how their module's name ends. The empty name is the embedding.
   std::map<std::string, std::vector<int64_t>> tokens;
   std::vector<std::string> excluded;  // parts of the base whose projections get no adapters
+  // By the run, as it loaded the base. It has a file of its own, since PEFT warns of unknown keys.
+  std::optional<formats::Packing> base_quantized_to;
   std::optional<BaseIdentity> base_identity;
   std::vector<AlphaPattern> alpha_patterns;
 };

@@ -51,7 +51,7 @@ ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType d
   const runtime::ModelSource source =
       runtime::ModelSource::locate(checkpoint.folder(), std::nullopt, data::HubFiles::kAll, base);
   const models::Architecture architecture = source.architecture();
-  const auto rounded = adapter.base_identity ? adapter.base_identity->quantized_to : std::nullopt;
+  const std::optional<formats::Packing> rounded = adapter.base_quantized_to;
   log::info(runtime::describe_merge(base.value_or(adapter.base),
                                     rounded ? rounded : architecture.packing));
   const nn::Decoder decoder(architecture, {.sequence_length = 1});

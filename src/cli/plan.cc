@@ -8,6 +8,7 @@
 #include "src/checkpoint/writer.h"
 #include "src/cli/command.h"
 #include "src/data/sources/files.h"
+#include "src/formats/weight_files.h"
 #include "src/plan/memory.h"
 #include "src/plan/planner.h"
 #include "src/plan/probe/machine.h"
@@ -91,6 +92,15 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
       {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel},
       config.memory);
   std::vector<std::string> assumptions = list_assumptions(config, machine);
+  if (architecture.packing && source.weights && formats::has_model_weights(*source.weights)) {
+    const nn::Decoder decoder(architecture, options);
+    options = source.packed_as_stored(
+        architecture, options, source.open(decoder.layout(), architecture.file_layout, /*seed=*/0));
+  } else if (architecture.packing && source.weights && config.lora.enabled) {
+    assumptions.emplace_back(
+        "the plan takes all of the model's projections to be quantized, since its weights are not "
+        "here");
+  }
   std::optional<runtime::TrainingData> data;
   try {
     if (!config.data.train.empty() && !train::has_random_data(config)) {

@@ -70,8 +70,8 @@ SublayerLayout SelfAttention::declare(const UnitBuilder& builder) const {
               std::max((3 * projected) + (4 * queries), (2 * (projected + queries)) + sums) +
               (2 * exchanged) + builder.reference_bytes(width) +
               std::max(input_.scratch_bytes_per_token(), output_.scratch_bytes_per_token()),
-          .fixed_scratch_bytes =
-              scores + (kernels::kRaggedTokenMultiple * sums) + input_.fixed_scratch_bytes(),
+          .fixed_scratch_bytes = scores + (kernels::kRaggedTokenMultiple * sums),
+          .matrix_bytes = input_.matrix_bytes(),
           .exchanged_bytes_per_token = exchanged,
           .cached_bytes_per_token = keys_and_values,
           .window = spec_.window};

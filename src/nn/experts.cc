@@ -53,7 +53,7 @@ SublayerLayout Experts::declare(const UnitBuilder& builder, const ExpertsSpec& s
       .repeated = moving(down_.reads_input() ? expanded + activated : 0),
       .scratch_bytes_per_token = ((has_adapters ? 2 : 1) * widest) + activated +
                                  builder.reference_bytes(2 * spec.rule.chosen * spec.width),
-      .fixed_scratch_bytes = up_.fixed_scratch_bytes(),
+      .matrix_bytes = up_.matrix_bytes(),
       .bytes_per_micro_batch = up_.bytes_per_micro_batch() + down_.bytes_per_micro_batch()};
   if (shared_) declare_shared(builder, spec.hidden, layout);
   return layout;
@@ -76,7 +76,8 @@ void Experts::declare_shared(const UnitBuilder& builder, int64_t hidden,
   layout.scratch_bytes_per_token = std::max(
       layout.scratch_bytes_per_token, own.scratch_bytes_per_token + builder.bytes(2 * hidden) -
                                           layout.saved[kExpanded].bytes_per_token);
-  layout.fixed_scratch_bytes = std::max(layout.fixed_scratch_bytes, own.fixed_scratch_bytes);
+  layout.fixed_scratch_bytes = own.fixed_scratch_bytes;
+  layout.matrix_bytes = std::max(layout.matrix_bytes, own.matrix_bytes);
 }
 
 kernels::Gate Experts::gate(const Call& call, const Routing& routing) const {

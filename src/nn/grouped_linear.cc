@@ -31,9 +31,9 @@ GroupedLinear::GroupedLinear(const UnitBuilder& builder, const ExpertsSpec& spec
   is_trained_ = builder.layout.trains(weight_);
   cost_.flops = 2 * static_cast<double>(spec.rule.chosen * inputs * outputs);
   cost_.frozen_flops = is_trained_ ? 0 : cost_.flops;
-  scratch_bytes_ = builder.expanded_bytes(weight_);
+  matrix_bytes_ = builder.expanded_bytes(weight_);
   if (is_trained_) {
-    scratch_bytes_ = builder.bytes(builder.runs_references() ? 3 * inputs * outputs : elements);
+    matrix_bytes_ = builder.bytes(builder.runs_references() ? 3 * inputs * outputs : elements);
     summed_bytes_ =
         2 * static_cast<double>(builder.bytes(elements) + (elements * size_of(DType::kFp32)));
   }
@@ -58,7 +58,7 @@ void GroupedLinear::add_adapters(const UnitBuilder& builder, const std::string& 
   adapters_ = {
       add({str(module, checkpoint::kAdapterDown), {ranks, inputs}, adapter_initializer(inputs)}),
       add({str(module, checkpoint::kAdapterUp), {outputs, ranks}}), lora.scale()};
-  scratch_bytes_ += builder.bytes(ranks * std::max(inputs, outputs));
+  matrix_bytes_ += builder.bytes(ranks * std::max(inputs, outputs));
 }
 
 at::Tensor GroupedLinear::narrow_product(const Call& call, const at::Tensor& input,

@@ -27,7 +27,7 @@ class GroupedLinear {
   bool has_adapters() const { return adapters_.has_value(); }
   plan::Cost cost() const { return cost_; }
   // All matrices expanded, or their gradient in a micro-batch.
-  int64_t fixed_scratch_bytes() const { return scratch_bytes_; }
+  int64_t matrix_bytes() const { return matrix_bytes_; }
   double bytes_per_micro_batch() const { return summed_bytes_; }
 
  private:
@@ -57,7 +57,7 @@ class GroupedLinear {
   std::optional<plan::ParameterId> bias_;
   std::optional<Adapters> adapters_;
   plan::Cost cost_;
-  int64_t scratch_bytes_ = 0;
+  int64_t matrix_bytes_ = 0;
   double summed_bytes_ = 0;
 };
 

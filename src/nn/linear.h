@@ -32,7 +32,7 @@ class Linear {
   int64_t scratch_bytes_per_token() const {
     return adapters_ ? adapters_->scratch_bytes_per_token() : 0;
   }
-  int64_t fixed_scratch_bytes() const { return matrix_bytes_; }
+  int64_t matrix_bytes() const { return matrix_bytes_; }
 
  private:
   // As [outputs, inputs], whichever way it is stored.

@@ -36,7 +36,8 @@ SublayerLayout Mlp::declare(const UnitBuilder& builder, int64_t width) const {
   SublayerLayout layout{.name = "mlp",
                         .dropout_name = "mlp",
                         .output = down_.cost(),
-                        .fixed_scratch_bytes = up_.fixed_scratch_bytes() + (tile_ * peak)};
+                        .fixed_scratch_bytes = tile_ * peak,
+                        .matrix_bytes = up_.matrix_bytes()};
   if (tile_ > 0) {  // each tile is cut from values, and rounded by itself
     layout.repeated = up_.cost();
     layout.repeated += activation;

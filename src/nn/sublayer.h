@@ -22,6 +22,7 @@ struct SublayerLayout {
   plan::Cost repeated;
   int64_t scratch_bytes_per_token = 0;  // the peak of its backward, beyond what it has saved
   int64_t fixed_scratch_bytes = 0;
+  int64_t matrix_bytes = 0;
   int64_t exchanged_bytes_per_token = 0;
   int64_t cached_bytes_per_token = 0;
   int64_t window = 0;

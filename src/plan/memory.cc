@@ -55,8 +55,9 @@ bool has_shard(const ModelLayout& model, Space space, int unit) {
   return space != Space::kShadowRemainders || model.shadow == ShadowWeights::kMixed;
 }
 
-int64_t slice_bytes(const BlockLayout& block, int64_t tokens) {
-  return std::min(tokens, block.slice_tokens) * block.slice_bytes_per_token;
+// What stops growing with a micro-batch's tokens.
+int64_t bounded_bytes(const BlockLayout& block, int64_t tokens) {
+  return (std::min(tokens, block.slice_tokens) * block.slice_bytes_per_token) + block.matrix_bytes;
 }
 
 // The peak comes in some block's backward, at its first micro-batch. The saved activations of that
@@ -82,7 +83,7 @@ int64_t training_bytes(const ModelLayout& model, const Plan& plan,
     const int64_t restored = saved_bytes_per_token(block, policies, std::not_fn(is_kept));
     const int64_t at_work = carried + restored + in_flight + block.scratch_bytes_per_token;
     peak = std::max(peak, ((kept + carried) * tokens) + (at_work * micro_tokens) +
-                              slice_bytes(block, micro_tokens));
+                              bounded_bytes(block, micro_tokens));
     swapped_before = swapped;
   }
   return peak + (plan.data.bounds.back().tokens * kBatchBytesPerToken);
@@ -92,7 +93,7 @@ int64_t training_bytes(const ModelLayout& model, const Plan& plan,
 int64_t forward_bytes(const BlockLayout& block, int64_t tokens) {
   int64_t per_token = block.output_bytes_per_token + block.scratch_bytes_per_token;
   for (const SavedEntry& entry : block.saved) per_token += entry.bytes_per_token;
-  return (per_token * tokens) + slice_bytes(block, tokens);
+  return (per_token * tokens) + bounded_bytes(block, tokens);
 }
 
 // Every micro-batch's hidden state, and one block's forward.

@@ -7,20 +7,6 @@
 #include "src/kernels/normal_table.h"
 
 namespace sluice::runtime {
-namespace {
-
-// A quantized model may have some of its projections in full, and an adapter may have changed some.
-void pack_as_stored(LoadedModel& model) {
-  if (!model.architecture.packing || !model.options.quantization) return;
-  if (model.source.is_random()) return;
-  checkpoint::TensorMap::of_base(model.layout())
-      .for_each_packed([&](const plan::NamedTensor& tensor, formats::Packing packing) {
-        if (model.weights.packing_of(tensor.name) == packing) return;
-        model.options.quantization->left_out.insert(tensor.name);
-      });
-}
-
-}  // namespace
 
 FoundModel find_model(World& world, const std::string& path,
                       const std::optional<std::string>& tokenizer) {
@@ -48,7 +34,7 @@ LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions&
     checkpoint::OtherParts others(file_layout,
                                   world.rank() == 0 ? found.source.weights : std::nullopt);
     model = {std::move(found), options, seed, decoder, std::move(weights), std::move(others)};
-    pack_as_stored(*model);
+    model->options = model->source.packed_as_stored(model->architecture, options, model->weights);
   });
   const nn::DecoderOptions as_stored = model->options;
   return with_options(world, std::move(*model), as_stored);
@@ -86,7 +72,17 @@ checkpoint::InitialState LoadedModel::state_at(
 }
 
 std::optional<formats::Packing> LoadedModel::quantized_to() const {
-  return architecture.packing && !source.is_random() ? std::nullopt : layout().packing();
+  const bool rounds =
+      options.quantization && (options.quantization->is_demanded || source.is_random());
+  return rounds ? layout().packing() : std::nullopt;
+}
+
+void LoadedModel::require_same_quantization(const std::filesystem::path& checkpoint) const {
+  const auto saved = checkpoint::AdapterConfig::find(checkpoint);
+  if (!saved || saved->base_quantized_to == quantized_to()) return;
+  throw InputError(str(checkpoint), " holds adapters for the base as it is with model.quantize=",
+                   saved->base_quantized_to ? name_of(*saved->base_quantized_to) : "null",
+                   ". Set that");
 }
 
 std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
@@ -96,8 +92,8 @@ std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
       .base = source.name,
       .lora = options.lora,
       .excluded = architecture.file_layout.other_parts,
-      .base_identity = {
-          {weights.checksum(), seed, source.is_plain_folder(), base_digest, quantized_to()}}};
+      .base_quantized_to = quantized_to(),
+      .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
   config.lora.targets = decoder->lora_targets();
   checkpoint::TensorMap::of_base(layout()).for_each([&](const plan::NamedTensor& it) {
     config.transposed |= it.transposed && it.shape.size() == 2;

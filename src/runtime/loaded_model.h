@@ -41,6 +41,8 @@ struct LoadedModel : FoundModel {
       const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) const;
   // What loading rounds the base to, unless it has come so.
   std::optional<formats::Packing> quantized_to() const;
+  // An InputError unless a LoRA checkpoint's run has done the same.
+  void require_same_quantization(const std::filesystem::path& checkpoint) const;
   // Under LoRA. `base_digest` is as from digest_of(), or empty.
   std::optional<checkpoint::AdapterConfig> adapter(const std::string& base_digest = "") const;
   // What is saved with its weights, or with its `adapters` alone. On the first rank.

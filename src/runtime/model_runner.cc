@@ -51,6 +51,8 @@ void ModelRunner::round_frozen_units() {
 
 void ModelRunner::load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) {
   const bool is_lora = model_.options.lora.enabled;
+  if (is_lora)
+    on_first_rank(world(), [&] { model_.require_same_quantization(checkpoint->folder()); });
   if (is_lora || layout().shadow != plan::ShadowWeights::kNone) load_initial();
   if (is_lora) {
     on_first_rank(world(), [&] {

@@ -46,8 +46,7 @@ ModelSource source_at(const fs::path& path, const std::string& key) {
 }
 
 std::optional<formats::Packing> quantized_for(const fs::path& adapter) {
-  const auto identity = checkpoint::AdapterConfig::find(adapter).value().base_identity;
-  return identity ? identity->quantized_to : std::nullopt;
+  return checkpoint::AdapterConfig::find(adapter).value().base_quantized_to;
 }
 
 const char* torch_name(DType dtype) {
@@ -170,6 +169,27 @@ models::Architecture ModelSource::architecture() const {
   const bool has_own_head = checkpoint::has_own_head(
       *weights, model.prefix + model.embedding.name + ".weight", model.file_layout);
   return models::architecture_of(config.with({{"tie_word_embeddings", !has_own_head}}));
+}
+
+nn::DecoderOptions ModelSource::packed_as_stored(const models::Architecture& model,
+                                                 nn::DecoderOptions options,
+                                                 const checkpoint::InitialState& state) const {
+  if (!options.quantization || is_random()) return options;
+  if (options.quantization->is_demanded) {
+    const auto is_on_quantized = [&](const fs::path& it) {
+      return model.packing || quantized_for(it);
+    };
+    if (std::ranges::none_of(adapters, is_on_quantized)) return options;
+    throw InputError("model.quantize is set, but model.path is an adapter on a quantized base. ",
+                     "Rounding their sum would give back that base, and lose what the adapter has ",
+                     "learned. Remove the key, and the adapted weights are held expanded");
+  }
+  checkpoint::TensorMap::of_base(nn::Decoder(model, options).layout())
+      .for_each_packed([&](const plan::NamedTensor& tensor, formats::Packing packing) {
+        if (state.packing_of(tensor.name) != packing)
+          options.quantization->left_out.insert(tensor.name);
+      });
+  return options;
 }
 
 std::string describe_merge(const std::string& base, std::optional<formats::Packing> packing) {

@@ -32,6 +32,10 @@ struct ModelSource {
   checkpoint::InitialState open(const plan::ModelLayout& model,
                                 const checkpoint::FileLayout& file_layout, int64_t seed,
                                 int share = 0, int shares = 1) const;
+  // A quantized model may have some projections in full, and adapters may have changed some. So
+  // `options` leave those expanded, unless they demand otherwise. `state` is as from open().
+  nn::DecoderOptions packed_as_stored(const models::Architecture& model, nn::DecoderOptions options,
+                                      const checkpoint::InitialState& state) const;
   // Whether PEFT can load this as an adapter's base.
   bool is_plain_folder() const;
   bool is_random() const { return !weights && adapters.empty(); }

@@ -24,6 +24,18 @@ std::string in_words(const Json& choice) {
   return join(parts, " + ");
 }
 
+std::string describe_packing(const plan::ModelLayout& model) {
+  if (!model.packing()) return "";
+  double frozen = 0;
+  double packed = 0;
+  for (const plan::UnitLayout& unit : model.units) {
+    if (unit.frozen()) frozen += static_cast<double>(unit.elements);
+    if (unit.format.packing) packed += static_cast<double>(unit.elements);
+  }
+  return str(", and ", std::lround(100 * packed / frozen), "% of the base in ",
+             name_of(*model.packing()));
+}
+
 }  // namespace
 
 std::string describe_model(const models::Architecture& architecture,
@@ -40,7 +52,7 @@ std::string describe_model(const models::Architecture& architecture,
              trained < all ? str(" (", format_count(trained), " of them trained)") : "", ", ",
              model.precision_name(),
              state != StateFormat::kFp32 ? str(" with ", name_of(state), " state") : "",
-             model.packing() ? str(" on a base in ", name_of(*model.packing())) : "");
+             describe_packing(model));
 }
 
 std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan,

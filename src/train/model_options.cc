@@ -30,8 +30,8 @@ std::optional<nn::Quantization> quantization_of(const models::Architecture& arch
     throw InputError("model.quantize is ", name_of(*asked), ", but the model is in ",
                      name_of(*stored), " already. Remove the key, and it stays so");
   }
-  if (stored) return nn::Quantization{*stored};
   if (asked) return nn::Quantization{*asked, /*is_demanded=*/true};
+  if (stored) return nn::Quantization{*stored};
   return std::nullopt;
 }
 

@@ -112,6 +112,24 @@ def test_a_checkpoint_goes_on_with_other_ranks(sluice, family):
     oracle.assert_matches(run, oracle.train(settings["model.path"], RECORDS, RECIPE))
 
 
+@pytest.mark.long_except("qwen3_moe-nf4-16")
+@pytest.mark.parametrize("tokens", [16, 2048])
+@pytest.mark.parametrize("kind", ["all", "lora", "nf4"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe", "gpt_oss"])
+def test_the_plan_has_room_for_what_a_mixture_holds(sluice, family, kind, tokens):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128}
+    sizes |= {"num_attention_heads": 4, "head_dim": 32, "shared_expert_intermediate_size": 256}
+    sizes |= {"num_local_experts": 32, "num_experts_per_tok": 4, "num_hidden_layers": 1}
+    settings = {"model.path": sluice.bare_model(MIXTURES[family] | sizes), "data.train": "random"}
+    settings |= {"data.sequence_length": 16, "train.global_batch": tokens // 16, "train.steps": 1}
+    settings |= {"all": {}, "lora": {"lora": {}}, "nf4": {"lora": {}, "model.quantize": "nf4"}}[
+        kind
+    ]
+    summary = sluice.train(settings | {"export.at_end": False}).summary
+    peak, predicted = (summary[key]["device"] for key in ("peak_bytes", "predicted_bytes"))
+    assert peak <= predicted <= 1.5 * peak
+
+
 def stored_shapes(folder):
     return {name: tensor.shape for name, tensor in weights_in(folder).items()}
 

@@ -116,6 +116,39 @@ def test_quantizing_while_loading_rounds_as_the_library_does(sluice, method, con
         assert f"{plain} as it was trained: in {method.__name__}" in output
 
 
+def test_adapters_remember_how_their_base_was_quantized(sluice):
+    plain = oracle.save_model(DENSE, sluice.folder / "plain")
+    held_out = {"data.eval": sluice.records(RECORDS[:4], "held-out.jsonl")["data.train"]}
+    settings = sluice.with_output({"model.path": plain} | LORA | RECIPE | held_out)
+    settings |= sluice.records(RECORDS[4:])
+    first = sluice.train(settings | {"model.quantize": "nf4"})
+    loss = first.events("eval")[-1]["loss"]
+    for trained in (first.output / "model", first.output / "checkpoints/step-2"):
+        second = on(sluice, trained) | LORA | UNCHANGED
+        assert sluice.train(second).series("loss") == pytest.approx([loss], abs=1e-5)
+        assert "lose what the adapter" in sluice.refusal(second | {"model.quantize": "nf4"})
+
+    sluice.records(RECORDS[4:])
+    done = sluice.call(sluice.command("eval", settings))
+    assert (done.returncode, "model.quantize=nf4" in done.stderr) == (2, True)
+
+
+@pytest.mark.long
+def test_a_partly_quantized_model_is_planned_so_and_the_key_packs_the_rest(sluice):
+    _, partly, _ = quantizing.save(MIXTURE, sluice.folder / "partly", nf4, skipped="experts")
+    _, wholly, _ = quantizing.save(MIXTURE, sluice.folder / "wholly", nf4)
+    settings = on(sluice, partly) | LORA | {"export.merge_lora": True}
+    as_stored = sluice.train(settings)
+    assert sluice.plan(settings)["predicted_bytes"] == as_stored.summary["predicted_bytes"]
+
+    run = sluice.train(settings | {"model.quantize": "nf4"})
+    expected = sluice.train(settings | {"model.path": wholly})
+    assert_same_bits(run, expected)
+    assert run.summary["predicted_bytes"] == expected.summary["predicted_bytes"]
+    sluice.tool("export", run.output, "merged", "--merge-lora")
+    assert_same_weights(sluice.folder / "merged", expected.output / "model")
+
+
 @pytest.mark.long
 def test_a_model_that_transformers_saved_in_nf4_has_transformers_loss(sluice):
     plain = oracle.save_model(DENSE, sluice.folder / "plain")
@@ -125,7 +158,7 @@ def test_a_model_that_transformers_saved_in_nf4_has_transformers_loss(sluice):
     model = transformers.AutoModelForCausalLM.from_pretrained(plain, quantization_config=config)
     model.save_pretrained(sluice.folder / "saved")
     run = sluice.train(on(sluice, sluice.folder / "saved") | LORA | UNCHANGED)
-    assert "on a base in nf4" in run.done.stdout
+    assert "of the base in nf4" in run.done.stdout
     loss = oracle.loss_of(model.train(), RECORDS[:4]).item()
     assert run.series("loss") == pytest.approx([loss], abs=1e-4)
     # PEFT loads the adapter onto that very base.
@@ -159,7 +192,7 @@ def test_preferences_and_rewards_on_a_packed_base(sluice, make):
 def test_random_weights_in_mxfp4_export_the_model_that_was_trained(sluice):
     model = sluice.bare_model(GPT_OSS | {"quantization_config": {"quant_method": "mxfp4"}})
     run = sluice.train(on(sluice, model) | LORA | UNCHANGED, ranks=2)
-    assert "on a base in mxfp4" in run.done.stdout
+    assert "of the base in mxfp4" in run.done.stdout
     loss = oracle.loss_of(oracle.load_model(run.output / "model"), RECORDS[:4]).item()
     assert run.series("loss") == pytest.approx([loss], abs=1e-5)
     sluice.tool("export", run.output, "again")
