@@ -64,6 +64,7 @@ fs::path locate_model(const std::string& name, HubFiles files, const std::string
   if (!could_be_hub_name(name)) throw InputError(no_path, ".", suggest_path(name));
 
   std::vector<std::string> arguments{name, "config.json", "adapter_config.json",
+                                     "base_quantization.json",
                                      str(kChatTemplateFolder, "/*.jinja")};
   arguments.insert(arguments.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
   arguments.insert(arguments.end(), kModelSettingsFiles.begin(), kModelSettingsFiles.end());

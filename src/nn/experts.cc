@@ -51,8 +51,10 @@ SublayerLayout Experts::declare(const UnitBuilder& builder, const ExpertsSpec& s
       .saved = {router_.saved(), {"expanded", expanded, true, moving(stream + rows, up_.cost())}},
       .output = moving(expanded + activated + rows + stream, down_.cost()),
       .repeated = moving(down_.reads_input() ? expanded + activated : 0),
-      .scratch_bytes_per_token = ((has_adapters ? 2 : 1) * widest) + activated +
-                                 builder.reference_bytes(2 * spec.rule.chosen * spec.width),
+      .scratch_bytes_per_token =
+          widest + activated +
+          std::max(has_adapters ? widest : 0,
+                   builder.reference_bytes(2 * spec.rule.chosen * spec.width)),
       .matrix_bytes = up_.matrix_bytes(),
       .bytes_per_micro_batch = up_.bytes_per_micro_batch() + down_.bytes_per_micro_batch()};
   if (shared_) declare_shared(builder, spec.hidden, layout);

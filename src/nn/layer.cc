@@ -149,7 +149,8 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
     block.scratch_bytes_per_token =
         std::max(block.scratch_bytes_per_token, residual.scratch_bytes_per_token(stream));
     block.slice_bytes_per_token =
-        std::max(block.slice_bytes_per_token, own.fixed_scratch_bytes / block.slice_tokens);
+        std::max(block.slice_bytes_per_token,
+                 (own.fixed_scratch_bytes + own.matrix_bytes) / block.slice_tokens);
     block.matrix_bytes = std::max(block.matrix_bytes, own.matrix_bytes);
     block.repeated += own.repeated;
     block.exchanged_bytes_per_token += own.exchanged_bytes_per_token;

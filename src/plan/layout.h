@@ -131,7 +131,7 @@ struct BlockLayout {
   int64_t scratch_bytes_per_token = 0;
   int64_t slice_tokens = 0;           // the head works through this many tokens at a time...
   int64_t slice_bytes_per_token = 0;  // ...and holds this much for each of them
-  int64_t matrix_bytes = 0;  // and this for a matrix that it expands or rounds, or for its gradient
+  int64_t matrix_bytes = 0;  // but at least this, for a matrix that it expands or for its gradient
   Cost repeated;             // the part of forward that backward does again in any plan
   int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
   int64_t cached_bytes_per_token = 0;     // in generation

@@ -57,7 +57,8 @@ bool has_shard(const ModelLayout& model, Space space, int unit) {
 
 // What stops growing with a micro-batch's tokens.
 int64_t bounded_bytes(const BlockLayout& block, int64_t tokens) {
-  return (std::min(tokens, block.slice_tokens) * block.slice_bytes_per_token) + block.matrix_bytes;
+  return std::max(std::min(tokens, block.slice_tokens) * block.slice_bytes_per_token,
+                  block.matrix_bytes);
 }
 
 // The peak comes in some block's backward, at its first micro-batch. The saved activations of that

@@ -22,7 +22,8 @@ def runner(sluice, monkeypatch):
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_every_workload_has_a_plan_on_one_h100(sluice, workload):
     config = CHECKOUT / f"configs/bench/{workload.config}.json"
-    budgets = ["memory.host_budget=110GiB"]
+    host_gib = 116  # what a run takes by default of a machine with 125 GiB
+    budgets = [f"memory.host_budget={host_gib}GiB"]
     if "device_budget" in config.read_text():
         device_gib = int(re.search(r'"device_budget": "(\d+)GiB"', config.read_text())[1])
     else:
@@ -31,7 +32,7 @@ def test_every_workload_has_a_plan_on_one_h100(sluice, workload):
     (sluice.folder / "configs").symlink_to(CHECKOUT / "configs")
     plan = json.loads(sluice.tool("plan", config, *budgets, "--json"))
     assert plan["predicted_bytes"]["device"] <= device_gib * 2**30 <= 77 * 2**30
-    assert plan["predicted_bytes"]["host"] <= 110 * 2**30
+    assert plan["predicted_bytes"]["host"] <= host_gib * 2**30
 
 
 def test_the_rate_leaves_out_the_warm_up(sluice, runner):
