@@ -61,6 +61,13 @@ bool breaks_tie(const TensorMap& base, const std::string& saved) {
          (subject == base.front().name && !saved.ends_with(kAdapterTokenRows));
 }
 
+// [outputs, inputs], of the tensor or of each expert in it.
+std::vector<int64_t> matrix_shape(const plan::NamedTensor& tensor) {
+  std::vector<int64_t> shape(tensor.shape.end() - 2, tensor.shape.end());
+  if (tensor.transposed) std::ranges::reverse(shape);
+  return shape;
+}
+
 }  // namespace
 
 std::string adapted_tensor(const std::string& saved) {
@@ -133,13 +140,12 @@ Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& sa
     std::vector<int64_t> expected = tensor->shape;
     if (const bool down = name.ends_with(kAdapterDown); down || name.ends_with(kAdapterUp)) {
       require(expected.size() >= 2 && shape.size() == 2, name, "is not a matrix beside a matrix");
-      const int64_t experts = expected.size() > 2 ? expected[0] : 1;
-      expected.erase(expected.begin(), expected.end() - 2);
-      if (tensor->transposed) std::ranges::reverse(expected);
       const size_t axis = down ? 0 : 1;
+      const int64_t experts = expected.size() > 2 ? expected[0] : 1;
       if (change.rank == 0) {
         change.rank = std::clamp<int64_t>(shape[axis] / experts, 1, LoraConfig::kMaxRank);
       }
+      expected = matrix_shape(*tensor);
       expected[axis] = change.rank * experts;
       change.alpha = config_.alpha_of(without(subject, ".weight"));
       (down ? change.down : change.up) = name;
