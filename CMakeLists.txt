@@ -17,7 +17,7 @@ include(Layer)
 set(SLUICE_LAYERS core offload dist scaler src/formats src/optim src/kernels src/plan src/data
                   src/checkpoint src/engine src/nn src/models src/runtime src/generate
                   src/objectives src/config src/train src/api)
-foreach(layer IN LISTS SLUICE_LAYERS ITEMS src/cli bench)
+foreach(layer IN LISTS SLUICE_LAYERS ITEMS src/cli src/python bench)
   add_subdirectory(${layer})
 endforeach()
 include(Install)

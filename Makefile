@@ -109,6 +109,7 @@ configure: .venv/.installed
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --requirement $<
 	.venv/bin/python -m pip install --quiet --no-deps $(TEST_DATA_PACKAGES)
+	echo $(abspath python) > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/sluice.pth"
 	touch $@
 
 packages:

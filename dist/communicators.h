@@ -8,7 +8,7 @@
 
 namespace sluice {
 
-class MpiSession;
+class Transport;
 
 // The rules for a collective's arguments. Every Communicator checks them alike, so that a call
 // that is wrong for NCCL fails with one rank on a CPU too.
@@ -24,11 +24,11 @@ std::unique_ptr<Communicator> make_solo_communicator(std::unique_ptr<Stream> str
 
 // Collectives on host memory, which run on `stream`, a HostStream. All ranks must make their
 // communicators in the same order. Each is independent of the others, and must not outlive
-// `session`.
+// `transport`.
 //
 // Sums are taken here, in rank order, so their bits do not depend on the MPI library's algorithms.
-std::unique_ptr<Communicator> make_mpi_communicator(MpiSession& session,
-                                                    std::unique_ptr<Stream> stream);
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport,
+                                                     std::unique_ptr<Stream> stream);
 
 // Collectives on the memory of this thread's GPU, which run on `stream`, one of that GPU's. The
 // ranks are those of `bootstrap`, a communicator on host memory that only introduces them to each

@@ -165,7 +165,6 @@ void MpiSession::exchange(const Channel& channel, std::span<const Buffer> to,
 void MpiSession::abort(int exit_status) {
   const std::lock_guard lock(mutex_);
   MPI_Abort(communicator_, exit_status);
-  std::_Exit(exit_status);  // the standard allows MPI_Abort to return
 }
 
 World borrow_world(MPI_Comm communicator) {

@@ -2,8 +2,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
-#include <chrono>
 #include <mutex>
 #include <span>
 #include <string_view>
@@ -11,7 +9,7 @@
 
 #include <mpi.h>
 
-#include "sluice/core/buffer.h"
+#include "dist/transport.h"
 #include "sluice/core/error.h"
 
 namespace sluice {
@@ -25,24 +23,12 @@ inline void check_mpi(int status, const char* operation) {
   throw Error("MPI failed to ", operation, ": ", std::string_view(text.data(), length));
 }
 
-// MPI, from its start to its end, and the one thing that Sluice asks of it: moving host bytes
-// between ranks. Thread safe.
+// MPI, from its start to its end.
 //
 // No MPI call blocks in between. Waits are polled, so they leave the core to others, can have a
 // deadline, and let threads take turns under one lock, which is all MPI_THREAD_SERIALIZED asks.
-class MpiSession {
+class MpiSession final : public Transport {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  // Messages match only within a channel, in order. One thread at a time may exchange on it.
-  struct Channel {
-    int tag = 0;
-    std::atomic<Clock::time_point> deadline = Clock::time_point::max();  // any thread may move it
-  };
-
-  // How long a rank that has failed waits for the others, which may have failed with it.
-  static constexpr std::chrono::seconds kGrace{3};
-
   // Whether mpirun, mpiexec or srun started this process as an MPI rank.
   static bool launched();
 
@@ -54,20 +40,15 @@ class MpiSession {
   MpiSession& operator=(const MpiSession&) = delete;
   // Waits for the other ranks. After a failure it may give up and leave MPI unfinalized, which
   // makes the launcher end them when this process exits.
-  ~MpiSession();
+  ~MpiSession() override;
 
   MPI_Comm communicator() const { return communicator_; }
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  // The ranks on this node, this one included, in order.
-  const std::vector<int>& node_ranks() const { return node_ranks_; }
-
-  // All ranks must open their channels in the same order.
-  Channel open_channel() { return {.tag = channels_++}; }
-
-  // Receives `to[r]` from every other rank r and sends it `from[r]`, skipping empty buffers. Each
-  // must be under 2 GiB. If one exchange throws, so do all later ones.
-  void exchange(const Channel& channel, std::span<const Buffer> to, std::span<const Buffer> from);
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  std::vector<int> node_ranks() const override { return node_ranks_; }
+  void exchange(const Channel& channel, std::span<const Buffer> to,
+                std::span<const Buffer> from) override;
+  void abort(int exit_status) override;
 
   // Runs `calls`, MPI calls that do not wait, in their turn. After a failed exchange it does
   // nothing.
@@ -76,8 +57,6 @@ class MpiSession {
     const std::lock_guard lock(mutex_);
     if (!broken_) calls();
   }
-
-  [[noreturn]] void abort(int exit_status);
 
  private:
   template <class Post>
@@ -89,7 +68,6 @@ class MpiSession {
   int rank_ = 0;
   int size_ = 1;
   std::vector<int> node_ranks_;
-  std::atomic<int> channels_ = 0;
 
   std::mutex mutex_;  // held over every MPI call
   // Requests were left open, and their buffers may be gone: MPI must make no more progress.

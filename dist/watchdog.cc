@@ -63,7 +63,8 @@ class Watchdog::Patrol {
         contacts_(contacts_of(world)) {
     check(timeout > 0s, "a timeout of ", timeout.count(), " seconds");
     own().host = Heartbeat::Text(host_name());
-    if (world.size() > 1) mailbox_.emplace(*world.session(), sizeof(Heartbeat));
+    if (world.size() > 1)
+      mailbox_.emplace(dynamic_cast<MpiSession&>(*world.transport()), sizeof(Heartbeat));
     thread_ = std::jthread([this] { run(); });
   }
 
@@ -250,10 +251,14 @@ class Watchdog::Patrol {
   std::jthread thread_;  // last, because it uses the rest
 };
 
-Watchdog::Watchdog(World& world, Seconds timeout)
-    : patrol_(std::make_unique<Patrol>(world, timeout)) {}
+Watchdog::Watchdog(World& world, Seconds timeout) {
+  if (world.size() == 1 || dynamic_cast<MpiSession*>(world.transport()) != nullptr) {
+    patrol_ = std::make_unique<Patrol>(world, timeout);
+  }
+}
 
 Watchdog::~Watchdog() {
+  if (!patrol_) return;
   patrol_->order([](Patrol::Orders& orders) {
     orders.closing = true;
     if (std::uncaught_exceptions() > 0) orders.leave_by = Clock::now() + MpiSession::kGrace;
@@ -261,18 +266,20 @@ Watchdog::~Watchdog() {
 }
 
 void Watchdog::note(int64_t step, std::string what) {
-  patrol_->activity().note(step, std::move(what));
+  if (patrol_) patrol_->activity().note(step, std::move(what));
 }
 
 void Watchdog::track(std::string what, Event done) {
-  patrol_->activity().track(std::move(what), std::move(done));
+  if (patrol_) patrol_->activity().track(std::move(what), std::move(done));
 }
 
 void Watchdog::watch(Device& device, const Communicator& group) {
+  if (!patrol_) return;
   patrol_->order([&](Patrol::Orders& orders) { orders.watched.emplace_back(&device, &group); });
 }
 
 void Watchdog::set_last_action(std::function<void(const std::string& message)> action) {
+  if (!patrol_) return;
   patrol_->order([&](Patrol::Orders& orders) { orders.last_action = std::move(action); });
 }
 

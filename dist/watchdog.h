@@ -20,6 +20,9 @@ namespace sluice {
 // hangs if a rank's heartbeat stops for the timeout, or if no rank makes progress for that long.
 // So a rank may wait without limit for another that is working. Until the first rank has made a
 // note, only heartbeats count.
+//
+// Heartbeats travel by MPI. Under torchrun it does nothing: that launcher watches the processes,
+// and its transport limits each wait.
 class Watchdog {
  public:
   // Every rank makes one, in the same order with World::connect(). It must not outlive `world`.

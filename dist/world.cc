@@ -19,9 +19,6 @@
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
 
-#ifdef SLUICE_WITH_CUDA
-#endif
-
 namespace sluice {
 namespace {
 
@@ -72,6 +69,8 @@ int thread_limit() {
   const std::string_view text = variable != nullptr ? variable : "";
   int limit = 0;
   std::from_chars(text.begin(), text.end(), limit);
+  // torchrun sets it to 1 unasked, which would leave a rank's update a single core.
+  if (limit == 1 && std::getenv("TORCHELASTIC_RUN_ID") != nullptr) limit = 0;
   return limit > 0 ? limit : std::numeric_limits<int>::max();
 }
 
@@ -141,8 +140,9 @@ void refuse_shared_gpu(World& world, Communicator& group, int index) {
 
 struct World::State {
   std::unique_ptr<Communicator> host_group(std::unique_ptr<Stream> stream) const {
-    return mpi && mpi->size() > 1 ? make_mpi_communicator(*mpi, std::move(stream))
-                                  : make_solo_communicator(std::move(stream));
+    return transport && transport->size() > 1
+               ? make_host_communicator(*transport, std::move(stream))
+               : make_solo_communicator(std::move(stream));
   }
 
   void divide_cores() {
@@ -154,7 +154,7 @@ struct World::State {
         std::min(share_of_cores(masks[agreements->rank()], on_node, cpu_quota()), thread_limit());
   }
 
-  std::unique_ptr<MpiSession> mpi;  // null with no launcher
+  std::unique_ptr<Transport> transport;  // null with no launcher
   // Apart from what connect() returns, so an agreement neither queues behind the training's
   // collectives nor fails because their stream has.
   std::unique_ptr<Communicator> agreements;
@@ -165,9 +165,9 @@ struct World::State {
 
 World::World() : World(start_mpi_if_launched()) { check_srun_tasks(size(), mpi_version()); }
 
-World::World(std::unique_ptr<MpiSession> session) : state_(std::make_unique<State>()) {
-  state_->mpi = std::move(session);
-  if (state_->mpi) state_->node_ranks = state_->mpi->node_ranks();
+World::World(std::unique_ptr<Transport> transport) : state_(std::make_unique<State>()) {
+  state_->transport = std::move(transport);
+  if (state_->transport) state_->node_ranks = state_->transport->node_ranks();
   state_->agreements =
       state_->host_group(std::make_unique<HostStream>(HostStream::Runs::kOnCaller));
   state_->divide_cores();
@@ -190,7 +190,7 @@ std::unique_ptr<Device> World::open_device(std::optional<DeviceKind> kind, std::
   const bool on_gpu = kind == DeviceKind::kCuda;
   // A rank that sees all of its node's GPUs takes its turn; one that sees only its own takes that.
   const int index = on_gpu ? gpu.value_or(local_rank() % std::max(1, Device::count_gpus())) : 0;
-  if (state_->mpi && !std::exchange(state_->checked_binding, true)) {
+  if (state_->transport && !std::exchange(state_->checked_binding, true)) {
     warn_of_binding(*this, *state_->agreements);
   }
   std::unique_ptr<Device> device;
@@ -294,12 +294,12 @@ bool World::is_shared(const std::exception& error) const {
   return dynamic_cast<const Everywhere*>(&error) != nullptr;
 }
 
-MpiSession* World::session() const { return state_->mpi.get(); }
+Transport* World::transport() const { return state_->transport.get(); }
 const Communicator& World::agreements() const { return *state_->agreements; }
 
 void World::abort(int exit_status) {
   static_cast<void>(std::fflush(nullptr));
-  if (size() > 1) state_->mpi->abort(exit_status);
+  if (size() > 1) state_->transport->abort(exit_status);
   std::_Exit(exit_status);
 }
 

@@ -28,7 +28,7 @@ STRING = re.compile(r"""//.*|/\*.*?\*/|'(?:\\.|[^'\\])'|"((?:\\.|[^"\\])*)\"""")
 def read_layers() -> list[str]:
     """Lowest first."""
     listed = re.findall(r"set\(SLUICE_LAYERS\s([^)]*)\)", (ROOT / "CMakeLists.txt").read_text())
-    return [*listed[0].split(), "src/cli"]
+    return [*listed[0].split(), "src/cli", "src/python"]
 
 
 def sources() -> list[str]:

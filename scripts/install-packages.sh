@@ -31,6 +31,12 @@ as_root() {
 # system's own will do.
 has_llvm() { has_program "$1" || { has_program "${1%-*}" && apt_lacks "$1"; }; }
 
+has_python_header() {
+  local folder
+  folder=$("${PYTHON:-python3}" -c 'import sysconfig; print(sysconfig.get_path("include"))')
+  [[ -f $folder/Python.h ]]
+}
+
 # False while apt has no package lists, as in a fresh container.
 apt_lacks() {
   ! has_program apt-cache ||
@@ -61,6 +67,7 @@ case ${1:-} in
     need ninja-build has_program ninja
     need pkg-config has_program pkg-config
     [[ -x .venv/bin/pip ]] || need python3-venv has_module ensurepip
+    need python3-dev has_python_header
     if [[ -z ${MPICXX:-} ]]; then
       need libopenmpi-dev has_program mpicxx
       need openmpi-bin has_program "${MPIEXEC:-mpirun}"

@@ -24,6 +24,7 @@ def main() -> None:
     folders = [*map(str, library_folders()), os.environ.get("LD_LIBRARY_PATH")]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
     os.environ.setdefault("SLUICE_PYTHON", sys.executable)
+    os.environ["SLUICE_PACKAGE_ROOT"] = str(Path(__file__).parent.parent)
     # Python ignores these, and the program would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-#include "sluice/library/fine_tune.h"
+#include "src/api/fine_tune.h"
 
 #include <optional>
 
@@ -8,8 +8,9 @@
 
 namespace sluice {
 
-bool fine_tune(World& world, const std::filesystem::path& config,
-               const std::vector<std::string>& overrides, const RewardFunction& reward) {
+bool api::fine_tune(World& world, const std::filesystem::path& config,
+                    const std::vector<std::string>& overrides, const RewardFunction& reward,
+                    StopSignals* signals) {
   if (world.rank() > 0) log::set_level(log::Level::kError);
   std::optional<train::Run> run;
   world.together([&] {
@@ -22,7 +23,19 @@ bool fine_tune(World& world, const std::filesystem::path& config,
     config::announce_deepspeed(settings, /*table=*/true);
     run.emplace(world, settings, reward);
   });
-  return run->train(/*signals=*/nullptr) == train::Ending::kDone;
+  try {
+    return run->train(signals) == train::Ending::kDone;
+  } catch (const std::exception& error) {
+    // Such a program owns the process, and the others would wait for this rank for ever.
+    if (signals == nullptr || world.size() == 1 || world.is_shared(error)) throw;
+    log::error("on rank ", world.rank(), ": ", error.what());
+    world.abort(1);
+  }
+}
+
+bool fine_tune(World& world, const std::filesystem::path& config,
+               const std::vector<std::string>& overrides, const RewardFunction& reward) {
+  return api::fine_tune(world, config, overrides, reward, /*signals=*/nullptr);
 }
 
 }  // namespace sluice

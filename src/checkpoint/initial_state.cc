@@ -67,6 +67,12 @@ InitialState InitialState::from_checkpoint(const TensorMap& tensors,
                        Buffer to) { checkpoint->read(tensor.name, part, first, to); }};
 }
 
+InitialState InitialState::from_reader(const TensorMap& tensors, TensorReader read) {
+  return {tensors,
+          [read = std::move(read)](const plan::NamedTensor& tensor, optim::StatePart /*part*/,
+                                   int64_t first, Buffer to) { read(tensor.name, first, to); }};
+}
+
 InitialState InitialState::merged_with(Adapter adapter) const {
   PackedTensors unchanged = packed_;
   std::erase_if(unchanged, [&](const auto& it) { return adapter.changes(it.first); });

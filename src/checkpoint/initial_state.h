@@ -31,6 +31,7 @@ class InitialState {
                                   const FileLayout& file_layout);
   static InitialState from_checkpoint(const TensorMap& tensors,
                                       const std::shared_ptr<const Checkpoint>& checkpoint);
+  static InitialState from_reader(const TensorMap& tensors, TensorReader read);
 
   InitialState merged_with(Adapter adapter) const;
   // With the tensors of packed units rounded to their format, unless they have come in it.

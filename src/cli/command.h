@@ -37,6 +37,11 @@ void add_doctor(CLI::App& app);
 inline constexpr int kMaxRanks = 1 << 16;
 inline constexpr const char* kCheckpointHelp = "A checkpoint, or an output folder for its newest";
 
+// A model with transformers' layers needs Python, so the process turns into that and begins the
+// command again. Call it before anything has been printed, and before there is a World.
+void start_python_if_needed(const std::function<models::Implementation()>& implementation);
+models::Implementation implementation_for(const config::Config& config);
+
 struct ConfigArguments {
   std::string file;
   std::vector<std::string> overrides;
@@ -45,6 +50,11 @@ struct ConfigArguments {
     command.add_option("CONFIG", file, "A JSON file of settings")->required();
     command.add_option("key=value", overrides, "Settings that override the file's");
     command.footer([] { return "Settings, with their defaults:\n" + config::describe_keys(); });
+  }
+  void start_python_if_needed() const {
+    cli::start_python_if_needed([this] {
+      return implementation_for(config::Config::load_model_settings(file, overrides));
+    });
   }
   // A command that prints JSON wants no `table` beside it.
   config::Config load(int ranks, bool table = true) const {

@@ -1,4 +1,6 @@
 // `sluice export`, which needs no device, no launcher, and only a few MiB of memory.
+#include "src/runtime/export.h"
+
 #include <memory>
 #include <vector>
 
@@ -7,6 +9,7 @@
 #include "src/cli/command.h"
 #include "src/data/chat_template.h"
 #include "src/data/tokenizer_files.h"
+#include "src/models/transformers_model.h"
 #include "src/runtime/first_rank.h"
 #include "src/train/fingerprint.h"
 
@@ -37,7 +40,7 @@ ExportContent as_saved(const checkpoint::Checkpoint& checkpoint, DType dtype,
   }};
   content.other_parts = {architecture.file_layout, checkpoint.folder()};
   const auto known =
-      checkpoint::TensorMap::of_base(nn::Decoder(architecture, {.sequence_length = 1}).layout());
+      checkpoint::TensorMap::of_base(models::layout_of(architecture, {.sequence_length = 1}));
   for (const auto& [name, parameter] : checkpoint.manifest().parameters) {
     const bool is_buffer = known.find(name) != nullptr && known.find(name)->is_buffer;
     content.tensors.push_back({name, is_buffer ? DType::kFp32 : dtype, parameter.shape});
@@ -48,15 +51,15 @@ ExportContent as_saved(const checkpoint::Checkpoint& checkpoint, DType dtype,
 ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType dtype,
                                const checkpoint::AdapterConfig& adapter,
                                const std::optional<std::string>& base) {
-  const runtime::ModelSource source =
-      runtime::ModelSource::locate(checkpoint.folder(), std::nullopt, data::HubFiles::kAll, base);
+  const runtime::ModelSource source = runtime::ModelSource::locate(
+      checkpoint.folder(), std::nullopt, data::HubFiles::kAll, std::nullopt, base);
   const models::Architecture architecture = source.architecture();
   const std::optional<formats::Packing> rounded = adapter.base_quantized_to;
   log::info(runtime::describe_merge(base.value_or(adapter.base),
                                     rounded ? rounded : architecture.packing));
-  const nn::Decoder decoder(architecture, {.sequence_length = 1});
-  return {checkpoint::TensorMap::of_base(decoder.layout()).specs(dtype),
-          source.open(decoder.layout(), architecture.file_layout, /*seed=*/0).masters(),
+  const plan::ModelLayout layout = models::layout_of(architecture, {.sequence_length = 1});
+  return {checkpoint::TensorMap::of_base(layout).specs(dtype),
+          source.open(layout, architecture, /*seed=*/0).masters(),
           {architecture.file_layout, source.weights}};
 }
 
@@ -104,20 +107,34 @@ void export_checkpoint(const ExportOptions& options) {
   }
   const Json settings = checkpoint.manifest().run.value("fingerprint", Json::object());
   const runtime::ModelOrigin origin = origin_of(checkpoint, settings);
+  const fs::path config_json = checkpoint.folder() / "config.json";
   const models::Architecture architecture =
-      models::read_architecture(checkpoint.folder() / "config.json");
-  if (adapter) adapter->excluded = architecture.file_layout.other_parts;
+      runtime::ModelSource{.config_json = config_json,
+                           .implementation = runtime::usual_implementation(config_json)}
+          .described();
+  if (adapter) {
+    adapter->excluded = architecture.transformers ? architecture.transformers->facts().towers
+                                                  : architecture.file_layout.other_parts;
+  }
   const auto [tensors, read, other_parts] =
       merge ? merged_into_base(checkpoint, dtype, *adapter, options.base)
             : as_saved(checkpoint, dtype, architecture);
   require_room(tensors, other_parts.bytes(), folder);
 
-  const checkpoint::ModelWriter writer(tensors, folder,
-                                       checkpoint::StagedFolder::IfOccupied::kRefuse, other_parts,
-                                       merge ? std::nullopt : adapter);
-  writer.write_all(read);
-  writer.publish(origin.files(architecture, settings.value("data.sequence_length", int64_t{0}),
-                              adapter && !merge ? std::nullopt : std::optional(dtype)));
+  constexpr auto kRefuse = checkpoint::StagedFolder::IfOccupied::kRefuse;
+  const bool is_whole = !adapter || merge;
+  const FolderContent files =
+      origin.files(architecture, settings.value("data.sequence_length", int64_t{0}),
+                   is_whole ? std::optional(dtype) : std::nullopt);
+  if (is_whole && architecture.transformers) {
+    runtime::write_transformers_model(architecture, read, checkpoint.folder(), dtype,
+                                      {folder, kRefuse}, files);
+  } else {
+    const checkpoint::ModelWriter writer(tensors, folder, kRefuse, other_parts,
+                                         merge ? std::nullopt : adapter);
+    writer.write_all(read);
+    writer.publish(files);
+  }
   log::info("Saved the ", adapter && !merge ? "adapters" : "model", " of ",
             checkpoint.folder().string(), merge ? ", with the adapters merged in," : "", " to ",
             folder.string());
@@ -136,6 +153,10 @@ void add_export(CLI::App& app, int& status) {
   command->add_flag("--merge-lora", options->merge_lora, "Merge LoRA adapters into their base");
   command->add_option("--base", options->base, "That base, if it has moved since the training");
   command->callback([options, &status] {
+    start_python_if_needed([&] {
+      return runtime::usual_implementation(checkpoint::require_checkpoint(options->checkpoint) /
+                                           "config.json");
+    });
     World world;  // it is done once, even if a launcher has started several ranks
     try {
       runtime::on_first_rank(world, [&] { export_checkpoint(*options); });

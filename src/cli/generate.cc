@@ -99,7 +99,8 @@ GenerateCommand::GenerateCommand(World& world, GenerateOptions options)
 
 void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   device_ = world_.open_device(config_.train.device);
-  runtime::FoundModel found = runtime::find_model(world_, options_.model, config_.model.tokenizer);
+  runtime::FoundModel found = runtime::find_model(world_, options_.model, config_.model.tokenizer,
+                                                  config_.model.implementation);
   world_.together([&] { fall_back_on_bytes(found); });
   const data::Prompting prompting = read_prompts(found);
   config_.samples.sampling = choose_sampling(found.origin);
@@ -217,7 +218,7 @@ void GenerateCommand::start(runtime::FoundModel found, const data::Prompting& pr
   const plan::Machine machine = plan::probe_machine(world_, *device_, config_.memory);
   plan::Plan plan;
   world_.together([&] { plan = plan::make_plan(model_->layout(), machine, request); });
-  if (!plan.generation.gathered) {
+  if (!plan.generation.gathered && !plan.autograd) {
     log::warning("the weights do not fit the device gathered, so they are streamed for each token");
   }
   if (!model_->source.weights)
@@ -290,6 +291,9 @@ void add_generate(CLI::App& app, int& status) {
       app.add_subcommand("generate", "Complete prompts, alone or under mpirun or srun");
   add_generate_flags(*command, *options);
   command->callback([options, &status] {
+    start_python_if_needed([&] {
+      return implementation_for(config::Config::for_generating(options->model, options->overrides));
+    });
     log::set_level(log::Level::kWarning);  // progress would share standard output
     const auto run = [](GenerateCommand& work) {
       work.run(std::cout, std::cerr);

@@ -84,9 +84,10 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                      " rank(s). --ranks counts those of all nodes together");
   }
   const DeviceKind device = device_to_plan_for(config);
-  const runtime::ModelSource source = runtime::ModelSource::locate(
-      config.model.path.value(), config.model.tokenizer, data::HubFiles::kDescription);
-  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const runtime::ModelSource source =
+      runtime::ModelSource::locate(config.model.path.value(), config.model.tokenizer,
+                                   data::HubFiles::kDescription, config.model.implementation);
+  const models::Architecture architecture = source.described();
   nn::DecoderOptions options = train::options_of(architecture, config, device, query.ranks);
   const plan::Machine machine = plan::assume_machine(
       {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel},
@@ -94,8 +95,8 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
   std::vector<std::string> assumptions = list_assumptions(config, machine);
   if (architecture.packing && source.weights && formats::has_model_weights(*source.weights)) {
     const nn::Decoder decoder(architecture, options);
-    options = source.packed_as_stored(
-        architecture, options, source.open(decoder.layout(), architecture.file_layout, /*seed=*/0));
+    options = source.packed_as_stored(architecture, options,
+                                      source.open(decoder.layout(), architecture, /*seed=*/0));
   } else if (architecture.packing && source.weights && config.lora.enabled) {
     assumptions.emplace_back(
         "the plan takes all of the model's projections to be quantized, since its weights are not "
@@ -114,15 +115,14 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
   }
   if (!query.as_json) std::ranges::for_each(assumptions, log::warning<std::string>);
 
-  plan::ModelLayout model = nn::Decoder(architecture, options).layout();
+  plan::ModelLayout model = models::layout_of(architecture, options);
   config = config::relax_deepspeed(config, model, machine);
   plan::PlanRequest request = config.plan_request();
   if (data) {
     const int64_t steps = train::count_steps(config, *data->corpus.train);
     request = train::with_data(world, request, config, model, *data, steps, query.ranks);
-    model =
-        nn::Decoder(architecture, train::with_fewest_tiles(architecture, options, machine, request))
-            .layout();
+    model = models::layout_of(architecture,
+                              train::with_fewest_tiles(architecture, options, machine, request));
   }
   const plan::Plan plan = plan::make_plan(model, machine, request);
 
@@ -133,6 +133,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
   const double rate = static_cast<double>(rows * plan.data.usual.longest) / time.seconds;
   if (query.as_json) {
     return to_text({{"plan", plan::describe(plan, model)},
+                    {"implementation", name_of(source.implementation)},
                     {"predicted_bytes", plan::predict_bytes(model, plan).to_json()},
                     {"budget_bytes", machine.budgets.to_json()},
                     {"parameters", model.count_parameters()},
@@ -174,6 +175,7 @@ void add_plan(CLI::App& app) {
   command->add_flag("--read-data", query->reads_any_data, "Tokenize the data, however large it is");
   command->add_flag("--json", query->as_json, "Print JSON");
   command->callback([config, query] {
+    config->start_python_if_needed();
     if (query->as_json) log::set_level(log::Level::kWarning);  // progress shares standard output
     World world;
     std::cout << report_plan(world, config->load(query->ranks, !query->as_json), *query) << '\n';

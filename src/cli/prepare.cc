@@ -42,9 +42,10 @@ void describe_answers(const objectives::RewardConfig& reward, std::vector<std::s
 
 void run_prepare(const config::Config& config, const PrepareOptions& options, std::ostream& out) {
   if (options.as_json) log::set_level(log::Level::kWarning);  // progress shares standard output
-  const runtime::ModelSource source = runtime::ModelSource::locate(
-      config.model.path.value(), config.model.tokenizer, data::HubFiles::kAll);
-  const models::Architecture architecture = models::read_architecture(source.config_json);
+  const runtime::ModelSource source =
+      runtime::ModelSource::locate(config.model.path.value(), config.model.tokenizer,
+                                   data::HubFiles::kAll, config.model.implementation);
+  const models::Architecture architecture = source.described();
   data::CorpusContext context = train::corpus_context(
       config, source, architecture, train::sequence_length_of(architecture, config));
 
@@ -91,6 +92,7 @@ void add_prepare(CLI::App& app) {
       ->add_option("--ranks", options->ranks, "Of the run, if a DeepSpeed file's batch needs them")
       ->check(CLI::Range(1, kMaxRanks));
   command->callback([config, options] {
+    config->start_python_if_needed();
     run_prepare(config->load(options->ranks, /*table=*/false), *options, std::cout);
   });
 }

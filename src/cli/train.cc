@@ -11,6 +11,7 @@ void add_train(CLI::App& app, int& status) {
   CLI::App* command = app.add_subcommand("train", "Train a model, alone or under mpirun or srun");
   config->add_to(*command);
   command->callback([config, &status] {
+    config->start_python_if_needed();
     StopSignals signals(StopSignals::Catches::kUserSignal);
     const auto train = [&](train::Run& run) {
       return run.train(&signals) == train::Ending::kInterrupted ? kExitRunAgain : kExitDone;
@@ -25,6 +26,7 @@ void add_eval(CLI::App& app, int& status) {
       app.add_subcommand("eval", "Evaluate the output's newest checkpoint, or another model");
   config->add_to(*command);
   command->callback([config, &status] {
+    config->start_python_if_needed();
     const auto evaluate = [](train::Run& run) {
       run.evaluate();
       return kExitDone;

@@ -78,6 +78,9 @@ void ModelSettings::declare(Fields& fields) {
              codec::or_null(
                  codec::choice<formats::Packing>({formats::Packing::kNf4, formats::Packing::kFp8})),
              "Under LoRA, rounds the frozen projections to this format as they are loaded");
+  fields.add("model.implementation", implementation,
+             codec::or_auto(codec::choice<models::Implementation>()),
+             "Whose layers run; auto is native for a built-in family");
 }
 
 void TrainSettings::declare(Fields& fields) {
@@ -168,13 +171,24 @@ Config Config::load(const std::filesystem::path& file, const std::vector<std::st
   return config;
 }
 
+Config Config::load_model_settings(const std::filesystem::path& file,
+                                   const std::vector<std::string>& overrides) {
+  Config config;
+  Fields fields = config.fields();
+  fields.read(read_json_object(file), str(file));
+  for (const std::string& assignment : overrides) fields.apply_override(assignment);
+  if (!config.model.path) validate(config);
+  return config;
+}
+
 Config Config::for_generating(const std::string& model, const std::vector<std::string>& overrides) {
   const std::vector<std::string> useful{
       "model.tokenizer",        "data.format",        "data.columns",
       "data.chat_template",     "data.template_args", "data.template_date",
       "data.leave_out",         "train.device",       "train.precision",
       "train.generation_batch", "train.timeout",      "memory.weights",
-      "memory.device_budget",   "memory.host_budget", "memory.nvme_"};
+      "memory.device_budget",   "memory.host_budget", "memory.nvme_",
+      "model.implementation"};
   Config config;
   config.model.path = model;
   config.train.global_batch = 1;
@@ -184,6 +198,29 @@ Config Config::for_generating(const std::string& model, const std::vector<std::s
     if (std::ranges::any_of(useful, [&](const auto& it) { return key.starts_with(it); })) continue;
     throw InputError(key, " has no bearing on `sluice generate`, which takes ", join(useful), "*");
   }
+  config.memory.validate();
+  return config;
+}
+
+Config Config::for_module(const Json& settings) {
+  const std::vector<std::string> followed{"optimizer.",    "scaler.",         "memory.",
+                                          "train.device",  "train.precision", "train.sweep",
+                                          "train.timeout", "checkpoint.keep", "export.dtype"};
+  Config config;
+  Fields fields = config.fields();
+  fields.read(settings, "the settings");
+  const std::set<std::string> given = given_keys(settings, {});
+  for (const Fields::Field& field : fields.all()) {
+    const auto covers = [&](const std::string& it) { return field.key.starts_with(it); };
+    if (!given.contains(field.key) || std::ranges::any_of(followed, covers)) continue;
+    throw InputError(field.key, " has no bearing on sluice.shard(), where the program has its own ",
+                     "model, data and loop. It takes the keys that begin with ", join(followed));
+  }
+  if (config.train.precision == Precision::kFp8) {
+    throw InputError("train.precision=fp8 needs Sluice's native layers. Use bf16");
+  }
+  config.optimizer.overlap_for(config.train.precision == Precision::kFp16);
+  config.scaler.validate();
   config.memory.validate();
   return config;
 }

@@ -16,6 +16,7 @@
 #include "src/checkpoint/lora_config.h"
 #include "src/config/deepspeed/account.h"
 #include "src/data/config.h"
+#include "src/models/implementation.h"
 #include "src/objectives/config.h"
 #include "src/optim/learning_rate.h"
 #include "src/plan/plan.h"
@@ -29,6 +30,7 @@ struct ModelSettings {
   std::optional<std::string> tokenizer;
   std::optional<double> dropout;
   std::optional<formats::Packing> quantize;
+  std::optional<models::Implementation> implementation;
 
   void declare(Fields& fields);
 };
@@ -78,8 +80,15 @@ struct Config {
   static Config load(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                      int ranks = 1);
 
+  // Only so much of that as tells the model, which does not depend on the ranks.
+  static Config load_model_settings(const std::filesystem::path& file,
+                                    const std::vector<std::string>& overrides);
+
   // For `sluice generate`, which refuses overrides that only bear on training.
   static Config for_generating(const std::string& model, const std::vector<std::string>& overrides);
+
+  // For a module that a Python program trains. Keys that it would not follow are refused.
+  static Config for_module(const Json& settings);
 
   // Bound to this object's members.
   Fields fields();

@@ -3,6 +3,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -28,9 +29,10 @@ enum class Reply : uint8_t { kResult, kWarning, kRefusal, kFailure };
 
 // Under -c the search path starts with the working folder, as an empty entry. Replacing that keeps
 // the user's files from shadowing the package or anything that it imports.
-constexpr const char* kBootstrap =
-    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; "
-    "from sluice._data.commands import main; main(sys.argv[2])";
+std::string bootstrap(const char* module) {
+  return str("import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)]; from sluice.",
+             module, " import main; main(*sys.argv[2:])");
+}
 
 std::string find_interpreter() {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): Sluice does not change these variables
@@ -43,9 +45,10 @@ std::string find_interpreter() {
 
 // The folder that holds the package.
 fs::path find_package_root() {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): as above
+  if (const char* root = std::getenv("SLUICE_PACKAGE_ROOT")) return root;  // set by the package
   std::error_code ignored;
   const fs::path bundle = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
-  if (fs::exists(bundle / "launcher.py", ignored)) return bundle.parent_path();  // from a wheel
   const std::array roots{bundle / "python", fs::path(SLUICE_SOURCE_DIR) / "python"};
   for (const fs::path& root : roots) {
     if (root.is_absolute() && fs::exists(root / "sluice/_data/commands.py", ignored)) return root;
@@ -55,6 +58,17 @@ fs::path find_package_root() {
 }
 
 }  // namespace
+
+void continue_in_python(const std::vector<std::string>& arguments) {
+  std::vector<std::string> words{find_interpreter(), "-c", bootstrap("_command"),
+                                 find_package_root()};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  std::vector<char*> argv(words.size() + 1);
+  std::ranges::transform(words, argv.begin(), [](std::string& word) { return word.data(); });
+  execvp(argv[0], argv.data());
+  throw InputError("cannot start ", words[0], ": ", errno_text(), ". transformers' layers need ",
+                   "Python: run `make build`, or set SLUICE_PYTHON to an interpreter");
+}
 
 PythonCommand::PythonCommand(const std::string& command, const std::vector<std::string>& arguments)
     : interpreter_(find_interpreter()) {
@@ -72,7 +86,8 @@ PythonCommand::PythonCommand(const std::string& command, const std::vector<std::
   // Its standard output goes to our standard error, where it cannot mix with results. Text
   // crosses in UTF-8, whatever the locale.
   process_.emplace(Process::Launch{
-      .argv = {interpreter_, "-Xutf8", "-c", kBootstrap, find_package_root(), command},
+      .argv = {interpreter_, "-Xutf8", "-c", bootstrap("_data.commands"), find_package_root(),
+               command},
       .descriptors = {{STDIN_FILENO, input.descriptor()},
                       {STDOUT_FILENO, STDERR_FILENO},
                       {kReplyDescriptor, ends[1]}},

@@ -38,4 +38,8 @@ class PythonCommand {
   std::optional<Process> process_;
 };
 
+// Turns this process into Python, which runs the `sluice` command with these arguments from the
+// start. A launcher's signals and connections stay with it.
+[[noreturn]] void continue_in_python(const std::vector<std::string>& arguments);
+
 }  // namespace sluice::data

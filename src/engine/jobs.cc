@@ -11,6 +11,13 @@
 namespace sluice::engine {
 namespace {
 
+// The part of `chunk` that goes with that slice of `leading`. It may be empty, or grouped.
+Buffer part_of(Buffer chunk, Buffer leading, int64_t first, int64_t count) {
+  if (chunk.empty()) return chunk;
+  const int64_t group = leading.elements / chunk.elements;
+  return chunk.slice(first / group, count / group);
+}
+
 // Calls `visit(first, fp32 piece, a piece of each operand)` for pieces that fit in a cache.
 template <class Visit>
 Job::Kernel in_pieces(Visit visit) {
@@ -21,11 +28,8 @@ Job::Kernel in_pieces(Visit visit) {
     std::vector<Buffer> operands(chunks.size());
     for (int64_t at = 0; at < chunks[0].elements; at += kPiece) {
       const int64_t count = std::min(kPiece, chunks[0].elements - at);
-      std::ranges::transform(chunks, operands.begin(), [&](Buffer chunk) {
-        if (chunk.empty()) return Buffer{};
-        const int64_t group = chunks[0].elements / chunk.elements;
-        return chunk.slice(at / group, count / group);
-      });
+      std::ranges::transform(chunks, operands.begin(),
+                             [&](Buffer chunk) { return part_of(chunk, chunks[0], at, count); });
       visit(first + at, Buffer{piece.data(), count, DType::kFp32}, std::span(operands));
     }
   };
@@ -55,30 +59,39 @@ Job update_job(const plan::Operation& update, const Storage& storage, const plan
   job.operands.push_back({.from = storage[update.reads[0]]});
 
   const double* squared_norm = storage[update.reads[1]].memory().as<double>();
-  job.kernel = [squared_norm, start = rank * shard, decayed = unit.decayed,
+  job.kernel = [squared_norm, start = rank * shard, index = update.unit,
                 state = unit.format.state.value(), key = RandomKey().with(unit.name),
                 decision = std::move(decision)](std::span<const Buffer> chunks, int64_t first,
                                                 Stream& stream) {
     // Under backward overlap the decision comes before the gradient, which may yet be non-finite.
     if (!decision->apply || !std::isfinite(*squared_norm)) return;
-    const auto of = [&](plan::Space space) {
-      return chunks[std::ranges::find(plan::kUpdatedSpaces, space) - plan::kUpdatedSpaces.begin()];
-    };
-    optim::AdamStep step = decision->adam;
-    step.config.state = state;
-    optim::adam_update(
-        step,
-        {.weights = of(plan::Space::kWeights),
-         .remainder = of(plan::Space::kRemainders),
-         .first_moment = of(plan::Space::kFirstMoments),
-         .second_moment = of(plan::Space::kSecondMoments),
-         .gradient = chunks.back(),
-         .decayed = std::clamp<int64_t>(decayed - start - first, 0, chunks[0].elements),
-         .first_scales = of(plan::Space::kFirstScales),
-         .second_scales = of(plan::Space::kSecondScales),
-         .rounding = key.with(decision->adam.number),
-         .first = start + first},
-        stream);
+    for (const UpdatedRange& range : decision->ranges[index]) {
+      const int64_t begin = std::max(range.first, start + first);
+      const int64_t count = std::min(range.end, start + first + chunks[0].elements) - begin;
+      if (count <= 0) continue;
+      const auto part = [&](Buffer chunk) {
+        return part_of(chunk, chunks[0], begin - start - first, count);
+      };
+      const auto of = [&](plan::Space space) {
+        return part(
+            chunks[std::ranges::find(plan::kUpdatedSpaces, space) - plan::kUpdatedSpaces.begin()]);
+      };
+      optim::AdamStep step = range.adam;
+      step.config.state = state;
+      step.gradient_scale = decision->gradient_scale;
+      optim::adam_update(step,
+                         {.weights = of(plan::Space::kWeights),
+                          .remainder = of(plan::Space::kRemainders),
+                          .first_moment = of(plan::Space::kFirstMoments),
+                          .second_moment = of(plan::Space::kSecondMoments),
+                          .gradient = part(chunks.back()),
+                          .decayed = std::clamp<int64_t>(range.decayed - begin, 0, count),
+                          .first_scales = of(plan::Space::kFirstScales),
+                          .second_scales = of(plan::Space::kSecondScales),
+                          .rounding = key.with(step.number),
+                          .first = begin},
+                         stream);
+    }
   };
   return job;
 }

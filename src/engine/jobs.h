@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "sluice/offload/pipeline.h"
 #include "src/engine/storage.h"
@@ -12,10 +13,20 @@
 
 namespace sluice::engine {
 
+// Elements of a unit that are updated alike. Its ends are aligned as parameters are.
+struct UpdatedRange {
+  int64_t first = 0;
+  int64_t end = 0;
+  int64_t decayed = 0;  // weight decay applies up to here
+  optim::AdamStep adam;
+};
+using UpdatedRanges = std::vector<std::vector<UpdatedRange>>;  // by unit
+
 // One step's update. Its jobs are queued before the norm is known, so that their state is read
 // ahead; they touch nothing until `decided` is finished, and the other fields are final by then.
 struct StepDecision {
-  optim::AdamStep adam;
+  UpdatedRanges ranges;
+  float gradient_scale = 1;
   bool apply = false;
   Promise decided;
 };

@@ -44,7 +44,16 @@ void ParameterStore::Step::decide(bool apply) const {
 
 void ParameterStore::begin_step(StepSettings settings) {
   const auto decision = std::make_shared<StepDecision>();
-  decision->adam = {optimizer_, updates_ + 1, settings.lr};
+  if (settings.ranges) {
+    decision->ranges = std::move(*settings.ranges);
+  } else {
+    for (const plan::UnitLayout& unit : layout_.units) {
+      decision->ranges.push_back({{0,
+                                   plan_.ranks * unit.shard_elements(plan_.ranks),
+                                   unit.decayed,
+                                   {optimizer_, updates_ + 1, settings.lr}}});
+    }
+  }
   step_ = {std::move(settings), decision, executor_.collective_bytes()};
 }
 
@@ -75,7 +84,7 @@ StepResult ParameterStore::finish_step() {
   result.applied = step.settings.apply && !result.non_finite_unit && all_finite(result.totals);
   result.partly_applied = step.decision->apply && !result.applied;
   if (plan_.overlap != Overlap::kBackward) {
-    step.decision->adam.gradient_scale =
+    step.decision->gradient_scale =
         optim::clip_scale(result.grad_norm, optimizer_.clip_norm) / scaler_.scale();
     step.decide(result.applied);
   }

@@ -20,6 +20,8 @@ struct StepSettings {
   // micro-batch has reached the end, and is equally long on all ranks.
   std::function<std::vector<double>()> totals;
   bool apply = true;  // else the step changes nothing
+  // Without them every parameter is updated, with the store's config and `lr`.
+  std::optional<UpdatedRanges> ranges;
 };
 
 // Equal on all ranks, but for the last two.
@@ -87,6 +89,8 @@ class ParameterStore {
   const plan::ModelLayout& layout() const { return layout_; }
   const plan::Plan& plan() const { return plan_; }
   const plan::Schedules& schedules() const { return schedules_; }
+  const OptimizerConfig& optimizer() const { return optimizer_; }
+  Storage& storage() { return storage_; }
   const Storage& storage() const { return storage_; }
   Shards& shards() { return shards_; }
   ShardedGradScaler& scaler() { return scaler_; }

@@ -21,6 +21,10 @@ class Storage {
   // Empty for a place that the plan has no use for.
   Extent operator[](const plan::Place& place) const;
   Extent whole(plan::Space space, int id) const;
+  // Operations that are submitted from now on find `place` in `memory`, which is the caller's.
+  void lend(const plan::Place& place, Buffer memory) {
+    extents_[{place.space, place.id}] = {Tier::kDevice, memory};
+  }
 
   const plan::TierBytes& bytes() const { return bytes_; }
   SwapStore* swap_store() const { return disk_.get(); }  // null if nothing is on disk

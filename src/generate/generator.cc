@@ -49,13 +49,11 @@ at::Tensor upload_rows(const std::vector<Ids>& rows, std::optional<int64_t> fill
   return kernels::upload(all, device).view({std::ssize(rows), -1});
 }
 
-// The head's part of a pass: it draws a token after some of the micro-batch's.
+// What a pass is to draw: a token after some of those that it takes.
 class TokenChoice {
  public:
   TokenChoice(const runtime::LoadedModel& model, const SamplingConfig& config)
-      : head_(model.decoder->head()),
-        vocabulary_(model.architecture.embedding.vocabulary),
-        config_(config) {}
+      : vocabulary_(model.architecture.embedding.vocabulary), config_(config) {}
 
   // For the sequence whose `tokens` so far end at the micro-batch's token `after`.
   void ask(int64_t after, double uniform, const Tokens& tokens, int64_t prompt_length) {
@@ -65,11 +63,9 @@ class TokenChoice {
     std::erase_if(banned, [&](int64_t id) { return id >= vocabulary_; });
     if (config_.repetition_penalty != 1) repeated_.emplace_back(tokens.begin(), tokens.end());
   }
-  const Tokens& chosen() const { return chosen_; }
 
-  void draw(const nn::Call& call, const at::Tensor& input) {
-    if (places_.empty()) return;
-    const at::Device device = input.device();
+  std::optional<runtime::Draw> on(at::Device device) const {
+    if (places_.empty()) return std::nullopt;
     const bool suppresses = !config_.suppress_tokens.empty();
     const kernels::Sampling sampling{
         .repeated = upload_rows(repeated_, std::nullopt, device),
@@ -80,20 +76,16 @@ class TokenChoice {
         .top_k = config_.top_k,
         .top_p = config_.top_p,
         .min_p = config_.min_p};
-    const at::Tensor last = input.index_select(0, kernels::upload(places_, device));
-    chosen_ = kernels::download<int32_t>(
-        head_.sample(call, last, sampling, kernels::upload(uniform_, device)));
+    return {{kernels::upload(places_, device), sampling, kernels::upload(uniform_, device)}};
   }
 
  private:
-  const nn::Head& head_;
   int64_t vocabulary_;
   const SamplingConfig& config_;
   std::vector<int64_t> places_;
   std::vector<double> uniform_;
   std::vector<Ids> repeated_;
   std::vector<Ids> banned_;
-  Tokens chosen_;
 };
 
 // One rank's prompts on their way through the cache's slots. A pass takes from each sequence the
@@ -140,13 +132,12 @@ class Batcher {
                  std::ssize(prompts_[slot->prompt]));
       drawing.push_back(&slot);
     }
-    runner_.extend(parts, cache_, [&](const nn::Call& call, const at::Tensor& input) {
-      choice.draw(call, input);
-      return at::Tensor();
-    });
+    const kernels::ComputeScope scope = runner_.runtime().store().compute_scope();
+    const Tokens chosen =
+        runner_.extend(parts, cache_, choice.on(runner_.runtime().store().device()));
     for (size_t i = 0; i < drawing.size(); ++i) {
-      if (listener && choice.chosen()[i] != kernels::kNoToken) listener(choice.chosen()[i]);
-      append(*drawing[i], choice.chosen()[i]);
+      if (listener && chosen[i] != kernels::kNoToken) listener(chosen[i]);
+      append(*drawing[i], chosen[i]);
     }
   }
 
@@ -187,7 +178,7 @@ class Batcher {
     Completion& completion = completions_[slot->prompt - share_.first];
     completion.tokens.push_back(token);
     slot->tokens.push_back(token);
-    if (runner_.model().decoder->outgrows_cache_at(std::ssize(slot->tokens))) slot->cached = 0;
+    if (runner_.outgrows_cache_at(std::ssize(slot->tokens))) slot->cached = 0;
     const bool stops = token == kernels::kNoToken ||
                        std::ranges::count(sampling_.stop_tokens, token) > 0 ||
                        completes_stop_string(slot->tokens);

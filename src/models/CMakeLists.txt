@@ -1,1 +1,1 @@
-sluice_layer(models USES nn)
+sluice_layer(models USES nn LIBRARIES Sluice::torch)

@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include "src/models/families.h"
+#include "src/models/transformers_model.h"
+#include "src/nn/decoder.h"
 
 namespace sluice::models {
 namespace {
@@ -44,6 +46,7 @@ void require_causal(const formats::ModelConfig& config, const std::string& endin
 }  // namespace
 
 void Architecture::set_dropout(float probability) {
+  transformers_dropout = probability;
   const auto set = [probability](std::optional<float>& dropout) {
     if (dropout) dropout = probability;
   };
@@ -79,8 +82,8 @@ Architecture architecture_of(const formats::ModelConfig& config) {
   refuse_variants(config);
   const auto* family = std::ranges::find(families::kAll, type, &families::Family::model_type);
   if (family == families::kAll.end()) {
-    config.refuse("the model type \"", type, "\" is not supported. Sluice trains ",
-                  join(list_model_types()));
+    config.refuse("the model type \"", type, "\" has no native implementation. Leave ",
+                  "model.implementation at auto. The native ones are ", join(list_model_types()));
   }
   Architecture model = family->read(config);
   require_causal(
@@ -94,6 +97,48 @@ Architecture architecture_of(const formats::ModelConfig& config) {
     return edit(std::move(saved), longer_rows);
   };
   return model;
+}
+
+Architecture transformers_architecture(const std::filesystem::path& config_json,
+                                       const std::optional<std::filesystem::path>& weights) {
+  const formats::ModelConfig config(read_json_object(config_json), str(config_json));
+  Architecture model;
+  model.model_type = config.need("model_type", codec::text());
+  if (!TransformersModel::opener()) {
+    config.refuse("this model needs transformers' layers, and so Python. Train it with the ",
+                  "`sluice` command, or with sluice.train()");
+  }
+  if (!config.raw("quantization_config").is_null()) {
+    config.refuse("the model is quantized, and Sluice reads quantized models only of its built-in ",
+                  "families, with their native layers. Use the model that it was made from");
+  }
+  model.transformers = TransformersModel::opener()(config_json, weights);
+  const TransformersModel::Facts facts = model.transformers->facts();
+  model.embedding.vocabulary = facts.vocabulary;
+  model.max_positions = facts.max_positions;
+  model.longer_rows_work = false;
+  model.layers.resize(facts.layers);
+  model.router_loss = facts.router_loss;
+  return model;
+}
+
+checkpoint::LoraConfig spelled_out(checkpoint::LoraConfig lora, const TransformersModel& model) {
+  if (lora.enabled) lora.targets = lora.resolve_targets(model.facts().projections);
+  return lora;
+}
+
+plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions& options) {
+  if (!model.transformers) return nn::Decoder(model, options).layout();
+  const Json blocks = model.transformers->blocks(spelled_out(options.lora, *model.transformers));
+  plan::ModelLayout layout = layout_of_blocks(blocks, {options.precision, options.state});
+  layout.sequence_length = options.sequence_length;
+  layout.sequences_per_row = options.sequences_per_row;
+  layout.shadow = options.shadow;
+  // As a rule, a layer caches no more for a token than it passes on.
+  const int64_t hidden = model.transformers->facts().hidden * size_of(options.precision);
+  layout.blocks[0].output_bytes_per_token = hidden;
+  layout.blocks[0].cached_bytes_per_token = std::ssize(model.layers) * hidden;
+  return layout;
 }
 
 std::vector<std::string> list_model_types() {

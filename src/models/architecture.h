@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -15,6 +16,8 @@
 
 namespace sluice::models {
 
+class TransformersModel;
+
 struct Architecture : nn::DecoderSpec {
   // Takes a config, and the rows' length if that is beyond the model's limit.
   using ConfigEdit = std::function<Json(Json config, std::optional<int64_t> longer_rows)>;
@@ -25,6 +28,9 @@ struct Architecture : nn::DecoderSpec {
   checkpoint::FileLayout file_layout;
   std::optional<formats::Packing> packing;  // of its files, if it is quantized
   double router_loss = 0;                   // the weight that its config asks for
+  // If its layers are transformers' own. Of the spec, only the vocabulary then says anything.
+  std::shared_ptr<const TransformersModel> transformers;
+  std::optional<float> transformers_dropout;
   // Makes the config that is exported with the weights.
   ConfigEdit config_for_export = [](Json config, std::optional<int64_t> /*longer_rows*/) {
     return config;
@@ -41,6 +47,16 @@ struct Architecture : nn::DecoderSpec {
 Architecture read_architecture(const std::filesystem::path& config_json);
 Architecture architecture_of(const formats::ModelConfig& config);
 
+// The same for a model that runs on transformers' layers, which takes a process with Python.
+Architecture transformers_architecture(const std::filesystem::path& config_json,
+                                       const std::optional<std::filesystem::path>& weights);
+
+// Of the built-in families.
 std::vector<std::string> list_model_types();
+
+// With either implementation.
+plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions& options);
+// `lora`, with its targets as PEFT needs them. Only for transformers' layers.
+checkpoint::LoraConfig spelled_out(checkpoint::LoraConfig lora, const TransformersModel& model);
 
 }  // namespace sluice::models

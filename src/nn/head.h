@@ -8,6 +8,22 @@
 
 namespace sluice::nn {
 
+// A model's head on one micro-batch, as an objective sees it. Both calls give each target's
+// log-probability: fp32 [tokens], and 0 where it is kUntrained. `temperature` divides the logits.
+class HeadCall {
+ public:
+  explicit HeadCall(const MicroBatch& batch) : batch_(batch) {}
+  virtual ~HeadCall() = default;
+
+  const MicroBatch& batch() const { return batch_; }
+  virtual at::Tensor log_probabilities(double temperature) = 0;
+  // Differentiates sum(weights * log-probabilities), once. `weights` is fp32 [tokens].
+  virtual at::Tensor backward(const at::Tensor& weights, double temperature) = 0;
+
+ private:
+  const MicroBatch& batch_;
+};
+
 // The last block: the final norm, the logits, and each target's log-probability.
 //
 // It never holds all logits. It works through the trained tokens in slices, whose size depends on

@@ -10,21 +10,16 @@ namespace {
 // Its weights are known beforehand, so the head runs once.
 class NextTokenLoss final : public runtime::HeadLoss {
  public:
-  explicit NextTokenLoss(const nn::Head& head) : head_(head) {}  // for evaluation
-  NextTokenLoss(const nn::Head& head, int64_t trained_tokens, double loss_scale)
-      : head_(head),
-        weight_(trained_tokens > 0 ? -loss_scale / static_cast<double>(trained_tokens) : 0) {}
+  NextTokenLoss() = default;  // for evaluation
+  NextTokenLoss(int64_t trained_tokens, double loss_scale)
+      : weight_(trained_tokens > 0 ? -loss_scale / static_cast<double>(trained_tokens) : 0) {}
 
-  at::Tensor backward(const nn::Call& call, const at::Tensor& input) override {
-    const auto [log_probabilities, grad_input] =
-        head_.backward(call, input, input.new_full({input.size(0)}, weight_, at::kFloat));
-    add(log_probabilities);
-    return grad_input;
+  void backward(nn::HeadCall& head) override {
+    const at::Tensor& tokens = head.batch().tokens;
+    add(head.backward(tokens.new_full(tokens.sizes(), weight_, at::kFloat), /*temperature=*/1));
   }
 
-  void evaluate(const nn::Call& call, const at::Tensor& input) override {
-    add(head_.log_probabilities(call, input));
-  }
+  void evaluate(nn::HeadCall& head) override { add(head.log_probabilities(/*temperature=*/1)); }
 
   // The summed loss, not yet divided.
   std::vector<double> totals() const override {
@@ -38,7 +33,6 @@ class NextTokenLoss final : public runtime::HeadLoss {
     sum_ = sum_.defined() ? sum_.add_(part) : part;
   }
 
-  const nn::Head& head_;
   double weight_ = 0;  // of each token's log-probability
   at::Tensor sum_;
 };
@@ -51,7 +45,7 @@ class NextToken final : public Algorithm {
   Outcome step(const StepInput& input) override {
     runtime::GlobalBatch batch =
         runner_.read(*data_.corpus.train, data_.sampler.batch(input.batch));
-    NextTokenLoss loss(runner_.head(), batch.trained_tokens, runner_.loss_scale());
+    NextTokenLoss loss(batch.trained_tokens, runner_.loss_scale());
     const engine::StepResult result = runner_.step(
         batch.mine, loss, {input.lr, input.dropout, /*apply=*/batch.trained_tokens > 0});
     const double mean = result.totals[0] / static_cast<double>(batch.trained_tokens);
@@ -59,7 +53,7 @@ class NextToken final : public Algorithm {
   }
 
   std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
-    NextTokenLoss loss(runner_.head());
+    NextTokenLoss loss;
     int64_t trained_tokens = 0;
     const auto add = [&](const std::vector<int64_t>& rows) {
       const runtime::GlobalBatch batch = runner_.read(*data_.corpus.eval, rows);
@@ -84,7 +78,7 @@ std::unique_ptr<Algorithm> make_next_token(runtime::ModelRunner& runner,
 }
 
 double summed_next_token_loss(runtime::ModelRunner& runner, const runtime::RankBatch& batch) {
-  NextTokenLoss loss(runner.head());
+  NextTokenLoss loss;
   runner.evaluate(batch, loss);
   return runner.totals_of(loss)[0];
 }

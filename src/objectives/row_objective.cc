@@ -8,14 +8,13 @@ namespace {
 class RowByRow final : public runtime::HeadLoss {
  public:
   RowByRow(const RowObjective& rows, runtime::ModelRunner& runner)
-      : rows_(rows), head_(runner.head()), loss_scale_(runner.loss_scale()), totals_(rows.totals) {}
+      : rows_(rows), loss_scale_(runner.loss_scale()), totals_(rows.totals) {}
 
-  at::Tensor backward(const nn::Call& call, const at::Tensor& input) override {
-    const at::Tensor weights = call.batch.of_own_tokens(score(call, input)).mul_(loss_scale_);
-    return head_.backward(call, input, weights, rows_.temperature).grad_input;
+  void backward(nn::HeadCall& head) override {
+    head.backward(head.batch().of_own_tokens(score(head)).mul_(loss_scale_), rows_.temperature);
   }
 
-  void evaluate(const nn::Call& call, const at::Tensor& input) override { score(call, input); }
+  void evaluate(nn::HeadCall& head) override { score(head); }
 
   // Every member of a sequence-parallel group has scored the same rows, and the first speaks for
   // it.
@@ -25,11 +24,10 @@ class RowByRow final : public runtime::HeadLoss {
 
  private:
   // Returns the gradient.
-  std::vector<float> score(const nn::Call& call, const at::Tensor& input) {
-    const nn::MicroBatch& batch = call.batch;
+  std::vector<float> score(nn::HeadCall& head) {
+    const nn::MicroBatch& batch = head.batch();
     speaks_ = batch.group == nullptr || batch.group->member() == 0;
-    const std::vector<float> all =
-        batch.of_all_tokens(head_.log_probabilities(call, input, rows_.temperature));
+    const std::vector<float> all = batch.of_all_tokens(head.log_probabilities(rows_.temperature));
     std::vector<float> gradient(all.size());
     auto place = batch.places.begin();
     size_t first = 0;
@@ -43,7 +41,6 @@ class RowByRow final : public runtime::HeadLoss {
   }
 
   const RowObjective& rows_;
-  const nn::Head& head_;
   float loss_scale_;
   std::vector<double> totals_;
   bool speaks_ = true;

@@ -38,6 +38,19 @@ class Placer {
     return misses;
   }
 
+  // Nothing is known of the activations. They get a third of the device, unless the state needs it.
+  std::vector<Plan> candidates_for_hooks() const {
+    std::vector<Plan> plans;
+    Placer placer = *this;
+    for (const int parts : {3, 6, 12}) {
+      placer.autograd_ = {machine_.budgets[Tier::kDevice] / parts};
+      const BatchSplit split = split_for_hooks(model_, machine_, request_);
+      plans = placer.with_most_lanes(split).value_or(placer.placements(split, /*threads=*/1));
+      if (any_fits(plans)) break;
+    }
+    return plans;
+  }
+
  private:
   bool any_fits(const std::vector<Plan>& plans) const {
     return std::ranges::any_of(
@@ -72,7 +85,8 @@ class Placer {
   std::vector<Plan> placements(const BatchSplit& split, int threads) const {
     Machine machine = machine_;
     machine.threads = threads;
-    const Placer placer(model_, machine, request_, gathered_);
+    Placer placer(model_, machine, request_, gathered_);
+    placer.autograd_ = autograd_;
     std::vector<Plan> plans;
     for (const StashPolicy inputs : input_policies())
       plans.push_back(placer.place(split, inputs, Evict::kWholeUnits));
@@ -112,9 +126,12 @@ class Placer {
   }
 
   Plan place(const BatchSplit& split, StashPolicy inputs, Evict evict) const {
-    Plan plan{machine_.device, machine_.ranks, split, request_.overlap};
+    // Under hooks no update can begin during backward, since another one may follow it.
+    const bool waits = model_.has_hooks && request_.overlap == Overlap::kBackward;
+    Plan plan{machine_.device, machine_.ranks, split, waits ? Overlap::kForward : request_.overlap};
     plan.generation = choose_generation();
     plan.data = data_;
+    plan.autograd = autograd_;
     const bool keep = request_.memory.activations == StashPolicy::kKeep;
     set_activation_policies(model_, keep ? StashPolicy::kKeep : StashPolicy::kRecompute, inputs,
                             plan);
@@ -142,13 +159,15 @@ class Placer {
   StepSizes data_;
   bool gathered_;  // in generation
   int64_t units_;
+  std::optional<Plan::AutogradRoom> autograd_;
 };
 
 }  // namespace
 
 std::vector<Plan> candidate_plans(const ModelLayout& model, const Machine& machine,
                                   const PlanRequest& request, bool gathered) {
-  return Placer(model, machine, request, gathered).candidates();
+  const Placer placer(model, machine, request, gathered && !model.has_hooks);
+  return model.has_hooks ? placer.candidates_for_hooks() : placer.candidates();
 }
 
 }  // namespace sluice::plan

@@ -92,7 +92,7 @@ ParameterId ModelLayout::add_parameter(int unit, std::vector<NamedTensor> tensor
                                        int64_t padded_rows) {
   std::vector<int64_t> shape = tensors.at(0).shape;
   for (size_t i = 1; i < tensors.size(); ++i) shape[0] += tensors[i].shape.at(0);
-  shape[0] = std::max(shape[0], padded_rows);
+  if (padded_rows > 0) shape[0] = std::max(shape[0], padded_rows);
 
   UnitLayout& layout = units.at(unit);
   layout.parameters.push_back({std::move(shape), std::move(tensors)});

@@ -153,6 +153,8 @@ struct ModelLayout {
   int sequence_parallel = 1;       // the ranks that share each row
   ShadowWeights shadow = ShadowWeights::kNone;
   bool fp8 = false;  // the layers' GEMMs round their bf16 factors to it
+  // Hooks drive it. Its blocks then come in any order, and say nothing of their activations.
+  bool has_hooks = false;
   std::vector<UnitLayout> units;
   std::vector<BlockLayout> blocks;  // the last is the head
   int64_t tile_tokens = 0;          // that the MLPs take at a time; 0 for all

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <map>
+#include <numeric>
 #include <span>
 #include <sstream>
 
@@ -108,6 +109,26 @@ int64_t evaluation_bytes(const ModelLayout& model, const Plan& plan) {
     peak = std::max(peak, (carried * size.tokens) + forward_bytes(block, size.micro_tokens));
   }
   return peak + (plan.data.evaluation->tokens * kBatchBytesPerToken);
+}
+
+// Under hooks: the whole weights of a block that is in use, of the next and of one that is tied to
+// others, and as many gradients. Autograd's own for a block come before those are added up.
+int64_t whole_unit_bytes(const ModelLayout& model, const Plan& plan) {
+  constexpr size_t kBlocksAtOnce = 3;
+  std::vector<int64_t> by_block;
+  int64_t autograds = 0;
+  for (const BlockLayout& block : model.blocks) {
+    int64_t& bytes = by_block.emplace_back();
+    for (const int unit : block.units) {
+      const int64_t weights = plan.ranks * shard_place(model, plan, Space::kWeights, unit).end();
+      const int64_t gradient = plan.ranks * shard_place(model, plan, Space::kGradients, unit).end();
+      bytes += (plan.computes_in_place(unit) ? 0 : weights) + gradient;
+      if (gradient > 0) autograds = std::max(autograds, weights);
+    }
+  }
+  std::ranges::sort(by_block, std::greater<>());
+  by_block.resize(kBlocksAtOnce);
+  return std::accumulate(by_block.begin(), by_block.end(), autograds);
 }
 
 // The cache, the gathered weights, and one block's forward or the head's sampling.
@@ -231,12 +252,14 @@ int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan,
                              const ActivationPlan& activations) {
   const bool trains = !std::ranges::all_of(model.units, &UnitLayout::frozen);
   const int64_t bytes =
-      model.constant_bytes +
-      std::max({trains ? training_bytes(model, plan, activations) : 0,
-                evaluation_bytes(model, plan), generation_bytes(model, plan), model.loading_bytes});
-  return plan.device == DeviceKind::kCuda
-             ? bytes + (bytes / 100 * kCudaSlackPercent) + kCudaAllowance
-             : bytes;
+      model.constant_bytes + (model.has_hooks
+                                  ? whole_unit_bytes(model, plan)
+                                  : std::max({trains ? training_bytes(model, plan, activations) : 0,
+                                              evaluation_bytes(model, plan),
+                                              generation_bytes(model, plan), model.loading_bytes}));
+  const bool gpu = plan.device == DeviceKind::kCuda;
+  return bytes + (gpu ? (bytes / 100 * kCudaSlackPercent) + kCudaAllowance : 0) +
+         (plan.autograd ? plan.autograd->device_bytes : 0);
 }
 
 int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan) {

@@ -28,7 +28,9 @@ enum class Space : uint8_t {
   kTransferStaging,
   kHostSwap,  // this and the next two: the id is the block
   kNvmeSwap,
-  kSaved,  // stands for LibTorch's tensors, with a byte for each micro-batch
+  kSaved,         // stands for LibTorch's tensors, with a byte for each micro-batch
+  kWholeWeights,  // this and the next: LibTorch's tensor that hooks use for a unit, which is the id
+  kWholeGradient,
 };
 
 constexpr bool holds_moments(Space space) {

@@ -93,7 +93,7 @@ Json describe(const Plan& plan, const ModelLayout& model) {
       {"gradients",
        plan.stores_gradients() ? describe_role(plan, model, &Placement::gradients) : "none"},
       {"optimizer", describe_role(plan, model, &Placement::optimizer)},
-      {"activations", describe_activations(plan, model)}};
+      {"activations", plan.autograd ? "auto" : describe_activations(plan, model)}};
   if (plan.generation.sequences > 0) {
     choices["generation"] = {{"sequences", plan.generation.sequences},
                              {"weights", plan.generation.gathered ? "gathered" : "streamed"}};

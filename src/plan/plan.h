@@ -67,6 +67,12 @@ struct Plan {
   GenerationPlan generation;
   StepSizes data;
   int64_t spare_host_bytes = 0;  // of the budget: a snapshot may wait there for the disk
+  // Under hooks, which learn the activations' sizes only as they go: the room that those have.
+  struct AutogradRoom {
+    int64_t device_bytes = 0;
+    int64_t host_bytes = 0;
+  };
+  std::optional<AutogradRoom> autograd;
 
   // `micro_tokens` has the tokens that a rank holds of each of a sweep's micro-batches.
   const ActivationPlan& activations_for(std::span<const int64_t> micro_tokens) const;
@@ -78,7 +84,9 @@ struct Plan {
   bool stores_gradients() const { return overlap != Overlap::kBackward || split.sweeps > 1; }
   // One rank has nothing to reduce, so a sweep can go on adding to the step's sum, with no clear
   // before it and no accumulation after. docs/architecture.md says why only the shortest sweeps do.
-  bool keeps_running_sum() const { return ranks == 1 && split.sweep == 1 && split.sweeps > 1; }
+  bool keeps_running_sum() const {
+    return ranks == 1 && split.sweep == 1 && split.sweeps > 1 && !autograd;
+  }
   // Of a finished gradient. A sum that is still growing is never rounded.
   DType gradient_type(const ModelLayout& model) const;
   // Where the update finds a unit's gradient.

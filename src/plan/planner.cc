@@ -106,6 +106,7 @@ std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
   double best_seconds = 0;
   for (Plan plan : candidate_plans(model, machine, request, gathered)) {
     if (!machine.holds(predict_bytes(model, plan))) continue;
+    if (model.has_hooks) return plan;
     reduce_recomputation(model, machine, request.memory.activations, plan);
     // A later candidate offloads more, so it must be clearly faster.
     const double seconds = predict_step_time(model, plan, machine).seconds;
@@ -126,8 +127,20 @@ Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanReque
   if (!plan) refuse(model, machine, request);
   plan->generation.gathered =
       plan->generation.sequences > 0 && has_room_to_gather(model, machine, *plan);
+  if (plan->autograd) {
+    // A CPU's device and host may be one memory.
+    plan->autograd->device_bytes += least(0, machine.budgets[Tier::kDevice], [&](int64_t more) {
+      TierBytes bytes = predict_bytes(model, *plan);
+      bytes[Tier::kDevice] += more + 1;
+      return !machine.holds(bytes);
+    });
+  }
   const TierBytes bytes = predict_bytes(model, *plan);
   plan->spare_host_bytes = machine.room(Tier::kHost, bytes) - bytes[Tier::kHost];
+  if (plan->autograd) {
+    plan->autograd->host_bytes = plan->spare_host_bytes / 4 * 3;
+    plan->spare_host_bytes -= plan->autograd->host_bytes;
+  }
   return *plan;
 }
 
@@ -153,7 +166,7 @@ bool is_better_untiled(const ModelLayout& tiled, const ModelLayout& untiled, con
 
 bool has_room_to_gather(const ModelLayout& model, const Machine& machine, Plan plan) {
   plan.generation.gathered = true;
-  return machine.holds(predict_bytes(model, plan));
+  return !model.has_hooks && machine.holds(predict_bytes(model, plan));
 }
 
 }  // namespace sluice::plan

@@ -25,16 +25,120 @@ Operation update_of(const ModelLayout& model, const Plan& plan, int unit, const 
   return update;
 }
 
-class SweepBuilder {
+// How a unit's weights reach the device, and how its gradient leaves it.
+class UnitTraffic {
+ public:
+  UnitTraffic(const ModelLayout& model, const Plan& plan, int rank, SweepKind kind)
+      : model_(model), plan_(plan), rank_(rank), kind_(kind) {}
+
+  Schedule take() { return std::move(schedule_); }
+  void add(Operation operation) { schedule_.push_back(std::move(operation)); }
+  Place shard(Space space, int unit) const { return shard_place(model_, plan_, space, unit); }
+  Place weights_of(int unit) const {
+    const Place copy = shard(Space::kShadow, unit);
+    return kind_.shadow && copy.elements > 0 ? copy : shard(Space::kWeights, unit);
+  }
+  Place own_slice(const Place& whole) const {
+    return whole.slice(rank_ * (whole.elements / plan_.ranks), whole.elements / plan_.ranks);
+  }
+
+  // Whether this sweep adds to the sum that the earlier ones left, instead of starting from zero.
+  bool continues_sum() const { return plan_.keeps_running_sum() && !kind_.first; }
+
+  void fetch(const Place& from, Tier tier, const Place& to) {
+    if (tier == Tier::kDevice) return;
+    const Queue queue = tier == Tier::kHost ? Queue::kToDevice : Queue::kTransferLanes;
+    add({Action::kFetch, queue, {from}, {to}, to.unit});
+  }
+
+  void begin_acquiring(const Place& whole) {
+    const Place mine = weights_of(whole.unit);
+    const Tier tier = plan_.units[whole.unit].weights;
+    fetch(mine, tier, own_slice(whole));
+    if (tier != Tier::kNvme) gather(whole, tier == Tier::kDevice ? mine : own_slice(whole));
+  }
+
+  // A GPU's stream cannot wait for a disk read, so submitting this gather blocks until that is
+  // done.
+  void finish_acquiring(const Place& whole) {
+    if (plan_.units[whole.unit].weights == Tier::kNvme) gather(whole, own_slice(whole));
+  }
+
+  void gather(const Place& whole, const Place& mine) {
+    if (plan_.ranks > 1) add({Action::kGather, Queue::kCollective, {mine}, {whole}, whole.unit});
+  }
+
+  // Returns this rank's slice, which then has the sum over the ranks.
+  Place reduce(const Place& gradient) {
+    const Place reduced = own_slice(gradient);
+    if (plan_.ranks > 1) {
+      add({Action::kReduceScatter, Queue::kCollective, {gradient}, {reduced}, gradient.unit});
+    }
+    return reduced;
+  }
+
+  // Takes this sweep's `reduced` shard to where the step's sum rests, which it returns.
+  Place sum_up(const Place& reduced, const Place& in_transit) {
+    const int unit = reduced.unit;
+    const Place sum = plan_.stores_gradients() ? shard(Space::kGradients, unit) : in_transit;
+    const Tier tier = plan_.gradient_tier(unit);
+    if (tier == Tier::kDevice) {
+      if (kind_.last || !plan_.sums_in_place(unit)) accumulate(reduced, sum, Tier::kDevice);
+      store_squared_norm(unit);
+    } else if (adds_to_earlier()) {
+      store_squared_norm(unit);  // still zero, which resets the host's cell
+      accumulate(reduced, sum, Tier::kHost);
+    } else {
+      if (kind_.last) accumulate(reduced, in_transit, Tier::kDevice);
+      store_squared_norm(unit);
+      const Queue queue = tier == Tier::kHost ? Queue::kToHost : Queue::kTransferLanes;
+      add({Action::kStore, queue, {in_transit}, {sum}, unit});
+    }
+    return sum;
+  }
+
+  bool adds_to_earlier() const { return !kind_.first && !continues_sum(); }
+
+  // The last sweep also takes the squared norm, on whichever side the sum is finished.
+  void accumulate(const Place& part, const Place& sum, Tier side) {
+    const Queue queue = side == Tier::kDevice ? Queue::kAccumulate : Queue::kTransferLanes;
+    Operation operation{Action::kAccumulate, queue, {part}, {sum}, part.unit};
+    operation.add = adds_to_earlier();
+    if (kind_.last) operation.writes.push_back(squared_norm_place(side, part.unit));
+    add(std::move(operation));
+  }
+
+  void clear_squared_norm(int unit) {
+    add({Action::kClear, Queue::kAccumulate, {}, {squared_norm_place(Tier::kDevice, unit)}, unit});
+  }
+
+  void store_squared_norm(int unit) {
+    if (!kind_.last) return;
+    const Place cell = squared_norm_place(Tier::kDevice, unit);
+    add({Action::kStore,
+         Queue::kAccumulate,
+         {cell},
+         {squared_norm_place(Tier::kHost, unit)},
+         unit});
+  }
+
+ protected:
+  const ModelLayout& model_;
+  const Plan& plan_;
+  int rank_;
+  SweepKind kind_;
+
+ private:
+  Schedule schedule_;
+};
+
+class SweepBuilder : UnitTraffic {
  public:
   SweepBuilder(const ModelLayout& model, const Plan& plan, const Workspace& workspace, int rank,
                SweepKind kind, std::span<const int64_t> micro_tokens)
-      : model_(model),
-        plan_(plan),
+      : UnitTraffic(model, plan, rank, kind),
         workspace_(workspace),
         phases_(model),
-        rank_(rank),
-        kind_(kind),
         micro_tokens_(micro_tokens),
         activations_(kind.training ? &plan.activations_for(micro_tokens) : nullptr),
         phase_count_(kind.training ? phases_.count() : phases_.head() + 1) {}
@@ -52,7 +156,7 @@ class SweepBuilder {
       gather_from_disk(phase + 1);
       for (const int unit : block_at(phase).units) retire(unit, phase);
     }
-    return std::move(schedule_);
+    return take();
   }
 
  private:
@@ -62,20 +166,7 @@ class SweepBuilder {
     int micro_batch;
   };
 
-  void add(Operation operation) { schedule_.push_back(std::move(operation)); }
   const BlockLayout& block_at(int phase) const { return model_.blocks[phases_.block(phase)]; }
-  Place shard(Space space, int unit) const { return shard_place(model_, plan_, space, unit); }
-  Place weights_of(int unit) const {
-    const Place copy = shard(Space::kShadow, unit);
-    return kind_.shadow && copy.elements > 0 ? copy : shard(Space::kWeights, unit);
-  }
-  Place own_slice(const Place& whole) const {
-    return whole.slice(rank_ * (whole.elements / plan_.ranks), whole.elements / plan_.ranks);
-  }
-
-  // Whether this sweep adds to the sum that the earlier ones left, instead of starting from zero.
-  bool continues_sum() const { return plan_.keeps_running_sum() && !kind_.first; }
-
   // Fetching
 
   std::vector<Place> due_at(int phase, Holds holds) const {
@@ -87,35 +178,17 @@ class SweepBuilder {
     return due;
   }
 
-  void fetch(const Place& from, Tier tier, const Place& to) {
-    if (tier == Tier::kDevice) return;
-    const Queue queue = tier == Tier::kHost ? Queue::kToDevice : Queue::kTransferLanes;
-    add({Action::kFetch, queue, {from}, {to}, to.unit});
-  }
-
   void prefetch(int phase) {
-    for (const Place& whole : due_at(phase, Holds::kWeights)) {
-      const Place mine = weights_of(whole.unit);
-      const Tier tier = plan_.units[whole.unit].weights;
-      fetch(mine, tier, own_slice(whole));
-      if (tier != Tier::kNvme) gather(whole, tier == Tier::kDevice ? mine : own_slice(whole));
-    }
+    for (const Place& whole : due_at(phase, Holds::kWeights)) begin_acquiring(whole);
     if (!continues_sum()) return;
     for (const Place& sum : due_at(phase, Holds::kGradient)) {
       fetch(shard(Space::kGradients, sum.unit), plan_.gradient_tier(sum.unit), sum);
     }
   }
 
-  // A GPU's stream cannot wait for a disk read, so submitting this gather blocks until the read is
-  // done. It comes after the phase's compute so that the GPU has work meanwhile.
+  // It comes after the phase's compute, so that the GPU has work meanwhile.
   void gather_from_disk(int phase) {
-    for (const Place& whole : due_at(phase, Holds::kWeights)) {
-      if (plan_.units[whole.unit].weights == Tier::kNvme) gather(whole, own_slice(whole));
-    }
-  }
-
-  void gather(const Place& whole, const Place& mine) {
-    if (plan_.ranks > 1) add({Action::kGather, Queue::kCollective, {mine}, {whole}, whole.unit});
+    for (const Place& whole : due_at(phase, Holds::kWeights)) finish_acquiring(whole);
   }
 
   // Compute
@@ -229,10 +302,7 @@ class SweepBuilder {
     const Lease* gradient = workspace_.find(Holds::kGradient, unit, phase);
     if (!kind_.training || gradient == nullptr || gradient->last_use != phase) return;
 
-    const Place reduced = own_slice(gradient->place);
-    if (plan_.ranks > 1) {
-      add({Action::kReduceScatter, Queue::kCollective, {gradient->place}, {reduced}, unit});
-    }
+    const Place reduced = reduce(gradient->place);
     const Lease* rounded = workspace_.find(Holds::kRounded, unit, phase);
     const Place finished = sum_up(reduced, rounded != nullptr ? rounded->place : reduced);
     if (kind_.last && plan_.overlap == Overlap::kBackward) {
@@ -242,62 +312,16 @@ class SweepBuilder {
     if (rounded != nullptr) release(rounded->place);
   }
 
-  // Takes this sweep's `reduced` shard to where the step's sum rests, which it returns.
-  Place sum_up(const Place& reduced, const Place& in_transit) {
-    const int unit = reduced.unit;
-    const Place sum = plan_.stores_gradients() ? shard(Space::kGradients, unit) : in_transit;
-    const Tier tier = plan_.gradient_tier(unit);
-    if (tier == Tier::kDevice) {
-      if (kind_.last || !plan_.sums_in_place(unit)) accumulate(reduced, sum, Tier::kDevice);
-      store_squared_norm(unit);
-    } else if (adds_to_earlier()) {
-      store_squared_norm(unit);  // still zero, which resets the host's cell
-      accumulate(reduced, sum, Tier::kHost);
-    } else {
-      if (kind_.last) accumulate(reduced, in_transit, Tier::kDevice);
-      store_squared_norm(unit);
-      const Queue queue = tier == Tier::kHost ? Queue::kToHost : Queue::kTransferLanes;
-      add({Action::kStore, queue, {in_transit}, {sum}, unit});
-    }
-    return sum;
-  }
-
-  bool adds_to_earlier() const { return !kind_.first && !continues_sum(); }
-
-  // The last sweep also takes the squared norm, on whichever side the sum is finished.
-  void accumulate(const Place& part, const Place& sum, Tier side) {
-    const Queue queue = side == Tier::kDevice ? Queue::kAccumulate : Queue::kTransferLanes;
-    Operation operation{Action::kAccumulate, queue, {part}, {sum}, part.unit};
-    operation.add = adds_to_earlier();
-    if (kind_.last) operation.writes.push_back(squared_norm_place(side, part.unit));
-    add(std::move(operation));
-  }
-
-  void store_squared_norm(int unit) {
-    if (!kind_.last) return;
-    const Place cell = squared_norm_place(Tier::kDevice, unit);
-    add({Action::kStore,
-         Queue::kAccumulate,
-         {cell},
-         {squared_norm_place(Tier::kHost, unit)},
-         unit});
-  }
-
   void release(const Place& place) {
     add({Action::kRelease, Queue::kAccumulate, {}, {place}, place.unit});
   }
 
-  const ModelLayout& model_;
-  const Plan& plan_;
   const Workspace& workspace_;
   Phases phases_;
-  int rank_;
-  SweepKind kind_;
   std::span<const int64_t> micro_tokens_;
   const ActivationPlan* activations_;  // null unless it trains
   int phase_count_;
 
-  Schedule schedule_;
   std::optional<Visit> leaving_;
   bool next_is_arriving_ = false;
 };
@@ -327,6 +351,38 @@ Schedules::Schedules(const ModelLayout& model, const Plan& plan, int rank)
 
 Schedule Schedules::sweep(SweepKind kind, std::span<const int64_t> micro_tokens) const {
   return SweepBuilder(model_, plan_, workspace_, rank_, kind, micro_tokens).build();
+}
+
+Schedule Schedules::begin_acquiring(const Place& whole, bool shadow) const {
+  UnitTraffic traffic(model_, plan_, rank_, {.shadow = shadow});
+  traffic.add({Action::kReserve, Queue::kCompute, {}, {whole}, whole.unit});
+  traffic.begin_acquiring(whole);
+  return traffic.take();
+}
+
+Schedule Schedules::finish_acquiring(const Place& whole) const {
+  UnitTraffic traffic(model_, plan_, rank_, {});
+  traffic.finish_acquiring(whole);
+  traffic.add({Action::kForward, Queue::kCompute, {whole}, {}, whole.unit});
+  return traffic.take();
+}
+
+// Any one may be the step's last, so each takes the squared norm anew.
+Schedule Schedules::hand_in(const Place& gradient, bool is_first) const {
+  const int unit = gradient.unit;
+  UnitTraffic traffic(model_, plan_, rank_, {.first = is_first});
+  traffic.add({Action::kBackward, Queue::kCompute, {}, {gradient}, unit});
+  traffic.clear_squared_norm(unit);
+  const Place reduced = traffic.reduce(gradient);
+  traffic.sum_up(reduced, reduced);
+  return traffic.take();
+}
+
+Schedule Schedules::hand_in_nothing(int unit) const {
+  UnitTraffic traffic(model_, plan_, rank_, {});
+  traffic.clear_squared_norm(unit);
+  traffic.store_squared_norm(unit);
+  return traffic.take();
 }
 
 }  // namespace sluice::plan

@@ -93,6 +93,13 @@ class Schedules {
   // `micro_tokens` has the tokens that this rank holds of each micro-batch. There may be none.
   Schedule sweep(SweepKind kind, std::span<const int64_t> micro_tokens) const;
 
+  // Hooks put their sweeps together from these, as they go. The places are whole units. Weights may
+  // be computed with after the second, and a gradient must be complete before the third.
+  Schedule begin_acquiring(const Place& whole, bool shadow) const;
+  Schedule finish_acquiring(const Place& whole) const;
+  Schedule hand_in(const Place& gradient, bool is_first) const;
+  Schedule hand_in_nothing(int unit) const;  // for a step in which it has no gradient
+
   Schedule finish;  // queues the updates that wait for the norm, and awaits its parts
   Schedule drain;   // awaits every update
 

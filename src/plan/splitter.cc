@@ -1,6 +1,7 @@
 #include "src/plan/splitter.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <utility>
 
@@ -210,6 +211,21 @@ std::vector<BatchSplit> candidate_splits(const ModelLayout& model, const Machine
     }
   }
   return splits;
+}
+
+BatchSplit split_for_hooks(const ModelLayout& model, const Machine& machine,
+                           const PlanRequest& request) {
+  constexpr int64_t kHiddenStatesPerDevice = 480;  // a layer saves about twenty
+  constexpr int64_t kTokensPerSweep = 128 * kKiB;
+  const int64_t hidden = std::max<int64_t>(1, model.blocks[0].output_bytes_per_token);
+  const auto fitting = static_cast<int64_t>(std::bit_floor(
+      std::max<uint64_t>(1, machine.budgets[Tier::kDevice] / kHiddenStatesPerDevice / hidden)));
+  const int64_t tokens =
+      request.micro_batch
+          ? *request.micro_batch * model.row_length()
+          : request.micro_tokens.value_or(std::min(fitting, micro_batch_tokens(machine.device)));
+  const int64_t sweep = std::clamp<int64_t>(kTokensPerSweep / tokens, 1, kMaxSweep);
+  return {request.micro_batch, tokens, narrow<int>(request.sweep.value_or(sweep)), /*sweeps=*/2};
 }
 
 }  // namespace sluice::plan

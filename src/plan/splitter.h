@@ -30,4 +30,9 @@ constexpr int64_t micro_batch_tokens(DeviceKind device) {
 std::vector<BatchSplit> candidate_splits(const ModelLayout& model, const Machine& machine,
                                          const PlanRequest& request, const StepSizes& data);
 
+// A model with hooks may hand in its gradients any number of times, so it is planned as for several
+// sweeps. Its micro-batches are small enough that a few layers' activations fit the device.
+BatchSplit split_for_hooks(const ModelLayout& model, const Machine& machine,
+                           const PlanRequest& request);
+
 }  // namespace sluice::plan

@@ -31,6 +31,7 @@ std::vector<Uses> list_uses(const ModelLayout& model) {
 }
 
 std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
+  if (model.has_hooks) return {};
   const std::vector<Uses> uses = list_uses(model);
   std::vector<Lease> leases;
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <map>
 #include <string>
 #include <utility>
 
@@ -71,7 +72,7 @@ ResumePoint first_whole(World& world, std::span<const fs::path> folders) {
 
 Json Checkpointer::record_of(const checkpoint::Checkpoint& checkpoint) {
   Json record = checkpoint.manifest().run;
-  for (const char* own : {"updates", "scaler"}) record.erase(own);
+  for (const char* own : {"updates", "missed_updates", "scaler"}) record.erase(own);
   return record;
 }
 
@@ -131,6 +132,7 @@ void Checkpointer::begin_save(const fs::path& output, int64_t step, Extras extra
     throw;
   }
   Json record{{"updates", store.updates()}, {"scaler", runtime_.store().scaler().state()}};
+  if (runtime_.hooks() != nullptr) record["missed_updates"] = runtime_.hooks()->missed_updates();
   record.update(extras.record);
   extras.record = std::move(record);
   pending_ = {directory, step,
@@ -213,8 +215,13 @@ void Checkpointer::restore(const ResumePoint& point) {
                                     str(checkpoint.folder() / checkpoint::Manifest::kFileName));
   std::optional<checkpoint::InitialState> state;
   int64_t updates = 0;
+  std::map<std::string, int64_t> missed;
   runtime_.world().together([&] {
     updates = record.need("updates", codec::integer(0));
+    const Json counts = record.raw("missed_updates");
+    for (const auto& [name, count] : counts.items()) {
+      missed[name] = record.section("missed_updates").need(name, codec::integer(0, updates));
+    }
     state = checkpoint::InitialState::from_checkpoint(
         checkpoint::TensorMap::of_trained(store.layout()), point.checkpoint);
   });
@@ -224,6 +231,7 @@ void Checkpointer::restore(const ResumePoint& point) {
       runtime_.load(*state, part, engine::Shards::Units::kTrained);
   });
   store.set_updates(updates);
+  if (runtime_.hooks() != nullptr) runtime_.hooks()->missed_updates() = std::move(missed);
   latest_ = checkpoint.folder();
   damaged_ = point.damaged;
 }

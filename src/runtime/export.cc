@@ -2,10 +2,12 @@
 
 #include <optional>
 
+#include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
 #include "sluice/core/log.h"
 #include "src/checkpoint/model_writer.h"
+#include "src/models/transformers_model.h"
 #include "src/runtime/first_rank.h"
 
 namespace sluice::runtime {
@@ -48,6 +50,35 @@ void export_trained(ModelRunner& runner, DType dtype, const std::filesystem::pat
                 [&] { writer->publish(model.files(dtype, model.options.lora.enabled), progress); });
 }
 
+// Only transformers knows how its modules' tensors are named and cut in its files.
+void export_through_transformers(ModelRunner& runner, DType dtype,
+                                 const std::filesystem::path& folder) {
+  const LoadedModel& model = runner.model();
+  std::optional<checkpoint::StagedFolder> staged;
+  std::unique_ptr<models::TransformersModel::Writer> writer;
+  on_first_rank(runner.world(), [&] {
+    staged.emplace(folder, kSetAside);
+    runner.add_to_checkpoint(staged->path());
+    writer = model.architecture.transformers->writer(staged->path(), dtype, staged->path());
+    std::filesystem::remove(staged->path() / models::kBuffersFile);
+  });
+  for (const int unit : model.layout().trained_units()) {
+    const std::vector<at::Tensor> wholes = runner.runtime().gather(unit);
+    on_first_rank(runner.world(), [&] {
+      models::NamedTensors tensors;
+      for (int index = 0; index < std::ssize(wholes); ++index) {
+        tensors[model.layout().at({unit, index}).tensors[0].name] = wholes[index];
+      }
+      writer->add(tensors);
+    });
+  }
+  on_first_rank(runner.world(), [&] {
+    writer->finish();
+    write_files(staged->path(), model.files(dtype));
+    staged->publish();
+  });
+}
+
 // From the base's own files, which the engine may hold only rounded.
 void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path& folder) {
   const LoadedModel& model = runner.model();
@@ -63,6 +94,10 @@ void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path
     const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(model.layout());
     const checkpoint::InitialState merged = model.weights.quantized().merged_with(
         checkpoint::Adapter::from_folder(base, adapters, model.architecture.file_layout));
+    if (model.architecture.transformers) {
+      return write_transformers_model(model.architecture, merged.masters(), std::nullopt, dtype,
+                                      {folder, kSetAside}, model.files(dtype), progress);
+    }
     const checkpoint::ModelWriter writer(base.specs(dtype), folder, kSetAside, model.other_parts);
     writer.write_all(merged.masters(), progress);
     writer.publish(model.files(dtype), progress);
@@ -73,7 +108,31 @@ void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path
 
 void export_model(ModelRunner& runner, ExportKind kind, DType dtype,
                   const std::filesystem::path& folder) {
+  if (kind == ExportKind::kModel && runner.model().architecture.transformers) {
+    return export_through_transformers(runner, dtype, folder);
+  }
   (kind == ExportKind::kMerged ? export_merged : export_trained)(runner, dtype, folder);
+}
+
+void write_transformers_model(const models::Architecture& model,
+                              const checkpoint::TensorReader& read,
+                              const std::optional<std::filesystem::path>& buffers, DType dtype,
+                              const checkpoint::StagedFolder& folder, const FolderContent& files,
+                              const checkpoint::Progress& progress) {
+  const auto writer = model.transformers->writer(folder.path(), dtype, buffers);
+  const plan::ModelLayout layout = models::layout_of(model, {.sequence_length = 1});
+  for (const plan::UnitLayout& unit : layout.units) {
+    if (progress) progress();
+    models::NamedTensors tensors;
+    for (const plan::NamedTensor& tensor : unit.tensors()) {
+      tensors[tensor.name] = at::empty(tensor.shape, at::kFloat);
+      read(tensor.name, 0, kernels::buffer_of(tensors[tensor.name]));
+    }
+    writer->add(tensors);
+  }
+  writer->finish();
+  write_files(folder.path(), files);
+  folder.publish();
 }
 
 void clear_export_leftovers(const std::filesystem::path& folder) {

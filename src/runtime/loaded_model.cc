@@ -5,14 +5,17 @@
 #include <utility>
 
 #include "src/kernels/normal_table.h"
+#include "src/models/transformers_model.h"
 
 namespace sluice::runtime {
 
 FoundModel find_model(World& world, const std::string& path,
-                      const std::optional<std::string>& tokenizer) {
+                      const std::optional<std::string>& tokenizer,
+                      std::optional<models::Implementation> implementation) {
   FoundModel found;
   found.source = ModelSource::deserialize(world.on_first_rank([&] {
-    const ModelSource source = ModelSource::locate(path, tokenizer, data::HubFiles::kAll);
+    const ModelSource source =
+        ModelSource::locate(path, tokenizer, data::HubFiles::kAll, implementation);
     found.origin = ModelOrigin::read(source.config_json, source.tokenizer, source.adapters);
     return source.serialize();
   }));
@@ -24,16 +27,17 @@ LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions&
                        int64_t seed) {
   std::optional<LoadedModel> model;
   world.together([&] {
-    const auto decoder = std::make_shared<const nn::Decoder>(found.architecture, options);
+    const auto layout =
+        std::make_shared<const plan::ModelLayout>(models::layout_of(found.architecture, options));
     const checkpoint::FileLayout& file_layout = found.architecture.file_layout;
     checkpoint::InitialState weights =
         found.verified
-            ? checkpoint::InitialState::from_checkpoint(
-                  checkpoint::TensorMap::of_base(decoder->layout()), found.verified)
-            : found.source.open(decoder->layout(), file_layout, seed, world.rank(), world.size());
+            ? checkpoint::InitialState::from_checkpoint(checkpoint::TensorMap::of_base(*layout),
+                                                        found.verified)
+            : found.source.open(*layout, found.architecture, seed, world.rank(), world.size());
     checkpoint::OtherParts others(file_layout,
                                   world.rank() == 0 ? found.source.weights : std::nullopt);
-    model = {std::move(found), options, seed, decoder, std::move(weights), std::move(others)};
+    model = {std::move(found), options, seed, layout, std::move(weights), std::move(others)};
     model->options = model->source.packed_as_stored(model->architecture, options, model->weights);
   });
   const nn::DecoderOptions as_stored = model->options;
@@ -41,8 +45,10 @@ LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions&
 }
 
 LoadedModel with_options(World& world, LoadedModel model, const nn::DecoderOptions& options) {
-  world.together(
-      [&] { model.decoder = std::make_shared<const nn::Decoder>(model.architecture, options); });
+  world.together([&] {
+    model.laid_out =
+        std::make_shared<const plan::ModelLayout>(models::layout_of(model.architecture, options));
+  });
   model.options = options;
   model.weights = model.weights.laid_out_as(checkpoint::TensorMap::of_base(model.layout()));
   return model;
@@ -52,7 +58,8 @@ checkpoint::InitialState LoadedModel::initial_state(const Device& device, int th
   const RandomKey key = RandomKey(seed).with("weights");
   checkpoint::InitialState base = weights;
   const bool is_worth_a_table = layout().count_parameters() > 16 * kernels::NormalTable::kValues;
-  if (source.is_random() && device.kind() == DeviceKind::kCuda && is_worth_a_table) {
+  if (source.is_random() && !architecture.transformers && device.kind() == DeviceKind::kCuda &&
+      is_worth_a_table) {
     base = checkpoint::InitialState::random(
         checkpoint::TensorMap::of_base(layout()), key,
         std::bind_front(&kernels::NormalTable::draw,
@@ -94,7 +101,12 @@ std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
       .excluded = architecture.file_layout.other_parts,
       .base_quantized_to = quantized_to(),
       .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
-  config.lora.targets = decoder->lora_targets();
+  if (architecture.transformers) {
+    config.lora = models::spelled_out(options.lora, *architecture.transformers);
+    config.excluded = architecture.transformers->facts().towers;
+  } else {
+    config.lora.targets = nn::Decoder(architecture, options).lora_targets();
+  }
   checkpoint::TensorMap::of_base(layout()).for_each([&](const plan::NamedTensor& it) {
     config.transposed |= it.transposed && it.shape.size() == 2;
   });

@@ -1,4 +1,4 @@
-// From model.path to a decoder with weights to start from. None of it takes the model's memory.
+// From model.path to a layout with weights to start from. None of it takes the model's memory.
 // Each function is collective, and throws the bad input that it finds on all ranks.
 #pragma once
 
@@ -25,16 +25,17 @@ struct FoundModel {
 
 // Fetches what is not here yet, and reads the model's description.
 FoundModel find_model(World& world, const std::string& path,
-                      const std::optional<std::string>& tokenizer);
+                      const std::optional<std::string>& tokenizer,
+                      std::optional<models::Implementation> implementation);
 
 struct LoadedModel : FoundModel {
   nn::DecoderOptions options;
   int64_t seed;  // of random weights, the adapters' included
-  std::shared_ptr<const nn::Decoder> decoder;
+  std::shared_ptr<const plan::ModelLayout> laid_out;
   checkpoint::InitialState weights;    // model.path's
   checkpoint::OtherParts other_parts;  // on the first rank
 
-  const plan::ModelLayout& layout() const { return decoder->layout(); }
+  const plan::ModelLayout& layout() const { return *laid_out; }
   // Its weights with new adapters, or with a checkpoint's state in the place of what is trained.
   checkpoint::InitialState initial_state(const Device& device, int threads) const;
   checkpoint::InitialState state_at(

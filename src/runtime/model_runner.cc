@@ -14,6 +14,9 @@ ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
       runtime_(world, device, model.layout(), plan, settings),
       checkpointer_(runtime_) {
   world.together([&] { prepare_libtorch(device, world.threads()); });
+  layers_ = model.architecture.transformers
+                ? make_transformers_layers(model, runtime_, settings.memory)
+                : make_native_layers(model, runtime_);
   if (const int size = layout().sequence_parallel; size > 1) {
     group_.emplace(world.rank() % size, size,
                    std::bind_front(&engine::ParameterStore::all_to_all, &runtime_.store()));
@@ -33,20 +36,17 @@ void ModelRunner::load_initial() {
   });
   if (finds_digest) base_digest_ = digest_of(world(), model_, digest.value());
   base_digest();
-  round_frozen_units();
+  {
+    const kernels::ComputeScope scope = runtime_.store().compute_scope();
+    layers_->after_loading();
+  }
   kernels::release_cached_memory(
       runtime_.device());  // other streams could not use what loading took
 }
 
-void ModelRunner::round_frozen_units() {
-  engine::ParameterStore& store = runtime_.store();
-  const kernels::ComputeScope scope = store.compute_scope();
-  for (const int unit : model_.decoder->units_in_fp8()) {
-    note("rounding the frozen weights");
-    const at::Tensor whole = store.acquire(unit);
-    model_.decoder->round_unit(unit, whole, frozen_scales_);
-    store.write_back(unit, whole);
-  }
+void ModelRunner::after_restoring(const checkpoint::Checkpoint& checkpoint) {
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  layers_->after_restoring(checkpoint.folder());
 }
 
 void ModelRunner::load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint) {
@@ -72,11 +72,13 @@ void ModelRunner::load_weights(const std::shared_ptr<const checkpoint::Checkpoin
     runtime_.load(model_.state_at(checkpoint), optim::StatePart::kMaster,
                   engine::Shards::Units::kTrained);
   });
+  after_restoring(*checkpoint);
 }
 
 void ModelRunner::resume(const ResumePoint& point) {
   load_untrained(point.checkpoint);
   checkpointer_.restore(point);
+  after_restoring(*point.checkpoint);
 }
 
 const std::string& ModelRunner::base_digest() {
@@ -105,52 +107,24 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
 
 engine::StepResult ModelRunner::step(const RankBatch& batch, HeadLoss& loss, const Step& settings) {
   const kernels::ComputeScope scope = runtime_.store().compute_scope();
-  std::optional<nn::LoadBalance> balance;
-  if (const nn::ExpertsSpec* experts = model_.architecture.experts()) {
-    balance.emplace(experts->rule, std::ssize(model_.architecture.layers), batch.records,
-                    model_.options.router_loss * loss_scale());
-  }
-  nn::DecoderPass pass(*model_.decoder, split(batch, settings.dropout),
-                       std::bind_front(&HeadLoss::backward, &loss), /*adapters=*/true,
-                       frozen_scales_, balance ? &*balance : nullptr);
-  engine::StepResult result = runtime_.driver().step(
-      pass, batch.sweeps, {settings.lr, [&] { return loss.totals(); }, settings.apply});
-  if (balance) {
-    std::vector<double> totals = balance->totals();
-    world().all_reduce(totals, Reduction::kSum);
-    routing_ = balance->statistics(totals);
-  }
-  return result;
+  return layers_->step(batch, split(batch, settings.dropout), loss, settings);
 }
 
 void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss) {
-  evaluate(batch, loss, engine::ScheduleDriver::Weights::kOwn);
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  layers_->evaluate(batch, split(batch, std::nullopt), loss, /*as_reference=*/false);
 }
 
 void ModelRunner::evaluate_reference(const RankBatch& batch, HeadLoss& loss) {
-  evaluate(batch, loss, engine::ScheduleDriver::Weights::kShadow);
+  const kernels::ComputeScope scope = runtime_.store().compute_scope();
+  layers_->evaluate(batch, split(batch, std::nullopt), loss, /*as_reference=*/true);
 }
 
-void ModelRunner::evaluate(const RankBatch& batch, HeadLoss& loss,
-                           engine::ScheduleDriver::Weights weights) {
-  const kernels::ComputeScope scope = runtime_.store().compute_scope();
-  const auto at_head = [&](const nn::Call& call, const at::Tensor& input) {
-    loss.evaluate(call, input);
-    return at::Tensor();
-  };
-  nn::DecoderPass pass(*model_.decoder, split(batch, std::nullopt), at_head,
-                       /*adapters=*/weights == engine::ScheduleDriver::Weights::kOwn,
-                       frozen_scales_);
-  runtime_.driver().evaluate(pass, batch.sweeps, weights);
-}
-
-void ModelRunner::extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
-                         const nn::DecoderPass::AtHead& at_head) {
-  const kernels::ComputeScope scope = runtime_.store().compute_scope();
-  std::vector<nn::MicroBatch> batch;
-  if (!parts.empty()) batch.emplace_back(parts, cache, runtime_.store().device());
-  nn::DecoderPass pass(*model_.decoder, std::move(batch), at_head);
-  runtime_.driver().evaluate(pass, /*sweeps=*/1);
+std::vector<int32_t> ModelRunner::extend(std::span<const nn::Continuation> parts,
+                                         nn::KeyValueCache& cache,
+                                         const std::optional<Draw>& draw) {
+  const at::Tensor tokens = layers_->extend(parts, cache, draw);
+  return draw ? kernels::download<int32_t>(tokens) : std::vector<int32_t>();
 }
 
 std::vector<double> ModelRunner::totals_of(const HeadLoss& loss) {

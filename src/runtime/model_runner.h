@@ -1,39 +1,22 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "src/nn/load_balance.h"
-#include "src/runtime/batches.h"
 #include "src/runtime/checkpointer.h"
-#include "src/runtime/loaded_model.h"
+#include "src/runtime/layers.h"
 
 namespace sluice::runtime {
-
-// An objective's work at the head, for each micro-batch of a pass.
-class HeadLoss {
- public:
-  virtual ~HeadLoss() = default;
-
-  // As Pass::finish(), in training and otherwise.
-  virtual at::Tensor backward(const nn::Call& call, const at::Tensor& input) = 0;
-  virtual void evaluate(const nn::Call& call, const at::Tensor& input) = 0;
-  // As in StepSettings.
-  virtual std::vector<double> totals() const = 0;
-};
 
 // A language model on a runtime: it turns rows of tokens into the engine's passes. Collective.
 class ModelRunner {
  public:
-  struct Step {
-    double lr = 0;
-    RandomKey dropout;
-    bool apply = true;
-  };
+  using Step = Layers::Step;
 
   // The first three must outlive it.
   ModelRunner(World& world, Device& device, const LoadedModel& model, const plan::Plan& plan,
@@ -54,21 +37,24 @@ class ModelRunner {
   // The loss must multiply its gradients by loss_scale(), which is 1 unless under fp16.
   engine::StepResult step(const RankBatch& batch, HeadLoss& loss, const Step& settings);
   // Of the last step, if the model has experts.
-  const std::optional<nn::RouterStatistics>& routing() const { return routing_; }
+  std::optional<nn::RouterStatistics> routing() const { return layers_->routing(); }
   // Both take as many rows as a step may have, and have no dropout. The reference model is the
   // shadow weights, or LoRA's base.
   void evaluate(const RankBatch& batch, HeadLoss& loss);
   void evaluate_reference(const RankBatch& batch, HeadLoss& loss);
-  // Runs these tokens through the model, which reads and extends the cache. There may be none.
-  void extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
-              const nn::DecoderPass::AtHead& at_head);
+  // Runs these tokens through the model, which reads and extends the cache, and returns what it has
+  // drawn. There may be none. Call it within the store's compute scope.
+  std::vector<int32_t> extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
+                              const std::optional<Draw>& draw);
+  bool outgrows_cache_at(int64_t length) const { return layers_->outgrows_cache_at(length); }
+  // Adds to a checkpoint what the model has beside its parameters. On the first rank.
+  void add_to_checkpoint(const std::filesystem::path& folder) { layers_->save(folder); }
   // Summed over the ranks.
   std::vector<double> totals_of(const HeadLoss& loss);
 
   float loss_scale() const { return runtime_.store().scaler().scale(); }
   void note(std::string what) { runtime_.note(std::move(what)); }
   const LoadedModel& model() const { return model_; }
-  const nn::Head& head() const { return model_.decoder->head(); }
   const plan::ModelLayout& layout() const { return model_.layout(); }
   World& world() const { return runtime_.world(); }
   Runtime& runtime() { return runtime_; }
@@ -77,17 +63,15 @@ class ModelRunner {
  private:
   // What a checkpoint's weights need beside them: LoRA's base, and the reference model.
   void load_untrained(const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint);
-  void round_frozen_units();
+  void after_restoring(const checkpoint::Checkpoint& checkpoint);
   std::vector<nn::MicroBatch> split(const RankBatch& batch, std::optional<RandomKey> dropout) const;
-  void evaluate(const RankBatch& batch, HeadLoss& loss, engine::ScheduleDriver::Weights weights);
 
   const LoadedModel& model_;
   Runtime runtime_;
   Checkpointer checkpointer_;
   std::optional<nn::SequenceGroup> group_;  // if ranks share rows
   std::optional<std::string> base_digest_;
-  nn::WeightScales frozen_scales_;
-  std::optional<nn::RouterStatistics> routing_;
+  std::unique_ptr<Layers> layers_;
 };
 
 }  // namespace sluice::runtime

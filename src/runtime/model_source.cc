@@ -11,6 +11,7 @@
 #include "src/data/chat_template.h"
 #include "src/data/tokenizer_files.h"
 #include "src/formats/weight_files.h"
+#include "src/models/transformers_model.h"
 #include "src/nn/decoder.h"
 
 namespace sluice::runtime {
@@ -19,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxAdapters = 64;
+constexpr auto kTransformers = models::Implementation::kTransformers;
 
 // A model's name, and the setting that gave it.
 struct Mention {
@@ -56,8 +58,19 @@ const char* torch_name(DType dtype) {
 
 }  // namespace
 
+// The names in a checkpoint are those of the implementation that wrote it.
+models::Implementation usual_implementation(const fs::path& config_json) {
+  const formats::ModelConfig config(read_json_object(config_json), str(config_json));
+  const bool is_built_in =
+      std::ranges::count(models::list_model_types(), config.need("model_type", codec::text())) > 0;
+  return is_built_in && !fs::exists(config_json.parent_path() / models::kBuffersFile)
+             ? models::Implementation::kNative
+             : kTransformers;
+}
+
 ModelSource ModelSource::locate(const std::string& name,
                                 const std::optional<std::string>& tokenizer, data::HubFiles files,
+                                std::optional<models::Implementation> asked,
                                 std::optional<std::string> base) {
   std::vector<Mention> chain{{name, "model.path"}};
   const fs::path outermost = chain[0].locate(data::HubFiles::kDescription);
@@ -79,12 +92,15 @@ ModelSource ModelSource::locate(const std::string& name,
   ModelSource source = source_at(path, chain.back().key);
   source.name = fs::exists(chain[0].name) ? fs::canonical(outermost).string() : chain[0].name;
   source.adapters = adapters;
+  const bool is_of_hooks = fs::exists(outermost / models::kBuffersFile);
+  source.implementation =
+      asked.value_or(is_of_hooks ? kTransformers : usual_implementation(source.config_json));
   for (const fs::path& adapter : adapters) {
     if (!data::tokenizer_files(adapter).empty()) source.tokenizer = adapter;
   }
   if (files == data::HubFiles::kAll) {
     // A refusal should not come after a long download.
-    models::read_architecture(source.config_json);
+    source.described();
     for (const Mention& mention : chain) mention.locate(files);
   }
   if (tokenizer == data::kByteTokenizer) {
@@ -98,7 +114,8 @@ ModelSource ModelSource::locate(const std::string& name,
 
 // A path may hold any byte but this one.
 std::string ModelSource::serialize() const {
-  std::vector<std::string> parts{name, config_json, weights.value_or(""), tokenizer.value_or("")};
+  std::vector<std::string> parts{str(name_of(implementation)), name, config_json,
+                                 weights.value_or(""), tokenizer.value_or("")};
   parts.insert(parts.end(), adapters.begin(), adapters.end());
   return join(parts, std::string(1, '\0'));
 }
@@ -110,14 +127,17 @@ ModelSource ModelSource::deserialize(const std::string& text) {
     std::getline(stream, part, '\0');
     return part.empty() ? std::nullopt : std::optional(part);
   };
+  const bool is_native = next() != name_of(kTransformers);
   ModelSource source{next().value_or(""), next().value_or(""), next(), next()};
+  if (!is_native) source.implementation = kTransformers;
   while (const std::optional<std::string> adapter = next()) source.adapters.emplace_back(*adapter);
   return source;
 }
 
 checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
-                                           const checkpoint::FileLayout& file_layout, int64_t seed,
+                                           const models::Architecture& architecture, int64_t seed,
                                            int share, int shares) const {
+  const checkpoint::FileLayout& file_layout = architecture.file_layout;
   const checkpoint::TensorMap tensors = checkpoint::TensorMap::of_base(model);
   const auto verified = [&](const fs::path& folder) {
     auto checkpoint = std::make_shared<const checkpoint::Checkpoint>(folder);
@@ -128,12 +148,19 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     if (weights && checkpoint::find_checkpoint(*weights)) {
       return checkpoint::InitialState::from_checkpoint(tensors, verified(*weights));
     }
-    if (weights) return checkpoint::InitialState::from_folder(tensors, *weights, file_layout);
     const auto base_identity = adapters.empty()
                                    ? std::nullopt
                                    : checkpoint::AdapterConfig::find(adapters[0])->base_identity;
-    return checkpoint::InitialState::random(
-        tensors, RandomKey(base_identity ? base_identity->seed : seed).with("weights"));
+    if (base_identity) seed = base_identity->seed;
+    if (architecture.transformers) {
+      return checkpoint::InitialState::from_reader(
+          tensors,
+          models::piecewise([source = architecture.transformers, seed](const std::string& tensor) {
+            return source->read(tensor, seed);
+          }));
+    }
+    return weights ? checkpoint::InitialState::from_folder(tensors, *weights, file_layout)
+                   : checkpoint::InitialState::random(tensors, RandomKey(seed).with("weights"));
   };
 
   checkpoint::InitialState state = innermost();
@@ -144,7 +171,7 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     // Adapters have learned to go with the base as it was rounded.
     if (const auto packing = quantized_for(folder)) {
       const nn::Decoder packed(
-          architecture(),
+          architecture,
           {.sequence_length = 1, .state = std::nullopt, .quantization = {{*packing}}});
       state = state.laid_out_as(checkpoint::TensorMap::of_base(packed.layout()))
                   .quantized()
@@ -157,7 +184,15 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
   return state;
 }
 
+models::Architecture ModelSource::described() const {
+  return implementation == kTransformers
+             ? models::transformers_architecture(config_json, std::nullopt)
+             : models::read_architecture(config_json);
+}
+
 models::Architecture ModelSource::architecture() const {
+  if (implementation == kTransformers)
+    return models::transformers_architecture(config_json, weights);
   const formats::ModelConfig config(read_json_object(config_json), str(config_json));
   models::Architecture model = models::architecture_of(config);
   // transformers' configs of such models tie by default, and write that down even beside a head of

@@ -12,6 +12,7 @@
 #include "src/checkpoint/initial_state.h"
 #include "src/data/hub.h"
 #include "src/models/architecture.h"
+#include "src/models/implementation.h"
 
 namespace sluice::runtime {
 
@@ -20,17 +21,20 @@ struct ModelSource {
   // Fetches from the hub what is not here yet. If the path is an adapter's, `base` stands in for
   // the one that it names.
   static ModelSource locate(const std::string& name, const std::optional<std::string>& tokenizer,
-                            data::HubFiles files, std::optional<std::string> base = std::nullopt);
+                            data::HubFiles files,
+                            std::optional<models::Implementation> asked = std::nullopt,
+                            std::optional<std::string> base = std::nullopt);
 
   // For one rank to tell the others.
   std::string serialize() const;
   static ModelSource deserialize(const std::string& text);
 
   models::Architecture architecture() const;
+  models::Architecture described() const;  // by its config alone, so the weights need not be here
   // The weights, with the adapters merged in. Of each checkpoint among them, it verifies one of
   // `shares` parts. `seed` is for random weights.
   checkpoint::InitialState open(const plan::ModelLayout& model,
-                                const checkpoint::FileLayout& file_layout, int64_t seed,
+                                const models::Architecture& architecture, int64_t seed,
                                 int share = 0, int shares = 1) const;
   // A quantized model may have some projections in full, and adapters may have changed some. So
   // `options` leave those expanded, unless they demand otherwise. `state` is as from open().
@@ -46,7 +50,11 @@ struct ModelSource {
   std::optional<std::filesystem::path> weights;
   std::optional<std::string> tokenizer;         // as in CorpusContext
   std::vector<std::filesystem::path> adapters;  // PEFT's folders or checkpoints, innermost first
+  models::Implementation implementation = models::Implementation::kNative;
 };
+
+// What model.implementation=auto becomes for a model with that config, perhaps in a checkpoint.
+models::Implementation usual_implementation(const std::filesystem::path& config_json);
 
 // Says which weights adapters are merged into, where those of `base` had that `packing` in
 // training.

@@ -2,13 +2,15 @@
 
 #include <utility>
 
+#include <ATen/ops/empty.h>
+
 #include "sluice/core/log.h"
 
 namespace sluice::runtime {
 
 Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
                  const plan::Plan& plan, const Settings& settings)
-    : world_(world), device_(device) {
+    : world_(world), device_(device), own_rendezvous_(world) {
   if (settings.timeout) {
     watchdog_ = std::make_unique<Watchdog>(world, std::chrono::duration<double>(*settings.timeout));
   }
@@ -31,6 +33,28 @@ Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
     if (is_muted) log::set_level(log::Level::kError);
   });
   driver_ = std::make_unique<engine::ScheduleDriver>(*store_);
+  if (!layout.has_hooks) return;
+  hooks_ = std::make_unique<engine::HookDriver>(
+      *store_, settings.rendezvous != nullptr ? *settings.rendezvous : own_rendezvous_);
+}
+
+std::vector<at::Tensor> Runtime::gather(int unit) {
+  const std::vector<plan::Parameter>& parameters = layout().units.at(unit).parameters;
+  std::vector<at::Tensor> wholes;
+  wholes.reserve(parameters.size());
+  for (const plan::Parameter& it : parameters) wholes.push_back(at::empty(it.shape, at::kFloat));
+  store_->shards().gather_master(unit, [&](std::span<const engine::Shards::Piece> pieces) {
+    note("gathering the weights");
+    for (size_t i = 0; i < parameters.size(); ++i) {
+      const plan::NamedTensor place{.shape = parameters[i].shape, .offset = parameters[i].offset};
+      for (const auto& [first, values] : pieces) {
+        place.visit_part_in(first, values, [&](int64_t start, Buffer part) {
+          convert(kernels::buffer_of(wholes[i]).slice(start, part.elements), part);
+        });
+      }
+    }
+  });
+  return wholes;
 }
 
 void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,

@@ -6,10 +6,12 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "dist/watchdog.h"
 #include "src/checkpoint/initial_state.h"
 #include "src/checkpoint/weight_digest.h"
+#include "src/engine/hook_driver.h"
 #include "src/engine/schedule_driver.h"
 
 namespace sluice::runtime {
@@ -26,6 +28,8 @@ class Runtime {
     // if it hangs for that long.
     std::optional<double> timeout;
     bool mutes_other_ranks = false;  // it has set the log's level of all but the first to errors
+    // For a model with hooks that shares its ranks with others. It must outlive the runtime.
+    engine::Rendezvous* rendezvous = nullptr;
   };
 
   // The first three must outlive it.
@@ -50,6 +54,9 @@ class Runtime {
   const plan::Plan& plan() const { return store_->plan(); }
   engine::ParameterStore& store() const { return *store_; }
   engine::ScheduleDriver& driver() const { return *driver_; }
+  engine::HookDriver* hooks() const { return hooks_.get(); }  // null, unless the model has them
+  // The whole fp32 master of each of a unit's parameters, on the host. Collective.
+  std::vector<at::Tensor> gather(int unit);
 
  private:
   World& world_;
@@ -60,6 +67,8 @@ class Runtime {
   // It ends before the store: after an exception, a gather into that may still be under way.
   std::shared_ptr<Communicator> group_;
   std::unique_ptr<Watchdog> watchdog_;  // may be null
+  engine::Rendezvous own_rendezvous_;
+  std::unique_ptr<engine::HookDriver> hooks_;
 };
 
 }  // namespace sluice::runtime

@@ -44,7 +44,8 @@ std::string describe_model(const models::Architecture& architecture,
   const int64_t trained = model.count_trained_parameters();
   const StateFormat state = *model.units[model.trained_units().at(0)].format.state;
   const nn::ExpertsSpec* experts = architecture.experts();
-  return str("Model: ", architecture.model_type, ", ", architecture.layers.size(), " layers, ",
+  return str("Model: ", architecture.model_type, ", ", architecture.layers.size(),
+             architecture.transformers ? " of transformers' own" : " native", " layers, ",
              experts != nullptr
                  ? str(experts->rule.chosen, " of ", experts->rule.experts, " experts, ")
                  : "",

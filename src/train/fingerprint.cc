@@ -13,6 +13,7 @@ namespace {
 
 // Free to change between the parts of a run. A name that ends in a dot is a whole section.
 constexpr auto kFree = std::to_array<std::string_view>({"output",
+                                                        "model.implementation",
                                                         "data.eval",
                                                         "data.cache",
                                                         "train.device",

@@ -43,6 +43,21 @@ double router_loss_of(const models::Architecture& architecture, const config::Co
   return weight;
 }
 
+void require_only_what_hooks_have(const models::Architecture& architecture,
+                                  const config::Config& config) {
+  const auto refuse_if = [&](bool is_asked, const char* setting, const char* remedy) {
+    if (!is_asked) return;
+    throw InputError(setting, " needs Sluice's native layers, but this ", architecture.model_type,
+                     " model runs on transformers' own. ", remedy);
+  };
+  refuse_if(config.train.precision == config::Precision::kFp8, "train.precision=fp8", "Use bf16");
+  refuse_if(config.model.quantize.has_value(), "model.quantize", "Remove the key");
+  refuse_if(config.train.sequence_parallel > 1, "train.sequence_parallel", "Remove the key");
+  refuse_if(config.train.deterministic, "train.deterministic", "Remove the key");
+  refuse_if(config.objective.router_loss.value_or(architecture.router_loss) > 0,
+            "the experts' balancing loss", "Set objective.router_loss=0");
+}
+
 }  // namespace
 
 runtime::ExportKind export_kind(const runtime::ModelSource& source, const config::Config& config) {
@@ -78,6 +93,7 @@ int64_t sequence_length_of(const models::Architecture& architecture, const confi
 
 nn::DecoderOptions options_of(const models::Architecture& architecture,
                               const config::Config& config, DeviceKind device, int ranks) {
+  if (architecture.transformers) require_only_what_hooks_have(architecture, config);
   const std::optional<config::Precision> precision = config.train.precision;
   const bool fp8 = precision == config::Precision::kFp8;
   const std::optional<nn::Quantization> quantization = quantization_of(architecture, config);

@@ -52,7 +52,8 @@ Ending Run::train(StopSignals* signals) {
 }
 
 runtime::FoundModel Run::find_given_model() const {
-  return runtime::find_model(world_, config_.model.path.value(), config_.model.tokenizer);
+  return runtime::find_model(world_, config_.model.path.value(), config_.model.tokenizer,
+                             config_.model.implementation);
 }
 
 std::optional<Run::Start> Run::prepare() {
@@ -239,14 +240,14 @@ runtime::ResumePoint Run::find_evaluated() {
 // Whether model.path is the one that the checkpoint's run began with, and has only moved. A bare
 // config has no weights to evaluate.
 bool Run::is_runs_own_model(const fs::path& checkpoint) const {
-  const runtime::ModelSource source = runtime::ModelSource::locate(
-      config_.model.path.value(), config_.model.tokenizer, data::HubFiles::kAll);
+  const runtime::ModelSource source =
+      runtime::ModelSource::locate(config_.model.path.value(), config_.model.tokenizer,
+                                   data::HubFiles::kAll, config_.model.implementation);
   if (source.is_random()) return true;
   const models::Architecture architecture = source.architecture();
-  const nn::Decoder decoder(architecture, {.sequence_length = 1});
-  const std::string identity =
-      model_identity(read_json_object(source.config_json),
-                     source.open(decoder.layout(), architecture.file_layout, config_.train.seed));
+  const plan::ModelLayout layout = models::layout_of(architecture, {.sequence_length = 1});
+  const std::string identity = model_identity(
+      read_json_object(source.config_json), source.open(layout, architecture, config_.train.seed));
   return same_identity(RunRecord::of(checkpoint::Checkpoint(checkpoint)).fingerprint["model.path"],
                        identity);
 }

@@ -92,7 +92,7 @@ int64_t fitting_row_length(const config::Config& config, const runtime::LoadedMo
   const auto has_room = [&](int64_t length) {
     nn::DecoderOptions options = model.options;
     options.sequence_length = length;
-    return plan::has_plan(nn::Decoder(model.architecture, options).layout(), machine, request);
+    return plan::has_plan(models::layout_of(model.architecture, options), machine, request);
   };
   if (has_room(wanted)) return wanted;
   int64_t fits = model.options.sequence_length;
@@ -204,6 +204,7 @@ nn::DecoderOptions with_fewest_tiles(const models::Architecture& architecture,
                                      const nn::DecoderOptions& options,
                                      const plan::Machine& machine,
                                      const plan::PlanRequest& request) {
+  if (architecture.transformers) return options;
   nn::DecoderOptions untiled = options;
   untiled.tiles_long_rows = false;
   return plan::is_better_untiled(nn::Decoder(architecture, options).layout(),

@@ -246,7 +246,7 @@ void Trainer::take_step(const Pacing& pacing) {
 void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale) {
   const auto& [batch, result, of_objective] = outcome;
   objectives::Metrics metrics = of_objective;
-  if (const std::optional<nn::RouterStatistics>& routing = runner_.routing()) {
+  if (const std::optional<nn::RouterStatistics> routing = runner_.routing()) {
     metrics[0].second += setup_.model.options.router_loss * routing->loss;
     metrics.insert(metrics.end(), {{"router_loss", routing->loss},
                                    {"max_expert_load", routing->max_load},
@@ -339,6 +339,7 @@ void Trainer::add_to_checkpoint(const std::filesystem::path& folder) const {
   } else {
     model.other_parts.add_to_checkpoint(folder, [this] { runner_.note("saving a checkpoint"); });
   }
+  runner_.add_to_checkpoint(folder);
   algorithm_->save_to(folder);
 }
 
@@ -366,6 +367,7 @@ Json Trainer::summarize(Status status) const {
   return {{"status", name_of(status)},
           {"step", step_.load()},
           {"plan", plan::describe(setup_.plan, setup_.layout())},
+          {"implementation", name_of(setup_.model.source.implementation)},
           {"ranks", runner_.world().size()},
           {"device", name_of(device.kind())},
           {"device_name", device.name()},

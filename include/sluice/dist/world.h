@@ -13,7 +13,7 @@
 
 namespace sluice {
 
-class MpiSession;
+class Transport;
 
 // The ranks of a job. Under mpirun or srun it starts MPI and finalizes it; with no launcher it is
 // one rank and never touches MPI. A process makes one that way.
@@ -23,7 +23,7 @@ class World {
  public:
   // An InputError if srun's tasks have not all joined one MPI world: see launch.h.
   World();
-  explicit World(std::unique_ptr<MpiSession> session);  // see borrow.h
+  explicit World(std::unique_ptr<Transport> transport);  // see borrow.h
   ~World();
 
   int rank() const;
@@ -71,7 +71,7 @@ class World {
 
  private:
   friend class Watchdog;
-  MpiSession* session() const;  // null with no launcher
+  Transport* transport() const;  // null with no launcher
   const Communicator& agreements() const;
 
   struct State;

@@ -24,7 +24,7 @@ def fetch(name: str, patterns: Sequence[str], *, weights: bool) -> Path:
         return folder
     if (folder / INDEX).exists():
         # By name, because a repository may hold other copies of the weights as safetensors too.
-        return _download(name, [*patterns, INDEX, *map(glob.escape, _shards(folder / INDEX))])
+        return _download(name, [*patterns, INDEX, *map(glob.escape, shards(folder / INDEX))])
     if (folder / "adapter_config.json").exists():
         return folder
     if huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -36,7 +36,7 @@ def fetch(name: str, patterns: Sequence[str], *, weights: bool) -> Path:
     )
 
 
-def _shards(index: Path) -> list[str]:
+def shards(index: Path) -> list[str]:
     try:
         return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
     except (ValueError, LookupError, TypeError, AttributeError) as problem:

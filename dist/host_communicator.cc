@@ -1,4 +1,4 @@
-// A Communicator over MPI, for host memory. communicators.h declares how to make one.
+// A Communicator over a Transport, for host memory. communicators.h declares how to make one.
 #include <algorithm>
 #include <atomic>
 #include <cstring>
@@ -9,7 +9,7 @@
 
 #include "core/host_stream.h"
 #include "dist/communicators.h"
-#include "dist/mpi_session.h"
+#include "dist/transport.h"
 #include "sluice/core/device.h"
 #include "sluice/core/error.h"
 #include "sluice/core/numeric.h"
@@ -68,20 +68,20 @@ void accumulate(Buffer total, Buffer part, Reduction reduction) {
   }
 }
 
-class MpiCommunicator final : public Communicator {
+class HostCommunicator final : public Communicator {
  public:
-  MpiCommunicator(MpiSession& session, std::unique_ptr<Stream> stream)
-      : session_(session), channel_(session.open_channel()), stream_(std::move(stream)) {}
+  HostCommunicator(Transport& transport, std::unique_ptr<Stream> stream)
+      : transport_(transport), channel_(transport.open_channel()), stream_(std::move(stream)) {}
 
   // The stream finishes its work as it is destroyed, but after a failure the peers may never come.
-  ~MpiCommunicator() override {
+  ~HostCommunicator() override {
     if (std::uncaught_exceptions() > 0) {
-      channel_.deadline = MpiSession::Clock::now() + MpiSession::kGrace;
+      channel_.deadline = Transport::Clock::now() + Transport::kGrace;
     }
   }
 
-  int rank() const override { return session_.rank(); }
-  int size() const override { return session_.size(); }
+  int rank() const override { return transport_.rank(); }
+  int size() const override { return transport_.size(); }
   Stream& stream() override { return *stream_; }
 
   Event all_gather(Buffer whole, Buffer shard) override {
@@ -163,7 +163,7 @@ class MpiCommunicator final : public Communicator {
     const int64_t count = piece(to[rank()].dtype);
     const int64_t end = std::max(longest(to), longest(from));
     for (int64_t first = 0; first < end; first += count) {
-      session_.exchange(channel_, windows(to, first, count), windows(from, first, count));
+      transport_.exchange(channel_, windows(to, first, count), windows(from, first, count));
     }
   }
 
@@ -180,8 +180,8 @@ class MpiCommunicator final : public Communicator {
     }
   }
 
-  MpiSession& session_;
-  MpiSession::Channel channel_;
+  Transport& transport_;
+  Transport::Channel channel_;
   std::atomic<int64_t> joined_ = 0;
   MemoryHandle scratch_ = map_host_memory(kRoundBytes);
   std::unique_ptr<Stream> stream_;  // last, because its work uses the other members
@@ -189,9 +189,9 @@ class MpiCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_mpi_communicator(MpiSession& session,
-                                                    std::unique_ptr<Stream> stream) {
-  return std::make_unique<MpiCommunicator>(session, std::move(stream));
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport,
+                                                     std::unique_ptr<Stream> stream) {
+  return std::make_unique<HostCommunicator>(transport, std::move(stream));
 }
 
 }  // namespace sluice

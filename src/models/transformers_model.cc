@@ -1,0 +1,45 @@
+#include "src/models/transformers_model.h"
+
+#include <utility>
+
+#include "core/recent.h"
+
+namespace sluice::models {
+
+plan::ModelLayout layout_of_blocks(const Json& blocks, const plan::UnitFormat& trained) {
+  plan::ModelLayout layout{.precision = trained.weights, .sequence_length = 1, .has_hooks = true};
+  for (const Json& block : blocks) {
+    plan::BlockLayout& added = layout.blocks.emplace_back(block["name"]);
+    added.forward.flops = block.value("flops", 0.0);
+    added.forward.frozen_flops = block.value("frozen_flops", 0.0);
+    for (const Json& unit : block["units"]) {
+      const plan::UnitFormat frozen{trained.weights, std::nullopt};
+      added.units.push_back(layout.add_unit(unit["name"], unit["trained"] ? trained : frozen));
+      for (const Json& tensor : unit["tensors"]) {
+        layout.add_parameter(added.units.back(),
+                             {{.name = tensor["name"],
+                               .shape = tensor["shape"],
+                               .initializer = {.deviation = tensor.value("deviation", 0.0F)},
+                               .transposed = tensor.value("transposed", false),
+                               .is_bias = tensor["is_bias"]}});
+      }
+    }
+  }
+  return layout;
+}
+
+checkpoint::TensorReader piecewise(std::function<at::Tensor(const std::string& name)> whole) {
+  constexpr size_t kKept = 4;  // lanes take a unit's pieces in order
+  return [whole = std::move(whole), recent = std::make_shared<Recent<std::string, at::Tensor>>(
+                                        kKept)](const std::string& name, int64_t first, Buffer to) {
+    const std::shared_ptr<const at::Tensor> tensor = recent->get(name, [&] { return whole(name); });
+    convert(to, kernels::buffer_of(*tensor).slice(first, to.elements));
+  };
+}
+
+TransformersModel::Opener& TransformersModel::opener() {
+  static auto* const opener = new Opener;  // it may outlive the interpreter
+  return *opener;
+}
+
+}  // namespace sluice::models
