@@ -26,6 +26,7 @@ struct GenerateOptions {
   std::vector<std::string> overrides;
   std::vector<std::string> prompts;
   std::optional<std::string> prompt_file;
+  std::vector<std::string> images;
   bool raw = false;
   bool as_json = false;
   uint64_t seed = 0;
@@ -39,6 +40,15 @@ struct GenerateOptions {
   std::vector<int64_t> suppress;
   std::vector<int64_t> stop;
 };
+
+// No native layers take images.
+config::Config config_of(const GenerateOptions& options) {
+  config::Config config = config::Config::for_generating(options.model, options.overrides);
+  if (!options.images.empty() && !config.model.implementation) {
+    config.model.implementation = models::Implementation::kTransformers;
+  }
+  return config;
+}
 
 // Every rank has one. As with a Job, abort instead of destroying it after one rank's failure.
 class GenerateCommand {
@@ -89,11 +99,14 @@ class TextStream {
 };
 
 GenerateCommand::GenerateCommand(World& world, GenerateOptions options)
-    : world_(world),
-      options_(std::move(options)),
-      config_(config::Config::for_generating(options_.model, options_.overrides)) {
+    : world_(world), options_(std::move(options)), config_(config_of(options_)) {
   if (options_.prompts.empty() == !options_.prompt_file) {
     throw InputError("give either --prompt TEXT or --prompts FILE");
+  }
+  if (!options_.images.empty() && (options_.prompt_file || options_.raw)) {
+    throw InputError(
+        "--image goes with --prompt, and needs the chat template. In a file of prompts, ",
+        "give each record its images");
   }
 }
 
@@ -111,10 +124,12 @@ void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   const bool streams = !options_.as_json && !options_.prompt_file && prompting.prompts.size() == 1;
   TextStream stream(out);
   const double began = seconds_now();
-  const std::vector<generate::Completion> completions =
-      generator.complete(prompting.prompts, RandomKey(options_.seed), [&](int32_t token) {
+  const std::vector<generate::Completion> completions = generator.complete(
+      prompting.prompts, RandomKey(options_.seed),
+      [&](int32_t token) {
         if (streams) stream.add(generator.detokenizer().text({&token, 1}));
-      });
+      },
+      prompting.attachments);
   const double seconds = seconds_now() - began;
   if (world_.rank() > 0) return;
 
@@ -153,7 +168,11 @@ data::Prompting GenerateCommand::read_prompts(const runtime::FoundModel& found) 
       given =
           data::read_prompt_file(*options_.prompt_file, found.architecture.embedding.vocabulary);
   });
-  for (const std::string& text : options_.prompts) given.push_back({.content = text});
+  for (const std::string& text : options_.prompts) {
+    given.push_back({.content = options_.images.empty()
+                                    ? Json(text)
+                                    : Json{{"prompt", text}, {"images", options_.images}}});
+  }
 
   Json texts = Json::array();
   for (const auto& [content, tokens] : given) {
@@ -163,9 +182,13 @@ data::Prompting GenerateCommand::read_prompts(const runtime::FoundModel& found) 
       generate::tokenize_for(world_, found, config_.data, texts,
                              !options_.raw && generate::has_chat_template(found, config_.data));
   const std::vector<generate::Tokens> tokenized = std::exchange(prompting.prompts, {});
-  auto next = tokenized.begin();
-  for (const auto& [text, tokens] : given)
-    prompting.prompts.push_back(tokens.empty() ? *next++ : tokens);
+  std::vector<std::string> attachments = std::exchange(prompting.attachments, {});
+  attachments.resize(tokenized.size());
+  size_t next = 0;
+  for (const auto& [text, tokens] : given) {
+    prompting.attachments.push_back(tokens.empty() ? attachments[next] : "");
+    prompting.prompts.push_back(tokens.empty() ? tokenized[next++] : tokens);
+  }
   return prompting;
 }
 
@@ -248,6 +271,9 @@ void add_generate_flags(CLI::App& command, GenerateOptions& options) {
   command.add_option("--prompt", options.prompts, "A text to complete; may be repeated")
       ->allow_extra_args(false);
   command.add_option("--prompts", options.prompt_file, "A file of them, in JSON Lines");
+  command
+      .add_option("--image", options.images, "A file to show before each --prompt; may be repeated")
+      ->allow_extra_args(false);
   command.add_flag("--raw", options.raw, "Leave out the chat template");
   command
       .add_option("--max-tokens", options.max_tokens,
@@ -291,9 +317,7 @@ void add_generate(CLI::App& app, int& status) {
       app.add_subcommand("generate", "Complete prompts, alone or under mpirun or srun");
   add_generate_flags(*command, *options);
   command->callback([options, &status] {
-    start_python_if_needed([&] {
-      return implementation_for(config::Config::for_generating(options->model, options->overrides));
-    });
+    start_python_if_needed([&] { return implementation_for(config_of(*options)); });
     log::set_level(log::Level::kWarning);  // progress would share standard output
     const auto run = [](GenerateCommand& work) {
       work.run(std::cout, std::cerr);

@@ -45,6 +45,9 @@ void validate(const Config& config) {
         "model.quantize is set, but only frozen weights can be quantized. Add lora={} ",
         "to train adapters, or remove it to train all weights");
   }
+  if (!config.model.freeze.empty() && config.lora.enabled) {
+    throw InputError("model.freeze is set, but LoRA freezes all of the model. Remove one of them");
+  }
   if (config.train.steps && config.train.epochs) {
     throw InputError("train.steps and train.epochs are both set. Keep one of them");
   }
@@ -81,6 +84,8 @@ void ModelSettings::declare(Fields& fields) {
   fields.add("model.implementation", implementation,
              codec::or_auto(codec::choice<models::Implementation>()),
              "Whose layers run; auto is native for a built-in family");
+  fields.add("model.freeze", freeze, codec::list_of(codec::text(), "a pattern, or a list of them"),
+             "With transformers' layers, the parameters not to train, such as *visual*");
 }
 
 void TrainSettings::declare(Fields& fields) {

@@ -31,6 +31,7 @@ struct ModelSettings {
   std::optional<double> dropout;
   std::optional<formats::Packing> quantize;
   std::optional<models::Implementation> implementation;
+  std::vector<std::string> freeze;
 
   void declare(Fields& fields);
 };

@@ -51,6 +51,7 @@ constexpr auto kRoles = std::to_array<std::string_view>({"text",
                                                          "label",
                                                          "kto_tag",
                                                          "chat_template_kwargs",
+                                                         "images",
                                                          "rejected_response"});
 
 using ColumnNames = std::map<std::string, std::string>;

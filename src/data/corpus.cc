@@ -79,8 +79,9 @@ fs::path prepare_source(const std::vector<std::string>& names, const std::string
                str(key, " passes over ", other_split.size(), " file(s) that are named as another ",
                    "split, such as ", other_split.front(), ". To take a file, list it by name"));
   }
-  return cached_token_file(cache_folder(config.cache), Encoder(sources, config, context.tokenizer,
-                                                               context.vocabulary, context.use));
+  return cached_token_file(cache_folder(config.cache),
+                           Encoder(sources, config, context.tokenizer, context.vocabulary,
+                                   context.use, context.takes_images));
 }
 
 // Text would be trained as it is, where the user meant a table.

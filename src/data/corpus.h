@@ -29,6 +29,7 @@ struct CorpusContext {
   int64_t answer_tokens = 0;  // of a row, which a prompt must leave free
   // What is wrong with a prompt's answer, if anything. May be null.
   std::function<std::optional<std::string>(const std::string&)> answer_problem;
+  bool takes_images = false;
 };
 
 struct Corpus {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
+#include <string>
 #include <vector>
 
 #include "sluice/core/numeric.h"
@@ -13,8 +15,9 @@ namespace sluice::data {
 // its positions from 0.
 struct Row {
   std::vector<int32_t> tokens;
-  std::vector<int32_t> targets;          // what follows each token, or kUntrained
-  std::vector<int32_t> segment_lengths;  // each at least 1
+  std::vector<int32_t> targets;                // what follows each token, or kUntrained
+  std::vector<int32_t> segment_lengths;        // each at least 1
+  std::map<int64_t, std::string> attachments;  // of the segments that have images, by their number
 
   int64_t trained_tokens() const {
     return std::ssize(targets) - std::ranges::count(targets, kUntrained);

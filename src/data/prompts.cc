@@ -73,16 +73,17 @@ Prompting as_bytes(const Json& texts) {
 Prompting through_python(const PromptRequest& request, const DataConfig& config) {
   const auto chat_template =
       request.as_chat ? chosen_chat_template(config, request.tokenizer) : std::nullopt;
-  const Json arguments{{"encoder", encoder_settings(config, chat_template, request.vocabulary)},
-                       {"format", config.format ? Json(name_of(*config.format)) : Json()},
-                       {"columns", config.columns},
-                       {"prompts", request.prompts},
-                       {"as_chat", request.as_chat}};
+  Json arguments{{"encoder", encoder_settings(config, chat_template, request.vocabulary)},
+                 {"format", config.format ? Json(name_of(*config.format)) : Json()},
+                 {"columns", config.columns},
+                 {"prompts", request.prompts},
+                 {"as_chat", request.as_chat}};
+  arguments["encoder"]["takes_images"] = request.takes_images;
   PythonCommand command(
       "prompts",
       {to_text(arguments), find_tokenizer_json(request.tokenizer).value_or(kByteTokenizer)});
   const Json reply = Json::parse(command.receive());
-  return {reply.at("ids"), reply.at("end_tokens"), command.receive()};
+  return {reply.at("ids"), reply.at("end_tokens"), command.receive(), reply.at("attachments")};
 }
 
 }  // namespace

@@ -30,6 +30,7 @@ struct PromptRequest {
   bool as_chat = false;                  // a text is a user's message, for the chat template
   std::optional<std::string> tokenizer;  // as in CorpusContext
   int64_t vocabulary = 0;
+  bool takes_images = false;
 };
 
 // What generation needs of a tokenizer.
@@ -37,6 +38,7 @@ struct Prompting {
   std::vector<std::vector<int32_t>> prompts;  // none is empty
   std::vector<int32_t> end_tokens;            // the tokenizer's, and the chat template's
   std::string token_bytes;                    // a table for Detokenizer
+  std::vector<std::string> attachments;       // by prompt, as in a token file; or none at all
 };
 
 // `config` gives the chat template, and the records' columns. Plain text in bytes needs no Python.

@@ -23,8 +23,9 @@ inline constexpr std::array kTokenizerFiles{
     "merges.txt",   "tokenizer.model", kChatTemplateFile,         kProcessorTemplate};
 
 // A model's own small files that go with it into an export: how it generates and sees images.
-inline constexpr std::array kModelSettingsFiles{
-    "generation_config.json", "preprocessor_config.json", "processor_config.json"};
+inline constexpr std::array kModelSettingsFiles{"generation_config.json",
+                                                "preprocessor_config.json", "processor_config.json",
+                                                "video_preprocessor_config.json"};
 
 // The files that `tokenizer` has, by their names in a model's folder. It is such a folder, or a
 // tokenizer.json, which stands for its folder, or such a file under another name, which is alone.

@@ -19,7 +19,8 @@ T load(const MappedFile& map, int64_t offset, int64_t index = 0) {
 }
 
 bool has_labels(const token_file::Entry& entry) {
-  return entry.kind == static_cast<uint16_t>(RecordKind::kLabelled);
+  return entry.kind == static_cast<uint16_t>(RecordKind::kLabelled) ||
+         entry.kind == token_file::kWithAttachment;
 }
 
 void check_range(const token_file::Entry& entry, int64_t first, int64_t count) {
@@ -76,7 +77,7 @@ token_file::Entry TokenFile::entry(int64_t index) const {
 void TokenFile::check_index() const {
   for (int64_t i = 0; i < records_; ++i) {
     const token_file::Entry each = entry(i);
-    if (each.kind > static_cast<uint16_t>(RecordKind::kLabelled) ||
+    if (each.kind > token_file::kWithAttachment ||
         each.link > static_cast<uint16_t>(i == 0 ? Link::kNone : Link::kSameRow)) {
       refuse(str("record ", i, " is of kind ", each.kind, " with link ", each.link,
                  ", which this Sluice does not know"));
@@ -104,10 +105,23 @@ void TokenFile::refuse(const std::string& cause) const {
 
 Record TokenFile::record(int64_t index) const {
   const token_file::Entry found = entry(index);
-  return {static_cast<RecordKind>(found.kind),
+  return {has_labels(found) ? RecordKind::kLabelled : static_cast<RecordKind>(found.kind),
           found.tokens,
           {found.file, found.line},
-          static_cast<Link>(found.link)};
+          static_cast<Link>(found.link),
+          found.kind == token_file::kWithAttachment};
+}
+
+std::string_view TokenFile::attachment(int64_t index) const {
+  const token_file::Entry found = entry(index);
+  if (found.kind != token_file::kWithAttachment) return {};
+  const int64_t length_at = found.offset + (found.tokens * (id_bytes_ + token_file::kLabelBytes));
+  const int64_t start = length_at + int64_t{sizeof(int64_t)};
+  const int64_t bytes = start <= index_offset_ ? load<int64_t>(map_, length_at) : -1;
+  if (bytes < 0 || bytes > index_offset_ - start)
+    refuse("an attachment is damaged. Delete the file");
+  return {static_cast<const char*>(static_cast<const void*>(&map_.bytes()[start])),
+          static_cast<size_t>(bytes)};
 }
 
 uint64_t TokenFile::digest(int64_t index) const {

@@ -43,6 +43,7 @@ struct Record {
   int64_t tokens = 0;  // at least 1
   Origin origin;
   Link link = Link::kNone;
+  bool has_attachment = false;
 };
 
 // Checks the header and the index when it opens, and ids as it reads them. Thread safe.
@@ -55,7 +56,8 @@ class TokenFile {
 
   int64_t records() const { return records_; }
   Record record(int64_t index) const;
-  uint64_t digest(int64_t index) const;                  // a hash of that record's ids
+  uint64_t digest(int64_t index) const;                  // a hash of its ids and its attachment
+  std::string_view attachment(int64_t index) const;      // empty if it has none
   std::string_view dropped() const { return dropped_; }  // what append_dropped() was given
   const std::string& encode_stats() const { return encode_stats_; }  // what finish() was given
 
@@ -106,9 +108,10 @@ class TokenFileWriter {
 
   // Adds to the record in progress.
   void append(std::span<const int32_t> ids);
-  // Ends that record. One with no ids is left out. `labels` go with RecordKind::kLabelled.
+  // Ends that record. One with no ids is left out. `labels` go with RecordKind::kLabelled, which
+  // may also have an `attachment`: what the model needs beside the ids, such as images.
   void end_record(RecordKind kind, Origin origin, std::span<const int32_t> labels = {},
-                  Link link = Link::kNone);
+                  Link link = Link::kNone, std::string_view attachment = {});
   // Adds to the list of the records that gave no tokens.
   void append_dropped(std::string_view text);
   // Returns when all so far is on the disk.

@@ -15,6 +15,8 @@ inline constexpr std::array kMagic{'S', 'L', 'U', 'I', 'C', 'E', 'T', 'K'};
 inline constexpr uint32_t kVersion = 2;
 inline constexpr int64_t kLabelBytes = sizeof(int32_t);
 inline constexpr int64_t kMaxVocabulary = int64_t{1} << 31U;
+// An entry's kind, for a labelled record that its attachment's length and bytes follow.
+inline constexpr uint16_t kWithAttachment = 3;
 
 struct Header {
   std::array<char, 8> magic;

@@ -118,19 +118,26 @@ void TokenFileWriter::append(std::span<const int32_t> ids) {
 }
 
 void TokenFileWriter::end_record(RecordKind kind, Origin origin, std::span<const int32_t> labels,
-                                 Link link) {
+                                 Link link, std::string_view attachment) {
   const int64_t tokens = std::exchange(record_tokens_, 0);
   check(std::ssize(labels) == (kind == RecordKind::kLabelled ? tokens : 0), labels.size(),
         " labels for ", tokens, " ids");
+  check(attachment.empty() || kind == RecordKind::kLabelled, "an attachment needs labels");
   if (tokens == 0) return;
-  const token_file::Entry entry{.offset = state_->data.size() - (tokens * id_bytes_),
-                                .tokens = tokens,
-                                .line = origin.line,
-                                .file = origin.file,
-                                .kind = static_cast<uint16_t>(kind),
-                                .link = static_cast<uint16_t>(link),
-                                .digest = std::exchange(state_->digest, {}).value()};
+  state_->digest.add(attachment);
+  const token_file::Entry entry{
+      .offset = state_->data.size() - (tokens * id_bytes_),
+      .tokens = tokens,
+      .line = origin.line,
+      .file = origin.file,
+      .kind = attachment.empty() ? static_cast<uint16_t>(kind) : token_file::kWithAttachment,
+      .link = static_cast<uint16_t>(link),
+      .digest = std::exchange(state_->digest, {}).value()};
   state_->data.append(bytes_of(labels));
+  if (const int64_t bytes = std::ssize(attachment); bytes > 0) {
+    state_->data.append(bytes_of<int64_t>({&bytes, 1}));
+    state_->data.append(attachment);
+  }
   state_->index.append(bytes_of<token_file::Entry>({&entry, 1}));
 }
 

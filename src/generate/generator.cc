@@ -95,11 +95,12 @@ class Batcher {
  public:
   Batcher(runtime::ModelRunner& runner, const SamplingConfig& sampling,
           const data::Detokenizer& detokenizer, std::span<const Tokens> prompts,
-          runtime::Share share, RandomKey key)
+          std::span<const std::string> attachments, runtime::Share share, RandomKey key)
       : runner_(runner),
         sampling_(sampling),
         detokenizer_(detokenizer),
         prompts_(prompts),
+        attachments_(attachments),
         share_(share),
         key_(key),
         next_(share.first),
@@ -123,7 +124,8 @@ class Batcher {
       if (!slot) continue;
       const int64_t count = std::min(std::ssize(slot->tokens) - slot->cached, room - taken);
       parts.push_back({std::span(slot->tokens).subspan(slot->cached, count), number, slot->cached,
-                       std::ssize(slot->tokens)});
+                       std::ssize(slot->tokens),
+                       attachments_.empty() ? std::string_view() : attachments_[slot->prompt]});
       slot->cached += count;
       taken += count;
       if (slot->cached < std::ssize(slot->tokens)) continue;
@@ -190,6 +192,7 @@ class Batcher {
   const SamplingConfig& sampling_;
   const data::Detokenizer& detokenizer_;
   std::span<const Tokens> prompts_;
+  std::span<const std::string> attachments_;
   runtime::Share share_;
   RandomKey key_;
   int64_t next_;  // the first prompt that has had no slot yet
@@ -231,13 +234,15 @@ data::Prompting tokenize_for(World& world, const runtime::FoundModel& model,
     if (!prompts.empty() || tokenizer == data::kByteTokenizer ||
         data::find_tokenizer_json(tokenizer)) {
       found = data::tokenize_prompts(
-          {prompts, as_chat, tokenizer, model.architecture.embedding.vocabulary}, config);
+          {prompts, as_chat, tokenizer, model.architecture.embedding.vocabulary,
+           model.architecture.takes_images},
+          config);
     }
     for (const int64_t id : model.origin.end_tokens())
       found.end_tokens.push_back(narrow<int32_t>(id));
-    return Json::array({found.prompts, found.end_tokens});
+    return Json::array({found.prompts, found.end_tokens, found.attachments});
   });
-  return {ids[0], ids[1], world.broadcast(found.token_bytes)};
+  return {ids[0], ids[1], world.broadcast(found.token_bytes), ids[2]};
 }
 
 Generator::Generator(runtime::ModelRunner& runner, SamplingConfig sampling,
@@ -247,10 +252,11 @@ Generator::Generator(runtime::ModelRunner& runner, SamplingConfig sampling,
 }
 
 std::vector<Completion> Generator::complete(std::span<const Tokens> prompts, RandomKey key,
-                                            const Listener& listener) const {
+                                            const Listener& listener,
+                                            std::span<const std::string> attachments) const {
   World& world = runner_.world();
   engine::ScheduleDriver& driver = runner_.runtime().driver();
-  Batcher batcher(runner_, sampling_, detokenizer_, prompts,
+  Batcher batcher(runner_, sampling_, detokenizer_, prompts, attachments,
                   {std::ssize(prompts), world.rank(), world.size()}, key);
   const auto run = [&] {
     for (;;) {

@@ -39,9 +39,11 @@ class Generator {
 
   // Every rank gives the same prompts and gets all their completions, having made a Share of them.
   // What is sampled depends on the key, the prompt's place and the position, not on who draws it.
-  // `listener` hears this rank's tokens as they come. Collective.
+  // `listener` hears this rank's tokens as they come. `attachments` are as in Prompting.
+  // Collective.
   std::vector<Completion> complete(std::span<const Tokens> prompts, RandomKey key,
-                                   const Listener& listener = {}) const;
+                                   const Listener& listener = {},
+                                   std::span<const std::string> attachments = {}) const;
 
   const data::Detokenizer& detokenizer() const { return detokenizer_; }
 

@@ -117,27 +117,23 @@ Architecture transformers_architecture(const std::filesystem::path& config_json,
   model.embedding.vocabulary = facts.vocabulary;
   model.max_positions = facts.max_positions;
   model.longer_rows_work = false;
-  model.layers.resize(facts.layers);
+  model.takes_images = facts.takes_images;
   model.router_loss = facts.router_loss;
   return model;
 }
 
-checkpoint::LoraConfig spelled_out(checkpoint::LoraConfig lora, const TransformersModel& model) {
-  if (lora.enabled) lora.targets = lora.resolve_targets(model.facts().projections);
-  return lora;
-}
-
 plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions& options) {
   if (!model.transformers) return nn::Decoder(model, options).layout();
-  const Json blocks = model.transformers->blocks(spelled_out(options.lora, *model.transformers));
+  const Json blocks = model.transformers->blocks(model.transformers->tuning_for(options));
   plan::ModelLayout layout = layout_of_blocks(blocks, {options.precision, options.state});
   layout.sequence_length = options.sequence_length;
   layout.sequences_per_row = options.sequences_per_row;
   layout.shadow = options.shadow;
   // As a rule, a layer caches no more for a token than it passes on.
-  const int64_t hidden = model.transformers->facts().hidden * size_of(options.precision);
+  const TransformersModel::Facts facts = model.transformers->facts();
+  const int64_t hidden = facts.hidden * size_of(options.precision);
   layout.blocks[0].output_bytes_per_token = hidden;
-  layout.blocks[0].cached_bytes_per_token = std::ssize(model.layers) * hidden;
+  layout.blocks[0].cached_bytes_per_token = facts.layers * hidden;
   return layout;
 }
 

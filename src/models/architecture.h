@@ -31,6 +31,7 @@ struct Architecture : nn::DecoderSpec {
   // If its layers are transformers' own. Of the spec, only the vocabulary then says anything.
   std::shared_ptr<const TransformersModel> transformers;
   std::optional<float> transformers_dropout;
+  bool takes_images = false;
   // Makes the config that is exported with the weights.
   ConfigEdit config_for_export = [](Json config, std::optional<int64_t> /*longer_rows*/) {
     return config;
@@ -56,7 +57,5 @@ std::vector<std::string> list_model_types();
 
 // With either implementation.
 plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions& options);
-// `lora`, with its targets as PEFT needs them. Only for transformers' layers.
-checkpoint::LoraConfig spelled_out(checkpoint::LoraConfig lora, const TransformersModel& model);
 
 }  // namespace sluice::models

@@ -21,7 +21,8 @@ plan::ModelLayout layout_of_blocks(const Json& blocks, const plan::UnitFormat& t
                                .shape = tensor["shape"],
                                .initializer = {.deviation = tensor.value("deviation", 0.0F)},
                                .transposed = tensor.value("transposed", false),
-                               .is_bias = tensor["is_bias"]}});
+                               .is_bias = tensor["is_bias"],
+                               .is_held = tensor.value("is_held", false)}});
       }
     }
   }
@@ -35,6 +36,12 @@ checkpoint::TensorReader piecewise(std::function<at::Tensor(const std::string& n
     const std::shared_ptr<const at::Tensor> tensor = recent->get(name, [&] { return whole(name); });
     convert(to, kernels::buffer_of(*tensor).slice(first, to.elements));
   };
+}
+
+TransformersModel::Tuning TransformersModel::tuning_for(const nn::DecoderOptions& options) const {
+  Tuning tuning{options.lora, options.frozen};
+  if (tuning.lora.enabled) tuning.lora.targets = tuning.lora.resolve_targets(facts().projections);
+  return tuning;
 }
 
 TransformersModel::Opener& TransformersModel::opener() {

@@ -40,7 +40,15 @@ class TransformersModel {
     std::vector<std::string> projections;  // that can have adapters, named within a layer
     std::vector<std::string> towers;       // modules beside the language model, which get none
     double router_loss = 0;                // the weight that its config asks for
+    bool takes_images = false;
   };
+
+  // What is trained of it.
+  struct Tuning {
+    checkpoint::LoraConfig lora;      // with its targets as PEFT needs them
+    std::vector<std::string> frozen;  // patterns of parameters' names
+  };
+  Tuning tuning_for(const nn::DecoderOptions& options) const;
 
   // Its modules on a store.
   class Attached {
@@ -52,6 +60,8 @@ class TransformersModel {
 
     // An InputError unless the model is causal, and its logits can be made a few at a time.
     virtual void examine() = 0;
+    // Begins to read the images that the next step will need.
+    virtual void read_ahead(const std::vector<std::string>& attachments) = 0;
     // Takes the micro-batches through the model in lock-step, and in training back again.
     virtual void sweep(std::span<const nn::MicroBatch> batches, Mode mode, uint64_t seed,
                        const AtHead& at_head) = 0;
@@ -79,13 +89,13 @@ class TransformersModel {
   virtual ~TransformersModel() = default;
 
   virtual Facts facts() const = 0;
-  // `lora` has its targets spelled out, here and below.
-  virtual Json blocks(const checkpoint::LoraConfig& lora) const = 0;
+  virtual Json blocks(const Tuning& tuning) const = 0;
   // One of the base's tensors, whole. With no folder of weights it is drawn from `seed`.
   virtual at::Tensor read(const std::string& name, int64_t seed) const = 0;
-  virtual std::unique_ptr<Attached> attach(engine::HookDriver& driver,
-                                           const checkpoint::LoraConfig& lora,
+  // `tokenizer` is as in CorpusContext. The processor of images lies beside it.
+  virtual std::unique_ptr<Attached> attach(engine::HookDriver& driver, const Tuning& tuning,
                                            std::optional<float> dropout,
+                                           const std::optional<std::string>& tokenizer,
                                            const MemoryConfig& memory) const = 0;
   // It takes the buffers from the kBuffersFile in `buffers`, if given, and else from the base.
   virtual std::unique_ptr<Writer> writer(

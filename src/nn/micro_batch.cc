@@ -72,7 +72,7 @@ MicroBatch::MicroBatch(std::span<const Continuation> parts, KeyValueCache& into,
   std::vector<int32_t> all_tokens;
   std::vector<int32_t> all_positions;
   std::vector<int64_t> in_cache;
-  for (const auto& [added, slot, position, length] : parts) {
+  for (const auto& [added, slot, position, length, attachment] : parts) {
     sequence_lengths_.push_back(length);
     all_tokens.insert(all_tokens.end(), added.begin(), added.end());
     append_range(all_positions, position, std::ssize(added));

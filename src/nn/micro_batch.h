@@ -4,6 +4,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -19,9 +20,10 @@ namespace sluice::nn {
 // The next tokens of a sequence that is being generated.
 struct Continuation {
   std::span<const int32_t> tokens;
-  int64_t slot = 0;      // in the cache
-  int64_t position = 0;  // of tokens[0]
-  int64_t length = 0;    // of the sequence so far, which may go on beyond these
+  int64_t slot = 0;             // in the cache
+  int64_t position = 0;         // of tokens[0]
+  int64_t length = 0;           // of the sequence so far, which may go on beyond these
+  std::string_view attachment;  // its prompt's images, for layers that take those
 };
 
 // Rows that pass through a block together, as one run of tokens with no padding.

@@ -173,7 +173,8 @@ struct DecoderOptions {
   bool stores_fp8 = false;
   bool tiles_long_rows = true;  // see Mlp
   std::optional<Quantization> quantization;
-  double router_loss = 0;  // its weight
+  double router_loss = 0;           // its weight
+  std::vector<std::string> frozen;  // model.freeze, which only transformers' layers follow
 };
 
 }  // namespace sluice::nn

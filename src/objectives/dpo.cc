@@ -100,6 +100,7 @@ class Dpo final : public Algorithm {
   Outcome step(const StepInput& input) override {
     const std::vector<int64_t> rows = data_.sampler.batch(input.batch);
     runtime::GlobalBatch batch = runner_.read(*data_.corpus.train, rows);
+    runner_.read_ahead(*data_.corpus.train, data_.sampler.batch(input.batch + 1));
     const engine::StepResult result = objective(train_ ? train_->at(rows) : ask_reference(batch))
                                           .train(runner_, batch, {input.lr, input.dropout});
     Metrics metrics = means(result.totals, batch.rows);

@@ -45,6 +45,7 @@ class NextToken final : public Algorithm {
   Outcome step(const StepInput& input) override {
     runtime::GlobalBatch batch =
         runner_.read(*data_.corpus.train, data_.sampler.batch(input.batch));
+    runner_.read_ahead(*data_.corpus.train, data_.sampler.batch(input.batch + 1));
     NextTokenLoss loss(batch.trained_tokens, runner_.loss_scale());
     const engine::StepResult result = runner_.step(
         batch.mine, loss, {input.lr, input.dropout, /*apply=*/batch.trained_tokens > 0});

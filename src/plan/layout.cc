@@ -123,7 +123,10 @@ int64_t ModelLayout::count_parameters() const {
 
 int64_t ModelLayout::count_trained_parameters() const {
   int64_t count = 0;
-  for (const int unit : trained_units()) count += count_without_padding(units[unit]);
+  for (const int unit : trained_units()) {
+    for (const NamedTensor& tensor : units[unit].tensors())
+      count += tensor.is_buffer || tensor.is_held ? 0 : tensor.elements();
+  }
   return count;
 }
 

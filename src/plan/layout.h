@@ -32,6 +32,7 @@ struct NamedTensor {
   bool transposed = false;  // a matrix that is stored as [inputs, outputs]
   bool is_bias = false;     // of all experts, and so a matrix
   bool is_buffer = false;   // no parameter: it never changes, and is always fp32
+  bool is_held = false;     // it gets no gradient, and so no update, though its unit does
   int64_t offset = 0;
 
   int64_t elements() const;

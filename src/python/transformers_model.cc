@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "src/data/tokenizer_files.h"
 #include "src/python/bridge.h"
 
 namespace sluice::python {
@@ -36,13 +37,27 @@ class Object {
   std::shared_ptr<const py::object> object_;
 };
 
-std::string as_json(const checkpoint::LoraConfig& lora) {
-  if (!lora.enabled) return "null";
-  return to_text({{"rank", lora.rank},
-                  {"alpha", lora.alpha},
-                  {"dropout", lora.dropout},
-                  {"targets", lora.targets},
-                  {"tokens", lora.tokens.value_or(std::vector<int64_t>())}});
+std::string as_json(const TransformersModel::Tuning& tuning) {
+  const checkpoint::LoraConfig& lora = tuning.lora;
+  const Json adapters{{"rank", lora.rank},
+                      {"alpha", lora.alpha},
+                      {"dropout", lora.dropout},
+                      {"targets", lora.targets},
+                      {"tokens", lora.tokens.value_or(std::vector<int64_t>())}};
+  return to_text({{"lora", lora.enabled ? adapters : Json()}, {"frozen", tuning.frozen}});
+}
+
+// A micro-batch's tokens, its records' lengths, and the attachments of those that have one.
+using Records = std::tuple<at::Tensor, std::vector<int32_t>, std::map<int64_t, std::string_view>>;
+
+Records records_of(const nn::MicroBatch& batch) {
+  std::map<int64_t, std::string_view> attachments;
+  int64_t first = 0;
+  for (const data::Row& row : batch.rows) {
+    for (const auto& [segment, text] : row.attachments) attachments[first + segment] = text;
+    first += std::ssize(row.segment_lengths);
+  }
+  return {batch.tokens, batch.segments.lengths, attachments};
 }
 
 class PythonHeadCall final : public nn::HeadCall {
@@ -67,10 +82,14 @@ class PythonAttached final : public TransformersModel::Attached {
 
   void examine() override { modules_.call("examine"); }
 
+  void read_ahead(const std::vector<std::string>& attachments) override {
+    modules_.call("read_ahead", attachments);
+  }
+
   void sweep(std::span<const nn::MicroBatch> batches, Mode mode, uint64_t seed,
              const AtHead& at_head) override {
-    std::vector<std::pair<at::Tensor, std::vector<int32_t>>> records;
-    for (const nn::MicroBatch& it : batches) records.emplace_back(it.tokens, it.segments.lengths);
+    std::vector<Records> records(batches.size());
+    std::ranges::transform(batches, records.begin(), records_of);
     const std::function<void(size_t, py::object)> score = [&](size_t index, py::object head) {
       PythonHeadCall call(batches[index], Object(std::move(head)));
       at_head(call);
@@ -80,9 +99,11 @@ class PythonAttached final : public TransformersModel::Attached {
   }
 
   at::Tensor extend(std::span<const nn::Continuation> parts) override {
-    std::vector<std::tuple<int64_t, int64_t, std::vector<int32_t>, int64_t>> pieces;
-    for (const auto& [tokens, slot, position, length] : parts) {
-      pieces.emplace_back(slot, position, std::vector(tokens.begin(), tokens.end()), length);
+    std::vector<std::tuple<int64_t, int64_t, std::vector<int32_t>, int64_t, std::string_view>>
+        pieces;
+    for (const auto& [tokens, slot, position, length, attachment] : parts) {
+      pieces.emplace_back(slot, position, std::vector(tokens.begin(), tokens.end()), length,
+                          attachment);
     }
     return modules_.call<std::optional<at::Tensor>>("extend", pieces).value_or(at::Tensor());
   }
@@ -112,20 +133,22 @@ class PythonModel final : public TransformersModel {
   Facts facts() const override {
     const Json all = Json::parse(model_.call<std::string>("facts"));
     return {all["vocabulary"],  all["hidden"], all["max_positions"], all["layers"],
-            all["projections"], all["towers"], all["router_loss"]};
+            all["projections"], all["towers"], all["router_loss"],   all["takes_images"]};
   }
-  Json blocks(const checkpoint::LoraConfig& lora) const override {
-    return Json::parse(model_.call<std::string>("blocks", as_json(lora)));
+  Json blocks(const Tuning& tuning) const override {
+    return Json::parse(model_.call<std::string>("blocks", as_json(tuning)));
   }
   at::Tensor read(const std::string& name, int64_t seed) const override {
     return model_.call<at::Tensor>("read", name, seed);
   }
-  std::unique_ptr<Attached> attach(engine::HookDriver& driver, const checkpoint::LoraConfig& lora,
+  std::unique_ptr<Attached> attach(engine::HookDriver& driver, const Tuning& tuning,
                                    std::optional<float> dropout,
+                                   const std::optional<std::string>& tokenizer,
                                    const MemoryConfig& memory) const override {
+    const std::optional<fs::path> tokenizer_json = data::find_tokenizer_json(tokenizer);
     const Driver handle{[&driver]() -> engine::HookDriver& { return driver; }, memory};
     return std::make_unique<PythonAttached>(
-        model_.call<Object>("attach", handle, as_json(lora), dropout));
+        model_.call<Object>("attach", handle, as_json(tuning), dropout, tokenizer_json));
   }
   std::unique_ptr<Writer> writer(const fs::path& folder, DType dtype,
                                  const std::optional<fs::path>& buffers) const override {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "src/nn/load_balance.h"
@@ -50,6 +51,8 @@ class Layers {
   // Adds to a checkpoint what is not in the store.
   virtual void save(const std::filesystem::path& /*folder*/) {}
 
+  // Begins to read the images that the next step will need.
+  virtual void read_ahead(const std::vector<std::string>& /*attachments*/) {}
   virtual engine::StepResult step(const RankBatch& batch, std::vector<nn::MicroBatch> parts,
                                   HeadLoss& loss, const Step& settings) = 0;
   // The reference model is the shadow weights, or LoRA's base.

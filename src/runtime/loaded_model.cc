@@ -102,7 +102,7 @@ std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
       .base_quantized_to = quantized_to(),
       .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
   if (architecture.transformers) {
-    config.lora = models::spelled_out(options.lora, *architecture.transformers);
+    config.lora = architecture.transformers->tuning_for(options).lora;
     config.excluded = architecture.transformers->facts().towers;
   } else {
     config.lora.targets = nn::Decoder(architecture, options).lora_targets();

@@ -105,6 +105,18 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
   return batches;
 }
 
+void ModelRunner::read_ahead(const data::Dataset& dataset, const std::vector<int64_t>& rows) {
+  if (!model_.architecture.takes_images) return;
+  const Division division(dataset, rows, plan::FlopCounter(layout()), world().size(),
+                          runtime_.plan().data.most_rows);
+  std::vector<std::string> attachments;
+  for (const int64_t place : division.parts[world().rank()].places) {
+    data::Row row = dataset.row(rows[place]);
+    for (auto& [segment, text] : row.attachments) attachments.push_back(std::move(text));
+  }
+  layers_->read_ahead(attachments);
+}
+
 engine::StepResult ModelRunner::step(const RankBatch& batch, HeadLoss& loss, const Step& settings) {
   const kernels::ComputeScope scope = runtime_.store().compute_scope();
   return layers_->step(batch, split(batch, settings.dropout), loss, settings);

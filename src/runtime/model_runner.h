@@ -34,6 +34,8 @@ class ModelRunner {
   GlobalBatch read(const data::Dataset& dataset, const std::vector<int64_t>& rows) const {
     return GlobalBatch::read(dataset, rows, layout(), runtime_.plan(), world());
   }
+  // For the rows of the step after the one that is about to be taken. It involves no other rank.
+  void read_ahead(const data::Dataset& dataset, const std::vector<int64_t>& rows);
   // The loss must multiply its gradients by loss_scale(), which is 1 unless under fp16.
   engine::StepResult step(const RankBatch& batch, HeadLoss& loss, const Step& settings);
   // Of the last step, if the model has experts.

@@ -17,8 +17,9 @@ class TransformersLayers final : public Layers {
       : runtime_(runtime), hooks_(*runtime.hooks()), is_lora_(model.options.lora.enabled) {
     const models::TransformersModel& source = *model.architecture.transformers;
     runtime.world().together([&] {
-      modules_ = source.attach(hooks_, models::spelled_out(model.options.lora, source),
-                               model.architecture.transformers_dropout, memory);
+      modules_ =
+          source.attach(hooks_, source.tuning_for(model.options),
+                        model.architecture.transformers_dropout, model.source.tokenizer, memory);
     });
     const plan::ModelLayout& layout = runtime.layout();
     for (const int unit : layout.trained_units()) {
@@ -49,6 +50,10 @@ class TransformersLayers final : public Layers {
   }
 
   void save(const std::filesystem::path& folder) override { modules_->save_buffers(folder); }
+
+  void read_ahead(const std::vector<std::string>& attachments) override {
+    modules_->read_ahead(attachments);
+  }
 
   engine::StepResult step(const RankBatch& /*batch*/, std::vector<nn::MicroBatch> parts,
                           HeadLoss& loss, const Step& settings) override {

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "sluice/core/log.h"
+#include "src/models/transformers_model.h"
 #include "src/plan/memory.h"
 #include "src/plan/planner.h"
 #include "src/plan/step_time.h"
@@ -44,8 +45,11 @@ std::string describe_model(const models::Architecture& architecture,
   const int64_t trained = model.count_trained_parameters();
   const StateFormat state = *model.units[model.trained_units().at(0)].format.state;
   const nn::ExpertsSpec* experts = architecture.experts();
-  return str("Model: ", architecture.model_type, ", ", architecture.layers.size(),
-             architecture.transformers ? " of transformers' own" : " native", " layers, ",
+  const std::string layers =
+      architecture.transformers
+          ? str(architecture.transformers->facts().layers, " of transformers' own")
+          : str(architecture.layers.size(), " native");
+  return str("Model: ", architecture.model_type, ", ", layers, " layers, ",
              experts != nullptr
                  ? str(experts->rule.chosen, " of ", experts->rule.experts, " experts, ")
                  : "",

@@ -94,6 +94,10 @@ int64_t sequence_length_of(const models::Architecture& architecture, const confi
 nn::DecoderOptions options_of(const models::Architecture& architecture,
                               const config::Config& config, DeviceKind device, int ranks) {
   if (architecture.transformers) require_only_what_hooks_have(architecture, config);
+  if (!architecture.transformers && !config.model.freeze.empty()) {
+    throw InputError(
+        "model.freeze needs transformers' layers. Set model.implementation=transformers");
+  }
   const std::optional<config::Precision> precision = config.train.precision;
   const bool fp8 = precision == config::Precision::kFp8;
   const std::optional<nn::Quantization> quantization = quantization_of(architecture, config);
@@ -112,7 +116,8 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .stores_fp8 = fp8 && config.lora.enabled && !quantization &&
                     config.plan_request().generation.sequences == 0,
       .quantization = quantization,
-      .router_loss = router_loss_of(architecture, config)};
+      .router_loss = router_loss_of(architecture, config),
+      .frozen = config.model.freeze};
 }
 
 runtime::LoadedModel load_model_for(World& world, const Device& device,

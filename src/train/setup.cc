@@ -228,7 +228,8 @@ data::CorpusContext corpus_context(const config::Config& config, const runtime::
           .answer_tokens = config.objective.type == objectives::ObjectiveType::kGrpo
                                ? config.objective.sampling.max_new_tokens
                                : 0,
-          .answer_problem = std::bind_front(objectives::answer_problem, config.objective.reward)};
+          .answer_problem = std::bind_front(objectives::answer_problem, config.objective.reward),
+          .takes_images = architecture.takes_images};
 }
 
 runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus) {

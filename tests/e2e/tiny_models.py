@@ -35,6 +35,7 @@ PECULIAR = {
         "num_kv_shared_layers": 2,
         "layer_types": ["sliding_attention", "full_attention"] * 2,
         "final_logit_softcapping": 3.0,
+        "pad_token_id": None,  # its row of zeros would be normalized, which blows up rounding
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 5},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},

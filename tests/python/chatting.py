@@ -94,7 +94,7 @@ def encode(encoder, record):
     name = columns.detect(list(record))
     values = {role: record[it] for role, it in columns.bind(name, list(record)).items()}
     batch = Batch()
-    encoder.add(batch, Example(1, 0, name, values))
+    encoder.add(batch, Example(1, 0, name, values), Path())
     return batch
 
 

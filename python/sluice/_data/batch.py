@@ -6,6 +6,8 @@ import struct
 from array import array
 from collections.abc import Iterable
 
+HEADER = struct.Struct("<B?2xIq")
+
 
 class Part(enum.IntEnum):
     """What follows a part's header, which is its kind, link, length in bytes and line."""
@@ -16,6 +18,7 @@ class Part(enum.IntEnum):
     TOKEN_RECORD = 3  # {"input_ids": [...], ...}
     IDS = 4  # a record of ids alone
     DROPPED = 5  # why a record gives no tokens
+    ATTACHMENT = 6  # of the labelled part that follows it
 
 
 @dataclasses.dataclass
@@ -52,6 +55,12 @@ class Batch:
         """Adds a part that is all of `numbers` in a row."""
         self._add(kind, line, b"".join(array("i", each).tobytes() for each in numbers))
 
+    def attach(self, line: int, attachment: str) -> None:
+        """For the next part."""
+        if attachment:
+            self.content += HEADER.pack(Part.ATTACHMENT, False, len(attachment), line)
+            self.content += attachment.encode("ascii")
+
     def add_token_record(self, line: int, record: str) -> None:
         """Adds a record of ids as the user gave it."""
         self._add(Part.TOKEN_RECORD, line, record.encode())
@@ -61,6 +70,6 @@ class Batch:
         self._add(Part.DROPPED, line, reason.encode(errors="backslashreplace"))
 
     def _add(self, kind: Part, line: int, payload: bytes) -> None:
-        self.content += struct.pack("<B?2xIq", kind, self._is_linked, len(payload), line)
+        self.content += HEADER.pack(kind, self._is_linked, len(payload), line)
         self.content += payload
         self._is_linked = True

@@ -22,6 +22,7 @@ class Chat:
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     doubt: kto.Doubt | None = None
     may_be_rendered: bool = False  # its prompt was given as a text, and not as messages
+    images: Sequence[object] = ()  # of its column, until they have been placed in the messages
 
     def having(self, messages: Sequence[Message]) -> "Chat":
         """With other messages."""
@@ -74,7 +75,8 @@ def _completed(conversation: list[Message], values: Values) -> Chat:
     if not conversation:
         raise UnusableRecordError("has no messages")
     asking = [message for message in conversation if message.role == "user"]
-    if asking and all(message.is_empty and not message.media for message in asking):
+    images = _images(values.get("images"))
+    if asking and not images and all(it.is_empty and not it.media for it in asking):
         raise UnusableRecordError("has an empty prompt")
     system = as_text(values.get("system"), "system")
     if system.strip() and conversation[0].role not in INSTRUCTING:
@@ -92,7 +94,15 @@ def _completed(conversation: list[Message], values: Values) -> Chat:
         filled(as_object(values.get("chat_template_kwargs"), "chat_template_kwargs")),
         doubt=kto.doubt(values, conversation[-1].text),
         may_be_rendered=isinstance(prompt, str),
+        images=images,
     )
+
+
+def _images(value: object) -> list[object]:
+    """One, or a list of them, which a table's cell holds as JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = decoded(value)
+    return [it for it in (value if isinstance(value, list) else [value]) if it not in (None, "")]
 
 
 def _messages(values: Values, role: str) -> list[Message]:

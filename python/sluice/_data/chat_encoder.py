@@ -9,11 +9,12 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from sluice._data import pieces
+from sluice._data import images, pieces
 from sluice._data.chat import INSTRUCTING, Chat
 from sluice._data.dialect import Spelling
 from sluice._data.errors import RecordError, UnusableRecordError
 from sluice._data.labels import UNTRAINED, Labelled, Labeller
+from sluice._data.parts import IMAGE_MARK
 from sluice._data.template import ChatTemplate, TemplateError
 from sluice._data.tokenizer import TextTokenizer
 from sluice._data.transcripts import transcribe
@@ -31,7 +32,9 @@ class ChatEncoder:
         tokenizer: TextTokenizer,
         train_on: str,
         leave_out: Sequence[str],
+        processor: Callable[[], images.Processor],
     ) -> None:
+        self._processor = processor
         self._renderer = TurnRenderer(template, tokenizer)
         self._labeller = Labeller(tokenizer)
         self._tokenizer = tokenizer
@@ -66,14 +69,22 @@ class ChatEncoder:
             raise UnusableRecordError("has the same chosen and rejected answer")
         return records
 
-    def prompt(self, chat: Chat) -> list[int]:
-        """The ids that ask for the assistant's next turn."""
+    def prompt(self, chat: Chat) -> tuple[list[int], str]:
+        """The ids that ask for the assistant's next turn, and their attachment."""
         _require_text(chat)
         if rendered := self._rendered_prompt(chat):
             ids = self._tokenizer.encode(rendered).ids
-            return [*self._tokenizer.prefix_for(ids), *ids]
+            return [*self._tokenizer.prefix_for(ids), *ids], ""
         render = self._prefilled if chat.messages[-1].prefill else self._text
-        return list(self._tokenizer.encode(self._with_advice(render, chat)).ids)
+        (text, _), shown = self._expanded(Transcript(self._with_advice(render, chat), []), chat)
+        return list(self._tokenizer.encode(text).ids), images.attachment_of(shown)
+
+    def _expanded(
+        self, transcript: Transcript, chat: Chat
+    ) -> tuple[Transcript, list[images.Image]]:
+        if not any(message.images for message in chat.messages):
+            return transcript, []
+        return self._processor().expanded(transcript, chat)
 
     def _prefilled(self, chat: Chat) -> str:
         """A prompt that ends within the assistant's turn."""
@@ -147,19 +158,28 @@ class ChatEncoder:
         return widened
 
     def _labelled(self, chat: Chat, transcripts: list[Transcript]) -> list[Labelled]:
-        records = [record for each in transcripts for record in self._labeller.records(each)]
+        records = []
+        for transcript, shown in (self._expanded(each, chat) for each in transcripts):
+            own = list(self._labeller.records(transcript))
+            if shown and len(own) > 1:
+                raise RecordError(
+                    "has images, and turns that the tokenizer cannot keep in one sequence. Set "
+                    "data.train_on=last"
+                )
+            records += [it._replace(attachment=images.attachment_of(shown)) for it in own]
         if self._rendered_prompt(chat):  # TRL's lack the begin token, which it adds itself
-            [(ids, labels)] = records
+            [(ids, labels, _)] = records
             prefix = array("i", self._tokenizer.prefix_for(ids))
             records = [Labelled(prefix + ids, array("i", [UNTRAINED]) * len(prefix) + labels)]
-        if any(labels[1:].count(UNTRAINED) == len(labels[1:]) for _, labels in records):
+        if any(labels[1:].count(UNTRAINED) == len(labels[1:]) for _, labels, _ in records):
             raise UnusableRecordError("has no answer left once the chat template is applied")
         return records
 
     def _rendered_prompt(self, chat: Chat) -> str | None:
         """The prompt, if a template has been applied to it already."""
         roles = [message.role for message in chat.messages if message.role not in INSTRUCTING]
-        if not chat.may_be_rendered or roles not in (["user"], ["user", "assistant"]):
+        has_images = any(message.images for message in chat.messages)
+        if not chat.may_be_rendered or has_images or roles not in (["user"], ["user", "assistant"]):
             return None
         *instructions, asking = [it for it in chat.messages if it.role != "assistant"]
         if not self._renderer.is_rendered(asking.text):
@@ -203,8 +223,9 @@ def _require_text(chat: Chat) -> None:
     for message in chat.messages:
         if message.media:
             raise RecordError(
-                f"has content of the type {message.media[0]}, and Sluice trains on text only. "
+                f"has content of the type {message.media[0]}, which Sluice does not train on. "
                 "To do without it, set data.leave_out=media"
             )
-        if any(sign in message.text or sign in message.thought for sign in (ANCHOR, DISGUISE)):
-            raise RecordError("has one of the noncharacters U+FDD0 and U+FDD1. Remove it")
+        words = message.text + message.thought
+        if ANCHOR in words or DISGUISE in words or words.count(IMAGE_MARK) != len(message.images):
+            raise RecordError("has one of the noncharacters U+FDD0 to U+FDD2. Remove it")

@@ -20,7 +20,7 @@ class Format(NamedTuple):
 
 
 # What any chat may have beside its messages.
-SETTING = ("system", "tools", "chat_template_kwargs")
+SETTING = ("system", "tools", "chat_template_kwargs", "images")
 LABELS = ("label", "kto_tag")
 
 FORMATS = {
@@ -75,7 +75,7 @@ SYNONYMS = {
 }
 
 # Names that count only where a record has none of those.
-LAST_RESORTS = {"prompt": "query", "tools": "functions"}
+LAST_RESORTS = {"prompt": "query", "tools": "functions", "images": "image"}
 
 
 class Columns:

@@ -71,20 +71,25 @@ def prompts(request_json: str, tokenizer_name: str) -> None:
     encoder = Encoder(tokenizer_name, **request["encoder"])
     tokenizer = encoder.tokenizer
     reader = prompting.Reader(request["format"], request["columns"])
-    all_ids, ends = [], {tokenizer.end_id}
+    all_ids, attachments, ends = [], [], {tokenizer.end_id}
     for prompt in request["prompts"]:
+        attachment = ""
         try:
             if request["as_chat"]:
                 with watching_templates():
-                    ids, turn_end = encoder.prompt(reader.as_chat(prompt))
+                    ids, attachment, turn_end = encoder.prompt(reader.as_chat(prompt))
                 ends.add(turn_end)
             else:
                 ids = [*tokenizer.prefix, *text.encode(tokenizer.backend, reader.as_text(prompt))]
         except (RecordError, UnusableRecordError, RunawayTemplateError) as problem:
             raise InputError(f"the prompt {excerpt(prompt)} {problem}") from problem
         all_ids.append(ids)
+        attachments.append(attachment)
     end_ids = sorted(end for end in ends if end is not None)
-    channel.send(Reply.RESULT, json.dumps({"ids": all_ids, "end_tokens": end_ids}))
+    channel.send(
+        Reply.RESULT,
+        json.dumps({"ids": all_ids, "attachments": attachments, "end_tokens": end_ids}),
+    )
     channel.send(Reply.RESULT, spelling.table(tokenizer.backend))
 
 

@@ -9,12 +9,14 @@ import dataclasses
 import functools
 import itertools
 import json
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from sluice._data.calls import Call
 from sluice._data.chat import INSTRUCTING, Chat
 from sluice._data.messages import THOUGHT_KEYS, Message
+from sluice._data.parts import IMAGE_MARK
 from sluice._data.template import ChatTemplate, Spelled, TemplateError
 
 # Numbers, which no filter changes.
@@ -61,6 +63,12 @@ class Spelling(NamedTuple):
 
     def _content(self, message: Message) -> Any:
         text = message.text
+        if message.images:
+            pieces = filter(None, re.split(f"({IMAGE_MARK})", text))
+            return [
+                {"type": "image"} if it == IMAGE_MARK else {"type": "text", "text": it}
+                for it in pieces
+            ]
         if (self.thought == "inline" and message.thought) or (message.tags and not self.thought):
             before, after = f"{OPEN_THOUGHT}\n", f"\n{CLOSE_THOUGHT}\n\n"
             if message.tags and (CLOSE_THOUGHT in message.tags[1] or not self.thought):

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+import importlib
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from sluice._data import chat, pieces, text, tokenizer, values
+from sluice._data import chat, images, pieces, text, tokenizer, values
 from sluice._data.batch import Batch, Part
 from sluice._data.chat import Chat
 from sluice._data.chat_encoder import ChatEncoder
@@ -29,6 +30,11 @@ class Encoder:
     leave_out: list[str]
     train_on: str
     use: str = "sequences"  # or "pairs" or "prompts": see RecordUse in src/data/config.h
+    takes_images: bool = False
+
+    def __post_init__(self) -> None:
+        if self.takes_images:  # processors need it, and transformers looks for it only once
+            importlib.import_module("torch").set_num_threads(1)
 
     @functools.cached_property
     def tokenizer(self) -> TextTokenizer:
@@ -48,8 +54,12 @@ class Encoder:
             return self.tokenizer
         return None
 
-    def add(self, batch: Batch, example: Example) -> None:
-        """Adds all of the example's tokens, or none and raises the reason."""
+    @functools.cached_property
+    def _processor(self) -> images.Processor:
+        return images.Processor(Path(self.tokenizer_name).parent)
+
+    def add(self, batch: Batch, example: Example, folder: Path) -> None:
+        """Adds all of the example's tokens, or none and raises the reason. `folder` has its file."""
         if self.use == "prompts":
             self._add_prompt(batch, example)
         elif example.format == "tokens":
@@ -57,17 +67,21 @@ class Encoder:
         elif example.format == "text":
             self._add_text(batch, example)
         else:
-            self._add_chat(batch, example)
+            self._add_chat(batch, example, folder)
 
-    def prompt(self, conversation: Chat) -> tuple[list[int], int | None]:
-        """The ids that ask for the assistant's next turn, and the token that will end it."""
-        conversation = self._reduced(conversation)
+    def prompt(self, conversation: Chat) -> tuple[list[int], str, int | None]:
+        """The ids that ask for the assistant's next turn, their attachment, and its last token."""
+        conversation = self._reduced(conversation, Path())
         encoder = self._encoder_for(conversation)
-        return encoder.prompt(conversation), encoder.end_id
+        return *encoder.prompt(conversation), encoder.end_id
 
     def _add_prompt(self, batch: Batch, example: Example) -> None:
         conversation, answer = chat.prompt_from_record(example.format, example.values)
-        ids, end_id = self.prompt(conversation)
+        if _has_images(pieces.without(conversation, self.leave_out)):
+            raise RecordError(
+                "has an image, and GRPO's prompts can have none. To do without it, set data.leave_out=media"
+            )
+        ids, _, end_id = self.prompt(conversation)
         if not ids:
             raise UnusableRecordError("has no prompt left once the chat template is applied")
         batch.add(Part.IDS, example.line, ids)
@@ -82,18 +96,18 @@ class Encoder:
         prefix, suffix = self.tokenizer.prefix_for(ids), self.tokenizer.suffix_for(content)
         batch.add(Part.TEXT, example.line, prefix, ids, suffix)
 
-    def _add_chat(self, batch: Batch, example: Example) -> None:
+    def _add_chat(self, batch: Batch, example: Example, folder: Path) -> None:
         if self.use == "pairs":
-            chosen, rejected = map(
-                self._reduced, chat.pair_from_record(example.format, example.values)
-            )
+            sides = chat.pair_from_record(example.format, example.values)
+            chosen, rejected = (self._reduced(side, folder) for side in sides)
             encoder = self._encoder_for(chosen)
             records = encoder.pair(chosen, rejected)
         else:
-            conversation = self._reduced(chat.from_record(example.format, example.values))
+            conversation = self._reduced(chat.from_record(example.format, example.values), folder)
             encoder = self._encoder_for(conversation)
             records = encoder.records(conversation)
-        for ids, labels in records:
+        for ids, labels, attachment in records:
+            batch.attach(example.line, attachment)
             batch.add(Part.LABELLED, example.line, ids, labels)
         batch.notes.pairs += self.use == "pairs" or example.format == "preference"
         self._note_chat(batch, (record.ids for record in records), encoder.end_id)
@@ -106,11 +120,18 @@ class Encoder:
         batch.notes.turn_end = end_id
         batch.notes.chats += 1
 
-    def _reduced(self, conversation: Chat) -> Chat:
+    def _reduced(self, conversation: Chat, folder: Path) -> Chat:
         conversation = pieces.without(conversation, self.leave_out)
         if not conversation.messages:
             raise UnusableRecordError("has no messages beside those of data.leave_out")
-        return conversation
+        if not _has_images(conversation):
+            return conversation
+        if not self.takes_images:
+            raise RecordError(
+                "has an image, and these layers take only text. If the model has a vision tower, "
+                "set model.implementation=transformers. To do without it, set data.leave_out=media"
+            )
+        return images.placed(conversation, folder)
 
     def _encoder_for(self, conversation: Chat) -> ChatEncoder:
         own = self.tokenizer.chat_templates
@@ -137,9 +158,15 @@ class Encoder:
         def make(source: str, variables: str) -> ChatEncoder:
             given = self.tokenizer.special_tokens | self.template_args | json.loads(variables)
             template = ChatTemplate(source, given)
-            return ChatEncoder(template, self.tokenizer, self.train_on, self.leave_out)
+            return ChatEncoder(
+                template, self.tokenizer, self.train_on, self.leave_out, lambda: self._processor
+            )
 
         return make
+
+
+def _has_images(conversation: Chat) -> bool:
+    return bool(conversation.images) or any(it.images for it in conversation.messages)
 
 
 def _token_record(example: Example) -> str:

@@ -23,6 +23,7 @@ class Labelled(NamedTuple):
 
     ids: "array[int]"
     labels: "array[int]"
+    attachment: str = ""  # its images
 
 
 class Labeller:

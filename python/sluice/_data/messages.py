@@ -56,7 +56,8 @@ class Message:
     untrained: tuple[Stretch, ...] = ()
     prefill: Stretch | None = None  # the prompt holds the turn up to the end of this
     tools: tuple[Tool, ...] = ()  # that it declares
-    media: tuple[str, ...] = ()  # the types of its parts that are not text
+    images: tuple[Any, ...] = ()  # one for each IMAGE_MARK in its text
+    media: tuple[str, ...] = ()  # the types of its other parts that are not text
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)  # such as name, tool_call_id
 
     @property
@@ -227,6 +228,7 @@ def _from_parts(role: str, given: list[Any]) -> Message:
     message = dataclasses.replace(
         message,
         untrained=tuple(each for each in untrained if each.start < each.end),
+        images=tuple(content.images),
         media=tuple(media),
     )
     for call, is_trained in content.calls:

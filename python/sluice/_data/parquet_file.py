@@ -18,7 +18,7 @@ MAX_BATCH_ROWS = 16
 def read(
     source: Source, file: io.BufferedReader, choose: Callable[[Sequence[str]], Sequence[str]]
 ) -> Iterator[Record | BadRecord]:
-    """The rows, with only the columns that `choose` picks, since others may hold images."""
+    """The rows, with only the columns that `choose` picks, since others may be large."""
     try:
         # By default a whole row group is read at once, and that may be the whole file.
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)

@@ -15,6 +15,9 @@ THOUGHTS = (
     *("reasoning.text", "reasoning.summary"),
 )
 CALLS = ("tool_call", "tool_use", "function_call")
+IMAGES = ("image", "image_url", "input_image")
+IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "source")
+IMAGE_MARK = "\ufdd2"  # a noncharacter, which stands in a message's text for each of its images
 WORD_KEYS = ("text", "value", "content")  # beside the part's type, which may be a key too
 
 
@@ -39,6 +42,7 @@ class Content:
     said: Words = dataclasses.field(default_factory=Words)
     thought: Words = dataclasses.field(default_factory=Words)
     calls: list[tuple[Call, bool]] = dataclasses.field(default_factory=list)  # and if it is trained
+    images: list[object] = dataclasses.field(default_factory=list)  # None where a column has it
     media: list[str] = dataclasses.field(default_factory=list)
     sealed: list[str] = dataclasses.field(default_factory=list)  # types of encrypted thoughts
 
@@ -51,6 +55,9 @@ def read(parts: list[Any], *, by_assistant: bool) -> Content:
         kind = str(part.get("type", "text"))
         if kind in TEXTS:
             content.said.add(as_text(_words(part, kind, *WORD_KEYS), "content"), part)
+        elif kind in IMAGES and not by_assistant:
+            content.said.add(IMAGE_MARK, {})
+            content.images.append(next((part[key] for key in IMAGE_KEYS if part.get(key)), None))
         elif not by_assistant:
             content.media.append(kind)
         elif kind in CALLS:

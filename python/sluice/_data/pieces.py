@@ -14,6 +14,7 @@ from sluice._data.calls import Tool
 from sluice._data.chat import INSTRUCTING, Chat
 from sluice._data.errors import RecordError
 from sluice._data.messages import Message
+from sluice._data.parts import IMAGE_MARK
 
 # The kinds of data.leave_out that a template may lack a place for. src/data/config.cc lists them
 # too, with `media` and `label`.
@@ -48,13 +49,12 @@ def without(chat: Chat, kinds: Collection[str]) -> Chat:
     if not kinds:
         return chat
     kept = []
-    for given in chat.messages:
+    for given in map(_without_media, chat.messages) if "media" in kinds else chat.messages:
         message = dataclasses.replace(
             given,
             text="" if given.calls and "call_text" in kinds else given.text,
             thought="" if "thoughts" in kinds else given.thought,
             tags=None if "thoughts" in kinds else given.tags,
-            media=() if "media" in kinds else given.media,
         )
         kind = "tool_calls" if given.calls else KIND_OF_ROLE.get(given.role)
         if kind not in kinds and (given.is_empty or not message.is_empty):
@@ -64,6 +64,13 @@ def without(chat: Chat, kinds: Collection[str]) -> Chat:
         messages=kept,
         tools=() if "tools" in kinds else chat.tools,
         doubt=None if "label" in kinds else chat.doubt,
+        images=() if "media" in kinds else chat.images,
+    )
+
+
+def _without_media(message: Message) -> Message:
+    return dataclasses.replace(
+        message, text=message.text.replace(IMAGE_MARK, ""), images=(), media=()
     )
 
 

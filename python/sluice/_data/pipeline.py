@@ -99,7 +99,7 @@ class Pipeline:
                 try:
                     if isinstance(example, BadRecord):
                         raise RecordError(example.reason)
-                    self.encoder.add(batch, example)
+                    self.encoder.add(batch, example, source.path.parent)
                 except UnusableRecordError as cause:
                     batch.drop(example.line, str(cause))
                 except RecordError as problem:

@@ -35,7 +35,7 @@ class Reader(NamedTuple):
             return prompt
         conversation = self.as_chat(prompt)
         first, *others = conversation.messages
-        if others or conversation.tools:
+        if others or conversation.tools or conversation.images or first.images:
             raise RecordError(
                 "is not a plain text, and no chat template is in use. "
                 'Give {"prompt": "..."}, leave out --raw, or set data.chat_template'

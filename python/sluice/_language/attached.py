@@ -7,22 +7,27 @@ causal model, with attention, convolutions or recurrent state, and needs no mask
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from sluice._engine import Driver, InputError
 from sluice._language.head import Head, HeadCall
+from sluice._language.image_reader import ImageReader
 from sluice._module import buffers
 from sluice._module.blocks import Block
 from sluice._module.hooks import Hooks
 from sluice._module.lockstep import in_lock_step
 
 MOST_PADDING = 1 / 8  # of a row
+# A micro-batch's tokens, its records' lengths, and the attachments of those that have images.
+Records = tuple[torch.Tensor, list[int], dict[int, str]]
+
 CACHE_NAMES = ("past_key_values", "cache_params", "state")
 
 
@@ -31,6 +36,9 @@ class Sequence:
     """One that is being generated."""
 
     tokens: list[int]
+    attachment: str = ""
+    # What the model has noted on itself about this sequence, as Qwen's do of an image's positions.
+    notes: list[dict[str, Any]] = field(default_factory=list)
     cache: Any = None
     cached: int = 0  # of the tokens
 
@@ -38,7 +46,10 @@ class Sequence:
 class Attached:
     """`model` is `base`, or PEFT's wrapper of it."""
 
-    def __init__(self, model: nn.Module, base: Any, blocks: list[Block], driver: Driver) -> None:
+    def __init__(
+        self, model: nn.Module, base: Any, blocks: list[Block], driver: Driver, reader: ImageReader
+    ) -> None:
+        self._reader = reader
         self._model = model
         self._base = base
         self._hooks = Hooks(base, blocks, driver, gradient_factor=1, autocasts=True)
@@ -63,13 +74,15 @@ class Attached:
             "Python, sluice.shard() trains any model"
         )
 
-    def _forward(self, rows: torch.Tensor) -> Any:
-        return self._base(input_ids=rows, use_cache=False)
+    def _forward(self, inputs: dict[str, Any]) -> Any:
+        return self._base(**inputs, use_cache=False)
 
-    def _hidden_states(self, batches: list[torch.Tensor]) -> list[Any]:
-        return self._head.inputs(
-            in_lock_step, [functools.partial(self._forward, it) for it in batches]
-        )
+    def _hidden_states(self, batches: list[tuple[torch.Tensor, str]]) -> list[Any]:
+        forwards = [functools.partial(self._forward, it) for it in self._reader.inputs(batches)]
+        return self._head.inputs(in_lock_step, forwards)
+
+    def read_ahead(self, attachments: list[str]) -> None:
+        self._reader.read_ahead(attachments)
 
     def _some_tokens(self, *shape: int) -> torch.Tensor:
         """Low ids, since the high ones may stand for images."""
@@ -89,10 +102,10 @@ class Attached:
         others[0, :4] = rows[0, :4]
         try:
             with self._hooks.as_one_pass():
-                hidden, changed = self._hidden_states([rows, others])
+                hidden, changed = self._hidden_states([(rows, ""), (others, "")])
                 has_head = hidden is not None and hidden.shape[:-1] == rows.shape
                 has_plain_head = has_head and self._head.find_finish(
-                    lambda: self._forward(rows).logits
+                    lambda: self._forward({"input_ids": rows}).logits
                 )
         except torch.OutOfMemoryError:
             raise
@@ -108,7 +121,7 @@ class Attached:
 
     def sweep(
         self,
-        batches: list[tuple[torch.Tensor, list[int]]],
+        batches: list[Records],
         trains: bool,
         adapters: bool,
         seed: int,
@@ -130,14 +143,14 @@ class Attached:
             if trains and hidden[0].requires_grad:
                 torch.autograd.backward(hidden, [it.gradient for it in calls])
 
-    def _hidden_by_batch(self, batches: list[tuple[torch.Tensor, list[int]]]) -> list[torch.Tensor]:
+    def _hidden_by_batch(self, batches: list[Records]) -> list[torch.Tensor]:
         """With a row for each token, in the micro-batch's own order."""
         padding = 0 if self._length_matters else MOST_PADDING
-        arranged = [_arrange(lengths, padding) for _, lengths in batches]
+        arranged = [_arrange(lengths, images.keys(), padding) for _, lengths, images in batches]
         rows = [
-            tokens.long()[places.to(self._device)]
-            for (tokens, _), (groups, _) in zip(batches, arranged, strict=True)
-            for places in groups
+            (tokens.long()[places.to(self._device)], images.get(first, ""))
+            for (tokens, _, images), (groups, _) in zip(batches, arranged, strict=True)
+            for first, places in groups.items()
         ]
         results = iter(self._hidden_states(rows))
         return [
@@ -147,23 +160,48 @@ class Attached:
             for groups, back in arranged
         ]
 
-    def extend(self, parts: list[tuple[int, int, list[int], int]]) -> torch.Tensor | None:
+    def extend(self, parts: list[tuple[int, int, list[int], int, str]]) -> torch.Tensor | None:
         """A prompt that comes in pieces goes through the model whole, with its last one."""
         self._model.eval()
         due = []
-        for slot, position, tokens, length in parts:
+        for slot, position, tokens, length, attachment in parts:
             if position == 0:
-                self._sequences[slot] = Sequence([])
+                self._sequences[slot] = Sequence([], attachment)
             self._sequences[slot].tokens += tokens
             if position + len(tokens) == length:
                 due.append(self._sequences[slot])
         if not due:
             return None
         with self._hooks.as_one_pass():
-            cache_name = self._cache_name
-            return torch.stack(
-                in_lock_step([functools.partial(self._next_logits, it, cache_name) for it in due])
-            )
+            forwards = [functools.partial(self._next_logits, it, self._cache_name) for it in due]
+            if not any(it.attachment for it in self._sequences.values()):
+                return torch.stack(in_lock_step(forwards))
+            return torch.stack(list(map(self._by_itself, due, forwards)))
+
+    def _by_itself(self, sequence: Sequence, forward: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """With the model's notes of this sequence, and of no other."""
+        models = [it for it in self._base.modules() if isinstance(it, PreTrainedModel)]
+
+        def notes() -> list[dict[str, Any]]:
+            return [
+                {
+                    key: it
+                    for key, it in vars(model).items()
+                    if it is None or isinstance(it, torch.Tensor)
+                }
+                for model in models
+            ]
+
+        def put_back(all_notes: list[dict[str, Any]]) -> None:
+            for model, own in zip(models, all_notes, strict=False):
+                vars(model).update(own)
+
+        before = notes()
+        put_back(sequence.notes)
+        logits = forward()
+        sequence.notes = notes()
+        put_back(before)
+        return logits
 
     def _next_logits(self, sequence: Sequence, cache_name: str | None) -> torch.Tensor:
         arguments: dict[str, Any] = {"use_cache": cache_name is not None}
@@ -172,7 +210,8 @@ class Attached:
         if cache_name is not None:
             arguments[cache_name] = sequence.cache
         tokens = torch.tensor([sequence.tokens[sequence.cached :]], device=self._device)
-        outputs = self._base(input_ids=tokens, **arguments)
+        [inputs] = self._reader.inputs([(tokens, "" if sequence.cached else sequence.attachment)])
+        outputs = self._base(**inputs, **arguments)
         sequence.cache = outputs.get(cache_name)
         sequence.cached = 0 if sequence.cache is None else len(sequence.tokens)
         return outputs.logits[0, -1].float()
@@ -200,20 +239,27 @@ class Attached:
         buffers.assign(self._base, buffers.read(folder))
 
 
-def _arrange(lengths: list[int], padding: float) -> tuple[list[torch.Tensor], torch.Tensor]:
+def _arrange(
+    lengths: list[int], alone: Container[int], padding: float
+) -> tuple[dict[int, torch.Tensor], torch.Tensor]:
     """Puts records of about one length into batches, in which each repeats its last token.
 
-    Returns the batches, as places among the tokens, and each token's place among all of theirs.
+    Returns each batch by its first record, as places among the tokens, and then each token's place
+    among all of the batches'.
     """
     sizes = torch.tensor(lengths)
     starts = sizes.cumsum(0) - sizes
     groups: list[list[int]] = []
-    for record in sorted(range(len(lengths)), key=lambda it: -lengths[it]):
-        if not groups or lengths[record] < (1 - padding) * lengths[groups[-1][0]]:
+    for record in sorted(range(len(lengths)), key=lambda it: (it in alone, -lengths[it])):
+        if (
+            not groups
+            or record in alone
+            or lengths[record] < (1 - padding) * lengths[groups[-1][0]]
+        ):
             groups.append([])
         groups[-1].append(record)
 
-    batches = []
+    batches = {}
     back = torch.empty(sum(lengths), dtype=torch.long)
     taken = 0
     for group in groups:
@@ -221,6 +267,6 @@ def _arrange(lengths: list[int], padding: float) -> tuple[list[torch.Tensor], to
         places = starts[group, None] + torch.minimum(columns, sizes[group, None] - 1)
         is_real = (columns < sizes[group, None]).flatten()
         back[places.flatten()[is_real]] = taken + is_real.nonzero().flatten()
-        batches.append(places)
+        batches[group[0]] = places
         taken += places.numel()
     return batches, back

@@ -1,6 +1,7 @@
 """What a command needs to know of a model, and its weights. Its methods are TransformersModel's."""
 
 import copy
+import fnmatch
 import functools
 import json
 import math
@@ -16,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from sluice._engine import Driver, InputError
 from sluice._language.attached import Attached
+from sluice._language.image_reader import ImageReader
 from sluice._module import buffers
 from sluice._module.blocks import describe, divide
 from sluice._pretrained import Weights, as_published, build_empty, read_config
@@ -50,7 +52,7 @@ class LanguageModel:
             raise InputError(
                 f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}. Check that config.json belongs to it"
             )
-        self._blocks: dict[str, str] = {}  # by LoRA's settings
+        self._blocks: dict[str, str] = {}  # by what is trained
 
     def _make(self, dropout: float | None = None) -> Any:
         config = copy.deepcopy(self._config)
@@ -119,15 +121,16 @@ class LanguageModel:
                 "layers": len(layers),
                 "projections": sorted(projections),
                 "towers": self._towers,
+                "takes_images": self._auto is transformers.AutoModelForImageTextToText,
                 "router_loss": getattr(self._text, "router_aux_loss_coef", 0)
                 if asks_for_balance
                 else 0,
             }
         )
 
-    def _build(self, lora: str, dropout: float | None = None) -> nn.Module:
+    def _build(self, settings: dict[str, Any] | None, dropout: float | None = None) -> nn.Module:
+        """With LoRA's `settings`, in PEFT's wrapper."""
         model = build_empty(functools.partial(self._make, dropout))
-        settings = json.loads(lora)
         if settings is None:
             return model
         import peft
@@ -152,18 +155,40 @@ class LanguageModel:
         except ValueError as problem:
             raise InputError(f"PEFT refuses lora.targets for this model: {problem}") from None
 
-    def blocks(self, lora: str) -> str:
-        if lora not in self._blocks:
-            blocks = describe(divide(self._build(lora), _as_saved))
+    def _held(self, patterns: list[str]) -> set[str]:
+        """The parameters that model.freeze names, each by any of its names or its modules'."""
+        first_names = {it: name for name, it in self._empty.named_parameters()}
+        held = set()
+        for pattern in patterns:
+            matches = {
+                first_names[it]
+                for name, it in self._empty.named_parameters(remove_duplicate=False)
+                if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+            }
+            if not matches:
+                parts = ", ".join([*self._towers, self._layers[0]])
+                raise InputError(
+                    f'model.freeze has "{pattern}", which names no parameter. The model has {parts}'
+                )
+            held |= matches
+        if len(held) == len(first_names):
+            raise InputError("model.freeze leaves nothing to train. Name fewer parameters")
+        return held
+
+    def blocks(self, tuning: str) -> str:
+        if tuning not in self._blocks:
+            settings = json.loads(tuning)
+            blocks = describe(divide(self._build(settings["lora"]), _as_saved))
+            held = self._held(settings["frozen"])
             for block in blocks:
-                self._add_costs(block)
+                self._add_costs(block, held)
             head = self._empty.get_output_embeddings()
             if head is not None and head.weight is self._empty.get_input_embeddings().weight:
                 blocks[-1]["flops"] += 2 * head.weight.numel()
-            self._blocks[lora] = json.dumps(blocks)
-        return self._blocks[lora]
+            self._blocks[tuning] = json.dumps(blocks)
+        return self._blocks[tuning]
 
-    def _add_costs(self, block: dict[str, Any]) -> None:
+    def _add_costs(self, block: dict[str, Any], held: set[str]) -> None:
         """What the planner and an adapter's first values need, beside the shapes."""
         modules = dict(self._empty.named_modules())
         chosen = getattr(self._text, "num_experts_per_tok", None) or getattr(
@@ -174,6 +199,7 @@ class LanguageModel:
             for tensor in unit["tensors"]:
                 name, shape = tensor["name"], tensor["shape"]
                 owner = modules.get(name.rpartition(".")[0])
+                tensor["is_held"] = name in held
                 tensor["transposed"] = isinstance(owner, Conv1D) and len(shape) == 2
                 if name.endswith(".lora_A.weight"):
                     tensor["deviation"] = 1 / math.sqrt(3 * shape[1])
@@ -186,7 +212,7 @@ class LanguageModel:
                 share = chosen / shape[0] if chosen and len(shape) == 3 and "experts" in name else 1
                 flops = 2 * share * math.prod(shape)
                 block["flops"] += flops
-                block["frozen_flops"] += 0 if unit["trained"] else flops
+                block["frozen_flops"] += 0 if unit["trained"] and name not in held else flops
 
     def read(self, name: str, seed: int) -> torch.Tensor:
         value = self._weights.read(name, seed)
@@ -195,10 +221,16 @@ class LanguageModel:
     def _base_buffers(self) -> dict[str, torch.Tensor]:
         return buffers.read(self._checkpoint) if self._checkpoint else self._weights.buffers()
 
-    def attach(self, driver: Driver, lora: str, dropout: float | None) -> Attached:
-        model = self._build(lora, dropout)
-        base = model.get_base_model() if json.loads(lora) else model
-        attached = Attached(model, base, divide(model, _as_saved), driver)
+    def attach(
+        self, driver: Driver, tuning: str, dropout: float | None, tokenizer_json: Path | None
+    ) -> Attached:
+        settings = json.loads(tuning)
+        model = self._build(settings["lora"], dropout)
+        base = model.get_base_model() if settings["lora"] else model
+        reader = ImageReader(tokenizer_json.parent if tokenizer_json else Path(), driver.device)
+        attached = Attached(model, base, divide(model, _as_saved), driver, reader)
+        for name in self._held(settings["frozen"]):
+            base.get_parameter(name).requires_grad_(False)
         buffers.assign(base, self._base_buffers())
         return attached
 
@@ -216,9 +248,10 @@ def _auto_class(config: Any, file: Path) -> Any:
     """A model with a tower is kept whole, so that its export is."""
     kind = config.model_type
     named = (config.architectures or [""])[0]
-    if kind in WITH_IMAGES and named != CAUSAL.get(kind) and not config.is_encoder_decoder:
+    is_text_alone = named == CAUSAL.get(kind) != WITH_IMAGES.get(kind)
+    is_for_another_task = "For" in named and named not in (CAUSAL.get(kind), WITH_IMAGES.get(kind))
+    if kind in WITH_IMAGES and not (is_text_alone or is_for_another_task or config.is_encoder_decoder):
         return transformers.AutoModelForImageTextToText
-    is_for_another_task = "For" in named and named != CAUSAL.get(kind)
     if kind not in CAUSAL or is_for_another_task or config.is_encoder_decoder:
         raise InputError(
             f"{file}: {named or kind} is not a causal language model, and `sluice train` trains "

@@ -89,14 +89,22 @@ struct SourceCopy {
 };
 
 struct PartHeader {
-  enum Kind : uint8_t { kOpenText, kText, kLabelled, kTokenRecord, kIds, kDropped } kind;
+  enum Kind : uint8_t {
+    kOpenText,
+    kText,
+    kLabelled,
+    kTokenRecord,
+    kIds,
+    kDropped,
+    kAttachment
+  } kind;
   formats::Link link;
   uint32_t bytes;
   int64_t line;
 };
 
 void write_numbers(const PartHeader& header, std::string_view payload, formats::Origin origin,
-                   formats::TokenFileWriter& writer) {
+                   std::string_view attachment, formats::TokenFileWriter& writer) {
   std::vector<int32_t> numbers(payload.size() / sizeof(int32_t));
   if (!numbers.empty()) std::memcpy(numbers.data(), payload.data(), payload.size());
   const bool is_labelled = header.kind == PartHeader::kLabelled;
@@ -106,7 +114,7 @@ void write_numbers(const PartHeader& header, std::string_view payload, formats::
   const formats::RecordKind plain =
       header.kind == PartHeader::kIds ? formats::RecordKind::kTokens : formats::RecordKind::kText;
   writer.end_record(is_labelled ? formats::RecordKind::kLabelled : plain, origin,
-                    std::span(numbers).subspan(tokens), header.link);
+                    std::span(numbers).subspan(tokens), header.link, attachment);
 }
 
 void SourceCopy::from_python(PythonCommand& command) const {
@@ -168,6 +176,7 @@ void SourceCopy::from_numpy() const {
 }
 
 void SourceCopy::write_batch(std::string_view content) const {
+  std::string_view attachment;
   while (!content.empty()) {
     PartHeader header{};
     check(content.size() >= sizeof header, "a batch ends within a header");
@@ -179,8 +188,11 @@ void SourceCopy::write_batch(std::string_view content) const {
       write_token_record(header.line, payload);
     } else if (header.kind == PartHeader::kDropped) {
       DroppedRecord{{file, header.line}, std::string(payload)}.list_in(partial.writer());
+    } else if (header.kind == PartHeader::kAttachment) {
+      attachment = payload;
     } else {
-      write_numbers(header, payload, {file, header.line}, partial.writer());
+      write_numbers(header, payload, {file, header.line}, std::exchange(attachment, {}),
+                    partial.writer());
     }
   }
 }
@@ -223,16 +235,17 @@ namespace fs = std::filesystem;
 
 // Raise it when the same files would give other tokens, here or in python/sluice, so that what
 // earlier versions cached is not used.
-constexpr int kRevision = 4;
+constexpr int kRevision = 5;
 
 constexpr int64_t kAnnouncedBytes = 8 * kMiB;  // less is done too soon to need a word
 
 Json request_for(const DataConfig& config, const std::optional<std::string>& chat_template,
-                 int64_t vocabulary, RecordUse use) {
+                 int64_t vocabulary, RecordUse use, bool takes_images = false) {
   Json request{{"format", config.format ? Json(name_of(*config.format)) : Json()},
                {"columns", config.columns},
                {"encoder", encoder_settings(config, chat_template, vocabulary)}};
   if (use != RecordUse::kSequences) request["encoder"]["use"] = name_of(use);
+  if (takes_images) request["encoder"]["takes_images"] = true;
   return request;
 }
 
@@ -269,7 +282,8 @@ Json encoder_settings(const DataConfig& config, const std::optional<std::string>
 }
 
 Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
-                 const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use)
+                 const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use,
+                 bool takes_images)
     : sources_(std::move(sources)),
       vocabulary_(vocabulary),
       use_(use),
@@ -294,7 +308,7 @@ Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
   DataConfig for_text;
   for_text.format = DataFormat::kText;
   request_ = to_text(may_have_records ? request_for(config, chosen_chat_template(config, tokenizer),
-                                                    vocabulary, use)
+                                                    vocabulary, use, takes_images)
                                       : request_for(for_text, std::nullopt, vocabulary, use));
 }
 
@@ -315,9 +329,12 @@ std::vector<fs::path> Encoder::inputs() const {
   for (const SourceFile& source : sources_) paths.push_back(source.path);
   if (tokenizer_json_) {
     for (const auto& [name, path] : tokenizer_files(*tokenizer_json_)) paths.push_back(path);
-    // Some tokenizers leave it to the model's config to name their class and their end token.
-    const fs::path config = tokenizer_json_->parent_path() / "config.json";
-    if (fs::is_regular_file(config)) paths.push_back(config);
+    // Some tokenizers leave it to the model's config to name their class and their end token. The
+    // processor decides an image's tokens.
+    for (const char* name : {"config.json", "preprocessor_config.json", "processor_config.json"}) {
+      const fs::path config = tokenizer_json_->parent_path() / name;
+      if (fs::is_regular_file(config)) paths.push_back(config);
+    }
   }
   return paths;
 }

@@ -27,7 +27,8 @@ class Encoder {
  public:
   // `tokenizer` is as in CorpusContext. Only text needs one.
   Encoder(std::vector<SourceFile> sources, const DataConfig& config,
-          const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use);
+          const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use,
+          bool takes_images);
 
   // Together, these two decide every byte that write() writes.
   std::vector<std::filesystem::path> inputs() const;

@@ -56,6 +56,16 @@ std::vector<Segment> Rows::segments_of(int64_t index) const {
   }
 }
 
+namespace {
+
+// For the segment that the row is about to get.
+void attach(const formats::TokenFile& file, int64_t record, Row& row) {
+  if (!file.record(record).has_attachment) return;
+  row.attachments[std::ssize(row.segment_lengths)] = file.attachment(record);
+}
+
+}  // namespace
+
 Row Rows::row(int64_t index) const {
   const formats::TokenFile& file = selection_->file();
   Row row;
@@ -63,6 +73,7 @@ Row Rows::row(int64_t index) const {
     const size_t filled = row.tokens.size();
     row.tokens.resize(filled + tokens);
     row.targets.resize(filled + tokens, kUntrained);
+    attach(file, start.record, row);
     row.segment_lengths.push_back(narrow<int32_t>(tokens));
     file.read_ids(start.record, start.token, std::span(row.tokens).subspan(filled));
     file.read_labels(start.record, start.token + 1,
@@ -133,6 +144,7 @@ Row PairDataset::row(int64_t index) const {
   }
   Row row;
   for (const auto& [ids, labels] : segments) {
+    attach(selection_->file(), firsts_[index] + std::ssize(row.segment_lengths), row);
     row.tokens.insert(row.tokens.end(), ids.begin(), ids.end());
     row.targets.insert(row.targets.end(), labels.begin() + 1, labels.end());
     row.targets.push_back(kUntrained);

@@ -88,7 +88,8 @@ void Selection::select(Group group) {
   if (tokens == 0) return;
   if (overlongs_.count++ == 0) overlongs_.first = file_->record(group.first).origin;
   overlongs_.longest = std::max(overlongs_.longest, tokens);
-  if (packing_.overlong != Overlong::kTruncate) {
+  // A cut could go through an image.
+  if (packing_.overlong != Overlong::kTruncate || file_->record(group.end - 1).has_attachment) {
     drop(group, Drop::Cause::kOverlong);
     return;
   }
