@@ -80,7 +80,7 @@ class Sluice:
         own["OMPI_MCA_pml"] = "ob1"
         return os.environ | own | (extra or {})
 
-    def call(self, command, environment=None, **options):
+    def call(self, command, environment=None, timeout=300, **options):
         return subprocess.run(
             command,
             cwd=self.folder,
@@ -88,7 +88,7 @@ class Sluice:
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
-            timeout=300,
+            timeout=timeout,
             **options,
         )
 

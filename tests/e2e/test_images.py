@@ -25,7 +25,10 @@ IMAGES = [[(0, 24, 16)], [], [(1, 16, 32), (2, 40, 40)], [], [], [], [(3, 9, 31)
 
 def chats_with(image_of):
     return [
-        [question(f"What is {number}?", list(map(image_of, images))), answer(f"It is {number}{'!' * number}")]
+        [
+            question(f"What is {number}?", list(map(image_of, images))),
+            answer(f"It is {number}{'!' * number}"),
+        ]
         for number, images in enumerate(IMAGES)
     ]
 
@@ -47,7 +50,9 @@ def set_up(sluice, kind):
 def train(model, processor):
     chats = chats_with(lambda image: picture(*image))
     batches = [chats[first : first + 3] for first in range(0, len(chats), 3)]
-    return oracle.optimize(model, batches, lambda it: vision_models.loss_of(model, processor, it), RECIPE)
+    return oracle.optimize(
+        model, batches, lambda it: vision_models.loss_of(model, processor, it), RECIPE
+    )
 
 
 @pytest.mark.parametrize("kind", vision_models.KINDS)
@@ -61,17 +66,33 @@ def test_a_model_matches_transformers_and_generates_as_it_does(sluice, kind):
 
     files = [sluice.folder / f"data/{number}.png" for number in (1, 2)]
     prompts = [{"prompt": "Look.", "images": list(map(str, it))} for it in (files, [], files[:1])]
-    done = sluice.generate(run.output / "model", prompts, "--max-tokens", 7, "model.implementation=transformers")
+    done = sluice.generate(
+        run.output / "model", prompts, "--max-tokens", 7, "model.implementation=transformers"
+    )
     exported = transformers.AutoProcessor.from_pretrained(run.output / "model")
     for prompt, ids in zip(prompts, completions(done), strict=True):
         chat = [question(prompt["prompt"], list(map(PIL.Image.open, prompt["images"])))]
         inputs = vision_models.inputs_of(exported, chat, add_generation_prompt=True)
-        expected = oracle.load_model(run.output / "model").generate(**inputs, max_new_tokens=7, do_sample=False)
+        expected = oracle.load_model(run.output / "model").generate(
+            **inputs, max_new_tokens=7, do_sample=False
+        )
         assert ids == expected[0, inputs["input_ids"].shape[1] :].tolist()
 
     if kind == "gemma3":  # whose native layers take no images
-        flags = ["--prompt", "Look.", "--image", files[0], "--image", files[1], "--max-tokens", "7", "--json"]
-        by_flags = sluice.call([PROGRAM, "generate", run.output / "model", "train.device=cpu", *flags])
+        flags = [
+            "--prompt",
+            "Look.",
+            "--image",
+            files[0],
+            "--image",
+            files[1],
+            "--max-tokens",
+            "7",
+            "--json",
+        ]
+        by_flags = sluice.call(
+            [PROGRAM, "generate", run.output / "model", "train.device=cpu", *flags]
+        )
         assert completions(by_flags) == completions(done)[:1], by_flags.stderr
 
 
@@ -108,7 +129,9 @@ def test_every_spelling_of_an_image_gives_the_processors_tokens(sluice):
     path, text = str(sluice.folder / "data/1.png"), base64.b64encode(encoded(image)).decode()
     turned = PIL.Image.Exif()
     turned[0x0112] = 6  # as a phone stores an upright picture
-    (sluice.folder / "turned.jpg").write_bytes(encoded(picture(1, 32, 16).convert("L"), "JPEG", exif=turned))
+    (sluice.folder / "turned.jpg").write_bytes(
+        encoded(picture(1, 32, 16).convert("L"), "JPEG", exif=turned)
+    )
 
     def chat(content):
         return [{"role": "user", "content": content}, {"role": "assistant", "content": "So."}]
@@ -125,10 +148,16 @@ def test_every_spelling_of_an_image_gives_the_processors_tokens(sluice):
         {"messages": chat("<image>Hm?"), "images": [path]},
         {"messages": chat("Hm?"), "image": path},
     ]
-    row = {"prompt": "Hm?", "completion": "So.", "images": [{"bytes": encoded(image), "path": "gone.png"}]}
+    row = {
+        "prompt": "Hm?",
+        "completion": "So.",
+        "images": [{"bytes": encoded(image), "path": "gone.png"}],
+    }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), sluice.folder / "rows.parquet")
     files = [str(sluice.records(records)["data.train"]), str(sluice.folder / "rows.parquet")]
-    expected = vision_models.inputs_of(processor, [question("Hm?", [image]), answer("So.")])["input_ids"][0]
+    expected = vision_models.inputs_of(processor, [question("Hm?", [image]), answer("So.")])[
+        "input_ids"
+    ][0]
     assert prepared(sluice, settings, {"data.train": files}) == [expected.tolist()] * 8
 
 
@@ -144,27 +173,37 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
         "gone.png": '"gone.png", which cannot be read',
         "http://localhost/a.png": "fetches no address",
     }
-    records = [{"prompt": "Hm?", "completion": "So.", "images": [it]} for it in (*causes, "data/0.png")]
+    records = [
+        {"prompt": "Hm?", "completion": "So.", "images": [it]} for it in (*causes, "data/0.png")
+    ]
     records.append({"prompt": "<image><image>", "completion": "So.", "images": ["data/0.png"]})
     settings |= sluice.records(records)
     assert "line 1 of" in sluice.refusal(settings)
     run = sluice.train(settings | {"data.skip_bad_records": True})
-    reasons = [json.loads(it)["reason"] for it in (run.output / "dropped.jsonl").read_text().splitlines()]
+    reasons = [
+        json.loads(it)["reason"] for it in (run.output / "dropped.jsonl").read_text().splitlines()
+    ]
     for reason, cause in zip(reasons, [*causes.values(), "places for 2 image"], strict=True):
         assert cause in reason
 
     picture(5).save(sluice.folder / "data/0.png")
     changed = sluice.train(settings | {"data.skip_bad_records": True}, status=1)
     assert '0.png" has changed' in changed.done.stderr
-    assert "model.implementation=transformers" in sluice.refusal(settings | {"model.implementation": "auto"})
+    assert "model.implementation=transformers" in sluice.refusal(
+        settings | {"model.implementation": "auto"}
+    )
 
 
 def test_one_question_on_other_images_is_no_copy_of_what_is_held_out(sluice):
     settings, _ = set_up(sluice, "gemma3")
 
     def about(*numbers):
-        return [{"prompt": "Hm?", "completion": "So.", "images": [f"data/{it}.png"]} for it in numbers]
+        return [
+            {"prompt": "Hm?", "completion": "So.", "images": [f"data/{it}.png"]} for it in numbers
+        ]
 
     held_out = sluice.records(about(0), "eval.jsonl")["data.train"]
     run = sluice.train(settings | sluice.records(about(0, 1, 2)) | {"data.eval": held_out})
-    assert [json.loads(it)["line"] for it in (run.output / "dropped.jsonl").read_text().splitlines()] == [1]
+    assert [
+        json.loads(it)["line"] for it in (run.output / "dropped.jsonl").read_text().splitlines()
+    ] == [1]

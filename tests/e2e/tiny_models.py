@@ -5,7 +5,6 @@ import dataclasses
 import transformers
 
 VOCABULARY = 120
-LAYERS = 4
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
@@ -25,11 +24,9 @@ SIZES = {
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id",
     0: "pad_token_id",
 }
-LATENT = {"num_key_value_heads": 4}
 PECULIAR = {
     "bamba": {"attn_layer_indices": [1]},
-    "deepseek_v2": LATENT | {"num_experts_per_tok": 2},
-    "deepseek_v3": LATENT,
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gemma4_text": {
         "num_kv_shared_layers": 2,
@@ -39,9 +36,12 @@ PECULIAR = {
     },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 5},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "hunyuan_v1_dense": {"head_dim": 8},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "mamba_dt_rank": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 8},
+    "nemotron": {"num_key_value_heads": 2},
     "nemotron_h": {"layers_block_type": ["mamba", "moe", "attention", "mlp"]},
 }
 
@@ -53,10 +53,16 @@ def tiny_config(kind, **more):
     sizes = {key: size for size, keys in SIZES.items() for key in keys.split()}
     settings = {key: size for key, size in sizes.items() if isinstance(usual.get(key), int)}
     settings |= {
-        key: 0.0 for key, value in usual.items() if "drop" in key and isinstance(value, float)
+        key: 0.0
+        for key, value in usual.items()
+        if ("drop" in key or "jitter" in key) and isinstance(value, float)
     }
     if "initializer_range" in usual:
         settings["initializer_range"] = 0.1
+    if "kv_lora_rank" in usual:
+        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if "is_decoder" in usual:
+        settings["is_decoder"] = True
     declared = {field.name for field in dataclasses.fields(maker)}
     settings = {key: value for key, value in settings.items() if key in declared}
     return maker(**settings | PECULIAR.get(kind, {}) | more)

@@ -15,10 +15,36 @@ from tiny_models import tiny_config
 
 TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
 VOCABULARY = 320
-QWEN_TOKENS = ["<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-QWEN_IDS = {"vision_start_token_id": 258, "vision_end_token_id": 259, "image_token_id": 260, "video_token_id": 261}
-QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32, "patch_size": 4}
-TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+QWEN_TOKENS = [
+    "<|im_end|>",
+    "<|im_start|>",
+    "<|vision_start|>",
+    "<|vision_end|>",
+    "<|image_pad|>",
+    "<|video_pad|>",
+]
+QWEN_IDS = {
+    "vision_start_token_id": 258,
+    "vision_end_token_id": 259,
+    "image_token_id": 260,
+    "video_token_id": 261,
+}
+QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 4,
+}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 4,
+}
 
 
 def byte_tokenizer(special, **names):
@@ -32,35 +58,70 @@ def byte_tokenizer(special, **names):
 
 
 def text_config(kind, **more):
-    sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": 512, "pad_token_id": None, "eos_token_id": 256}
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 512,
+        "pad_token_id": None,
+        "eos_token_id": 256,
+    }
     return tiny_config(kind, **sizes, **more).to_dict()
 
 
 def qwen(kind, template, maker, video, tower, **text):
-    rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1]} | text.pop("rope", {})
+    rope = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 1, 1]} | text.pop(
+        "rope", {}
+    )
     config = {"model_type": kind, "vision_config": QWEN_TOWER | tower} | QWEN_IDS
     config["text_config"] = text_config(f"{kind}_text", rope_parameters=rope, **text)
     size = {"shortest_edge": 8 * 8, "longest_edge": 32 * 32}
     images = transformers.Qwen2VLImageProcessor(patch_size=4, size=size)
-    return config, maker(images, byte_tokenizer(QWEN_TOKENS), video(), chat_template=template_of(template))
+    return config, maker(
+        images, byte_tokenizer(QWEN_TOKENS), video(), chat_template=template_of(template)
+    )
 
 
 def gemma3():
-    special = ["<end_of_turn>", "<start_of_turn>", "<bos>", "<start_of_image>", "<end_of_image>", "<image_soft_token>"]
+    special = [
+        "<end_of_turn>",
+        "<start_of_turn>",
+        "<bos>",
+        "<start_of_image>",
+        "<end_of_image>",
+        "<image_soft_token>",
+    ]
     names = dict(zip(("boi_token", "eoi_token", "image_token"), special[3:], strict=True))
     tokenizer = byte_tokenizer(special, bos_token="<bos>", extra_special_tokens=names)
-    config = {"model_type": "gemma3", "text_config": text_config("gemma3_text"), "mm_tokens_per_image": 4}
-    config |= {"vision_config": TOWER | {"vision_use_head": False}, "boi_token_index": 259, "eoi_token_index": 260, "image_token_index": 261}
+    config = {
+        "model_type": "gemma3",
+        "text_config": text_config("gemma3_text"),
+        "mm_tokens_per_image": 4,
+    }
+    config |= {
+        "vision_config": TOWER | {"vision_use_head": False},
+        "boi_token_index": 259,
+        "eoi_token_index": 260,
+        "image_token_index": 261,
+    }
     images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
-    return config, transformers.Gemma3Processor(images, tokenizer, template_of("gemma3"), image_seq_length=4)
+    return config, transformers.Gemma3Processor(
+        images, tokenizer, template_of("gemma3"), image_seq_length=4
+    )
 
 
 def smolvlm():
-    special = ["<end_of_utterance>", "<|im_start|>", "<image>", "<fake_token_around_image>", "<global-img>"]
+    special = [
+        "<end_of_utterance>",
+        "<|im_start|>",
+        "<image>",
+        "<fake_token_around_image>",
+        "<global-img>",
+    ]
     special += [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     config = {"model_type": "smolvlm", "text_config": text_config("llama"), "vision_config": TOWER}
     config |= {"scale_factor": 2, "image_token_id": 258, "pad_token_id": None}
-    images = transformers.SmolVLMImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+    images = transformers.SmolVLMImageProcessor(
+        size={"longest_edge": 32}, max_image_size={"longest_edge": 16}
+    )
     parts = images, byte_tokenizer(special), transformers.SmolVLMVideoProcessor()
     return config, transformers.SmolVLMProcessor(*parts, 4, template_of("smolvlm"))
 
@@ -76,9 +137,18 @@ def qwen3(kind, template, tower, **text):
 
 KINDS = {
     "qwen3_vl": lambda: qwen3("qwen3_vl", "qwen3_vl", {"deepstack_visual_indexes": [0]}),
-    "qwen3_5": lambda: qwen3("qwen3_5", "qwen3_5_nothink", {}, rope={"partial_rotary_factor": 1.0}, partial_rotary_factor=1.0),
+    "qwen3_5": lambda: qwen3(
+        "qwen3_5",
+        "qwen3_5_nothink",
+        {},
+        rope={"partial_rotary_factor": 1.0},
+        partial_rotary_factor=1.0,
+    ),
     "qwen2_5_vl": lambda: qwen(
-        "qwen2_5_vl", "qwen2_5_vl", transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor,
+        "qwen2_5_vl",
+        "qwen2_5_vl",
+        transformers.Qwen2_5_VLProcessor,
+        transformers.Qwen2VLVideoProcessor,
         {"window_size": 16, "fullatt_block_indexes": [1]},
     ),
     "gemma3": gemma3,
@@ -115,7 +185,9 @@ def answer(text):
 
 
 def inputs_of(processor, messages, **options):
-    return processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt", **options)
+    return processor.apply_chat_template(
+        messages, tokenize=True, return_dict=True, return_tensors="pt", **options
+    )
 
 
 def loss_of(model, processor, chats):
@@ -127,6 +199,8 @@ def loss_of(model, processor, chats):
         start = inputs_of(processor, chat[:-1], add_generation_prompt=True)["input_ids"].shape[1]
         end = (ids == processor.tokenizer.eos_token_id).nonzero()[-1] + 1
         logits = model(**inputs).logits[0]
-        total = total + torch.nn.functional.cross_entropy(logits[start - 1 : end - 1], ids[start:end], reduction="sum")
+        total = total + torch.nn.functional.cross_entropy(
+            logits[start - 1 : end - 1], ids[start:end], reduction="sum"
+        )
         count += end.item() - start
     return total / count

@@ -132,7 +132,7 @@ class LanguageModel:
         """With LoRA's `settings`, in PEFT's wrapper."""
         model = build_empty(functools.partial(self._make, dropout))
         if settings is None:
-            return model
+            return model.requires_grad_(True)  # a checkpoint is of all of it, also what is held
         import peft
 
         ends = {model.get_input_embeddings(), model.get_output_embeddings()}
@@ -156,9 +156,9 @@ class LanguageModel:
             raise InputError(f"PEFT refuses lora.targets for this model: {problem}") from None
 
     def _held(self, patterns: list[str]) -> set[str]:
-        """The parameters that model.freeze names, each by any of its names or its modules'."""
+        """The parameters that the model freezes itself, and those that model.freeze names."""
         first_names = {it: name for name, it in self._empty.named_parameters()}
-        held = set()
+        held = {name for it, name in first_names.items() if not it.requires_grad}
         for pattern in patterns:
             matches = {
                 first_names[it]
@@ -229,7 +229,7 @@ class LanguageModel:
         base = model.get_base_model() if settings["lora"] else model
         reader = ImageReader(tokenizer_json.parent if tokenizer_json else Path(), driver.device)
         attached = Attached(model, base, divide(model, _as_saved), driver, reader)
-        for name in self._held(settings["frozen"]):
+        for name in () if settings["lora"] else self._held(settings["frozen"]):
             base.get_parameter(name).requires_grad_(False)
         buffers.assign(base, self._base_buffers())
         return attached
@@ -250,7 +250,9 @@ def _auto_class(config: Any, file: Path) -> Any:
     named = (config.architectures or [""])[0]
     is_text_alone = named == CAUSAL.get(kind) != WITH_IMAGES.get(kind)
     is_for_another_task = "For" in named and named not in (CAUSAL.get(kind), WITH_IMAGES.get(kind))
-    if kind in WITH_IMAGES and not (is_text_alone or is_for_another_task or config.is_encoder_decoder):
+    if kind in WITH_IMAGES and not (
+        is_text_alone or is_for_another_task or config.is_encoder_decoder
+    ):
         return transformers.AutoModelForImageTextToText
     if kind not in CAUSAL or is_for_another_task or config.is_encoder_decoder:
         raise InputError(
