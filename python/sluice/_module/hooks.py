@@ -110,7 +110,12 @@ class Hooks:
         layers = {layer: None for layer in layers_of(model).values()}
         for position, layer in enumerate(layers):
             layer.forward = self._as_layer(layer, position)
-        model.forward = self._as_root(model)
+        self._root = model.forward = self._as_root(model)
+
+    def enclose(self, model: nn.Module) -> None:
+        """For a model whose forward may have been replaced since it was sharded."""
+        if model.forward is not self._root:
+            self._root = model.forward = self._as_root(model)
 
     def _adopt(self, block: int, parameters: dict[str, nn.Parameter], trained: bool) -> int:
         unit = len(self.units)
