@@ -24,8 +24,6 @@ JOBS ?= $(shell awk -v cores=$$(nproc) '/^MemTotal/ { fit = int($$2 / 2^21); \
 CMAKE_FLAGS ?=
 PYTHON ?= python3
 SECONDS ?= 20
-# The tests read real chat templates from trl, and never import it.
-TEST_DATA_PACKAGES = trl==1.20.0
 
 OPTIONS = -DSLUICE_CUDA=$(CUDA) $(if $(MPICXX),-DMPI_CXX_COMPILER=$(MPICXX)) $(CMAKE_FLAGS)
 
@@ -108,7 +106,6 @@ configure: .venv/.installed
 .venv/.installed: requirements.txt | packages
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --requirement $<
-	.venv/bin/python -m pip install --quiet --no-deps $(TEST_DATA_PACKAGES)
 	echo $(abspath python) > "$$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/sluice.pth"
 	touch $@
 
