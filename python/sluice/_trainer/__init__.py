@@ -1,0 +1,1 @@
+"""The parts of sluice.transformers and sluice.trl."""

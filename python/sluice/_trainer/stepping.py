@@ -1,0 +1,195 @@
+"""Trainer's forward, backward and update, on a sharded model.
+
+Trainer keeps its own torch.optim.AdamW, which schedulers and callbacks see. No parameter has a
+`grad`, so that holds no state and changes nothing. Its step() runs Sluice's, with its groups.
+"""
+
+import contextvars
+from collections.abc import Iterator, Mapping
+from typing import Any, NoReturn
+
+import torch
+import transformers
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import convert_to_fp32
+from torch import nn
+
+from sluice import _api
+from sluice._engine import InputError
+from sluice._job import job
+from sluice._module.optimizer import read_groups
+from sluice._sharded import Sharded
+from sluice._trainer import arguments, ranks
+
+# Where a micro-batch leaves its loss, for the backward pass that it shares with the others.
+_deferred: contextvars.ContextVar[list[torch.Tensor] | None] = contextvars.ContextVar(
+    "deferred", default=None
+)
+
+
+class Stepping(transformers.Trainer):  # type: ignore[misc]
+    def __init__(
+        self,
+        model: Any = None,
+        args: Any = None,
+        *more: Any,
+        sluice_settings: Mapping[str, Any] | None = None,
+        **named: Any,
+    ) -> None:
+        ranks.show_to_accelerate()
+        self._sluice_settings = arguments.read_settings(sluice_settings or {})
+        if args is not None:  # before the data is prepared, which may take long
+            arguments.check_arguments(args)
+            ranks.require_same(args)
+        super().__init__(model, args, *more, **named)
+        self._check()
+        self.accelerator.backward = self._backward
+        self._micro_batches: list[Any] = []
+        self._losses: list[torch.Tensor] = []  # of those, once they have run
+        self._grad_norm = torch.zeros((), dtype=torch.float64)
+        self._step_hook: Any = None
+
+    def _check(self) -> None:
+        arguments.check_arguments(self.args)
+        ranks.require_same(self.args)
+        if self.optimizer is not None:
+            arguments.check_optimizer(self._torch_optimizer())
+        are_in_force = vars(self.model).get("_sluice_trainer") == self._sluice_settings
+        arguments.check_model(self.model, {} if are_in_force else self._sluice_settings)
+        if "_sluice" in vars(self.model):
+            arguments.check_sharded(Sharded.of(self.model), self.args)
+
+    def _torch_optimizer(self) -> torch.optim.Optimizer:
+        optimizer = self.optimizer
+        while isinstance(optimizer, AcceleratedOptimizer):
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    # Setting up
+
+    def _build_accelerator_args(self, **named: Any) -> Any:
+        """Sluice casts, and scales the loss."""
+        return super()._build_accelerator_args(**named) | {"mixed_precision": "no"}
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """It may not fit there."""
+
+    def _shard(self) -> None:
+        """As late as possible, since programs and Trainer itself edit the model until then."""
+        self._check()
+        model = self.model
+        if "_sluice" not in vars(model):
+            _api.shard(model, arguments.settings_for(model, self.args, self._sluice_settings))
+        if "_sluice_trainer" not in vars(model):
+            vars(model)["_sluice_trainer"] = self._sluice_settings
+            model._is_accelerate_prepared = True  # or accelerate would wrap it in DDP
+            if self.args.mixed_precision != "no":
+                model.register_forward_hook(lambda _, __, outputs: convert_to_fp32(outputs))
+        if getattr(model, "is_gradient_checkpointing", False):
+            model.gradient_checkpointing_disable()  # memory.activations does its work
+        Sharded.of(model).hooks.enclose(model)  # trl and Liger replace its forward
+
+    def _prepare_for_training(self, *args: Any, **named: Any) -> Any:
+        self.create_optimizer()
+        self._shard()
+        if self._step_hook is not None:
+            self._step_hook.remove()
+        self._step_hook = self._torch_optimizer().register_step_pre_hook(self._step)
+        return super()._prepare_for_training(*args, **named)
+
+    def hyperparameter_search(self, *args: Any, **named: Any) -> NoReturn:
+        raise InputError("hyperparameter_search() cannot be honoured. Start a job for each trial")
+
+    # A step
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **named: Any) -> Any:
+        _meet("the start of a step")
+        batches, items = super().get_batch_samples(epoch_iterator, *args, **named)
+        self._micro_batches, self._losses = list(batches), []
+        return batches, items
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """The first call of a step runs all of its micro-batches, and the rest only report."""
+        _meet("the start of a micro-batch")
+        # An override may change each micro-batch as it comes, or count on its backward being done.
+        is_overridden = getattr(self.training_step, "__func__", None) is not Stepping.training_step
+        if is_overridden or not self._micro_batches or inputs is not self._micro_batches[0]:
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        else:
+            self._losses = self._losses or self._run_together(model, num_items_in_batch)
+            del self._micro_batches[0]
+            loss = self._losses.pop(0)
+        _meet("the end of a micro-batch")
+        return loss
+
+    def _run_together(self, model: nn.Module, items: Any) -> list[torch.Tensor]:
+        one_step = super().training_step
+
+        def loss_of(inputs: Any) -> torch.Tensor:
+            losses: list[torch.Tensor] = []
+            _deferred.set(losses)  # each micro-batch has a context of its own
+            one_step(model, inputs, items)
+            return sum(losses[1:], losses[0])
+
+        # compute_loss() may go on to a collective, as trl's does. See _meet().
+        driver = Sharded.of(self.model).hooks.driver
+        with model.register_forward_hook(lambda *_: driver.pause()):
+            return _api.backward(self.model, loss_of, self._micro_batches)
+
+    def _backward(self, loss: torch.Tensor, **named: Any) -> None:
+        losses = _deferred.get()
+        if losses is None:
+            Sharded.of(self.model).optimizer.scale(loss).backward(**named)
+        else:
+            losses.append(loss)
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """Sluice's step clips."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: object = None) -> torch.Tensor:
+        """Trainer asks before the step, which fills it in, and reads it afterwards."""
+        return self._grad_norm
+
+    def _step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        sharded = Sharded.of(self.model)
+        arguments.check_sharded(sharded, self.args)
+        keys = ("params", "lr", "betas", "eps", "weight_decay")
+        groups = [{key: group[key] for key in keys} for group in optimizer.param_groups]
+        own = sharded.optimizer.param_groups
+        sharded.optimizer.param_groups = read_groups(self.model, groups)
+        try:
+            result = sharded.optimizer.step()
+        finally:
+            sharded.optimizer.param_groups = own
+        self._grad_norm.fill_(result.grad_norm)
+        self.optimizer._is_overflow = result.skipped  # which holds the scheduler back
+
+    # Before Trainer's collectives
+
+    def _maybe_log_save_evaluate(self, *args: Any, **named: Any) -> None:
+        _meet("the end of a step")
+        super()._maybe_log_save_evaluate(*args, **named)
+
+    def store_flos(self) -> None:
+        _meet("the counting of operations")
+        super().store_flos()
+
+    def evaluation_loop(self, *args: Any, **named: Any) -> Any:
+        _meet("an evaluation")
+        if not self.is_in_train or "_sluice" not in vars(self.model):
+            self._shard()
+        return super().evaluation_loop(*args, **named)
+
+    def prediction_step(self, *args: Any, **named: Any) -> Any:
+        _meet("a batch of an evaluation")
+        result = super().prediction_step(*args, **named)
+        _meet("the end of a batch of an evaluation")
+        return result
+
+
+def _meet(place: str) -> None:
+    """A rank that waits in torch.distributed serves no weights, so none may still need any.
+
+    One may: its batch may take another branch, and a callback may use the model on it alone.
+    """
+    job().meet(place)
