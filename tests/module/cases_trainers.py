@@ -90,11 +90,11 @@ def rows(count, seed=0):
     ]
 
 
-def texts(count, seed=0):
+def texts(count, seed=0, shortest=2):
     generator = random.Random(seed)
 
     def text():
-        return " ".join(generator.choices(WORDS[2:], k=generator.randint(2, 6))) + " "
+        return " ".join(generator.choices(WORDS[2:], k=generator.randint(shortest, 6))) + " "
 
     return datasets.Dataset.from_list(
         [{"prompt": text(), "completion": text()} for _ in range(count)]
@@ -106,10 +106,12 @@ def make(kind, model, folder, args=None, **named):
     each = BATCH // (sluice.world_size() if issubclass(kind, Trainer) else 1)
     sizes = {"per_device_train_batch_size": each, "per_device_eval_batch_size": each}
     config = trl.SFTConfig if is_sft else transformers.TrainingArguments
-    data = texts if is_sft else rows
     # An epoch ends with a step that has only one micro-batch.
-    usual = {"train_dataset": data(5 * BATCH), "eval_dataset": data(2 * BATCH, seed=1)}
-    usual |= {"processing_class": tokenizer()} if is_sft else {}
+    usual = {"train_dataset": rows(5 * BATCH), "eval_dataset": rows(2 * BATCH, seed=1)}
+    if is_sft:
+        # trl evaluates to a mean of each rank's means, so those rows must be of one length.
+        usual = {"train_dataset": texts(5 * BATCH), "eval_dataset": texts(2 * BATCH, 1, shortest=6)}
+        usual["processing_class"] = tokenizer()
     trainer = kind(model, config(str(folder), **ARGUMENTS | sizes | (args or {})), **usual | named)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
@@ -216,16 +218,19 @@ def test_logs_metrics_callbacks_and_predictions_are_trainers(both):
 
 
 def test_a_steps_micro_batches_share_each_gather(folder):
-    def gathers(micro_batches):
+    def gathers(micro_batches, kind=Trainer, **settings):
         args = {"gradient_accumulation_steps": micro_batches, "max_steps": 1}
-        trainer = make(Trainer, llama(), folder, args)
+        trainer = make(kind, llama(), folder, args, sluice_settings=settings)
         with mock.patch.object(Hooks, "_acquire", autospec=True, side_effect=Hooks._acquire) as spy:
             trainer.train()
         blocks = [call.args[1] for call in spy.call_args_list]
         first_layer = trainer.model.model.layers[0].mlp.up_proj.weight.slot.block
         return sum(a != b == first_layer for a, b in itertools.pairwise(blocks))
 
-    assert gathers(4) == gathers(1) == 2
+    assert gathers(4) == gathers(4, SFTTrainer) == gathers(1) == 2
+    own = type("Own", (OwnLoss, Trainer), {})
+    assert gathers(4, own) == 8
+    assert gathers(4, own, train={"sweep": 2}) == 4
 
 
 def test_gradient_checkpointing_recomputes_while_the_state_is_offloaded(both):
@@ -273,6 +278,20 @@ def test_a_subclass_is_followed(both, mixin):
     both(llama(), EVALUATING, mixin=mixin)
 
 
+class AgainstTheBase:
+    def compute_loss(self, model, inputs, num_items_in_batch=None):
+        with torch.no_grad(), model.disable_adapter():
+            base = model(**inputs).logits
+        return (model(**inputs).logits - base - 1).square().mean()
+
+
+@alone
+def test_a_loss_that_switches_the_model_disturbs_no_other_micro_batch(both):
+    # The head is what the second would have yet to run when the first switches back.
+    config = peft.LoraConfig(r=2, target_modules=["lm_head"], init_lora_weights=False)
+    both(peft.get_peft_model(llama(), config), mixin=AgainstTheBase)
+
+
 @alone
 def test_a_given_optimizer_and_scheduler_are_followed(oracle, folder):
     def pair(model):
@@ -300,6 +319,30 @@ def test_model_init_makes_the_model(oracle, folder):
     trainer.evaluate()
     trainer.train()
     assert_same(trainer, plain)
+
+
+@pytest.mark.skipif(sluice.world_size() == 1, reason="it compares with DDP")
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_a_model_that_ignores_num_items_in_batch_trains_as_under_ddp(folder, kind):
+    """Trainer multiplies such a model's loss by the number of ranks, so one process differs."""
+    sizes = {"vocab_size": len(WORDS), "hidden_size": 16, "num_attention_heads": 2}
+    sizes |= {"num_hidden_layers": 2}
+    torch.manual_seed(0)
+    if kind == "bert":
+        dropouts = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+        config = transformers.BertConfig(intermediate_size=16, **sizes, **dropouts)
+        model = transformers.BertForSequenceClassification(config)
+        data = [it | {"labels": it["input_ids"][0] % 2} for it in rows(5 * BATCH)]
+    else:
+        sizes |= {"d_kv": 8, "d_ff": 16, "num_decoder_layers": 2}
+        config = transformers.T5Config(dropout_rate=0, decoder_start_token_id=0, **sizes)
+        model, data = transformers.T5ForConditionalGeneration(config), rows(5 * BATCH)
+    args = {"per_device_train_batch_size": BATCH // sluice.world_size()}
+    trainers = []
+    for each in (Trainer, transformers.Trainer):
+        trainers.append(make(each, copy.deepcopy(model), folder, args, train_dataset=data))
+        trainers[-1].train()
+    assert_same(*trainers)
 
 
 class Branching(torch.nn.Module):
@@ -336,13 +379,21 @@ class FirstRankReads(transformers.TrainerCallback):
 
 def test_ranks_that_diverge_before_a_collective_do_not_hang(both):
     args = EVALUATING | SAVING | {"load_best_model_at_end": True}
-    both(Branching(), args, mixin=Gathering, callbacks=[FirstRankReads()])
+    both(
+        Branching(),
+        args,
+        mixin=Gathering,
+        settings={"train.sweep": 2},
+        callbacks=[FirstRankReads()],
+    )
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_mixed_precision_computes_in_it_and_saves_fp32(oracle, folder, precision):
     plain = oracle(llama())
-    trainer = make(Trainer, llama(), folder, {precision: True})
+    with one_process():
+        evaluated = make(transformers.Trainer, plain.model, plain.args.output_dir).evaluate()
+    trainer = make(Trainer, llama(), folder, {precision: True, f"{precision}_full_eval": True})
     seen = set()
     trainer.model.lm_head.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
     trainer.train()
@@ -350,6 +401,7 @@ def test_mixed_precision_computes_in_it_and_saves_fp32(oracle, folder, precision
     assert seen == {{"bf16": torch.bfloat16, "fp16": torch.float16}[precision]}
     # The oracle is in fp32, and bf16 has 8 bits.
     assert logs(trainer) == [pytest.approx(it, rel=2**-7) for it in logs(plain)]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(evaluated["eval_loss"], rel=2**-7)
     assert trainer.model(rows(1)[0]["input_ids"][None]).logits.dtype == torch.float32
     saved = load_file(folder / "model.safetensors")
     torch.testing.assert_close(saved, sluice.state_dict(trainer.model), rtol=0, atol=0)
@@ -609,6 +661,14 @@ def test_a_misuse_is_refused_by_name(folder, named):
     model, args, more = MISUSES[named]
     with pytest.raises(sluice.InputError, match=named):
         make(SFTTrainer, model(), folder, args, **more).train()
+
+
+@alone
+def test_a_method_that_would_not_be_called_is_refused(folder):
+    with pytest.raises(sluice.InputError, match=r"overrides _save\(\)"):
+        make(type("Own", (Trainer,), {"_save": print}), llama(), folder)
+    with pytest.raises(sluice.InputError, match="hyperparameter_search"):
+        make(Trainer, llama(), folder).hyperparameter_search()
 
 
 @alone

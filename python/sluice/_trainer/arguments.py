@@ -121,7 +121,7 @@ def refuse_deepspeed_early(arguments_class: Any) -> None:
 
 def read_settings(given: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Checked, and with dotted keys."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in given.items():
         key = f"{prefix}{name}"
         if key in ARGUMENT_FOR:

@@ -52,6 +52,11 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
     def _check(self) -> None:
         arguments.check_arguments(self.args)
         ranks.require_same(self.args)
+        if self._overrides("_save"):
+            raise InputError(
+                f"{type(self).__name__} overrides _save(), which needs the whole model on one "
+                "rank and is never called. Override save_model() instead"
+            )
         if self.optimizer is not None:
             arguments.check_optimizer(self._torch_optimizer())
         are_in_force = vars(self.model).get("_sluice_trainer") == self._sluice_settings
@@ -81,7 +86,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
         if "_sluice" not in vars(model):
             _api.shard(model, arguments.settings_for(model, self.args, self._sluice_settings))
         if "_sluice_trainer" not in vars(model):
-            vars(model)["_sluice_trainer"] = self._sluice_settings
+            model._sluice_trainer = self._sluice_settings
             model._is_accelerate_prepared = True  # or accelerate would wrap it in DDP
             if self.args.mixed_precision != "no":
                 model.register_forward_hook(lambda _, __, outputs: convert_to_fp32(outputs))
@@ -111,9 +116,8 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         """The first call of a step runs all of its micro-batches, and the rest only report."""
         _meet("the start of a micro-batch")
-        # An override may change each micro-batch as it comes, or count on its backward being done.
-        is_overridden = getattr(self.training_step, "__func__", None) is not Stepping.training_step
-        if is_overridden or not self._micro_batches or inputs is not self._micro_batches[0]:
+        is_next = bool(self._micro_batches) and inputs is self._micro_batches[0]
+        if not is_next or not self._can_run_together():
             loss = super().training_step(model, inputs, num_items_in_batch)
         else:
             self._losses = self._losses or self._run_together(model, num_items_in_batch)
@@ -121,6 +125,23 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
             loss = self._losses.pop(0)
         _meet("the end of a micro-batch")
         return loss
+
+    def _can_run_together(self) -> bool:
+        """A program's training_step() may change each micro-batch as it comes.
+
+        Its compute_loss() may keep something on the trainer or switch the model during a forward,
+        as disable_adapter() does, which the others would see. train.sweep says that it does not.
+        """
+        has_sweep = Sharded.of(self.model).settings["train"]["sweep"] != "auto"
+        return not self._overrides("training_step") and (
+            has_sweep or not self._overrides("compute_loss")
+        )
+
+    def _overrides(self, method: str) -> bool:
+        """Whether the program does."""
+        owner = next(it for it in type(self).__mro__ if method in vars(it))
+        library = owner.__module__.partition(".")[0]
+        return method in vars(self) or library not in ("sluice", "transformers", "trl")
 
     def _run_together(self, model: nn.Module, items: Any) -> list[torch.Tensor]:
         one_step = super().training_step
@@ -178,7 +199,13 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
         _meet("an evaluation")
         if not self.is_in_train or "_sluice" not in vars(self.model):
             self._shard()
-        return super().evaluation_loop(*args, **named)
+        # Trainer would cast the model for these, which is in that precision already.
+        asked = self.args.bf16_full_eval, self.args.fp16_full_eval
+        self.args.bf16_full_eval = self.args.fp16_full_eval = False
+        try:
+            return super().evaluation_loop(*args, **named)
+        finally:
+            self.args.bf16_full_eval, self.args.fp16_full_eval = asked
 
     def prediction_step(self, *args: Any, **named: Any) -> Any:
         _meet("a batch of an evaluation")
