@@ -211,7 +211,15 @@ class Sharded:
                 folder, state_dict=buffers.on_host(self.model) | state, save_embedding_layers=False
             )
 
-        _job.on_first_rank(write)
+        def write_while_served() -> None:
+            """PEFT reads the parameters of its modules_to_save, which gathers them."""
+            try:
+                if _job.rank() == 0:
+                    write()
+            finally:
+                _job.job().meet("the writing of an adapter")
+
+        _job.job().together(write_while_served)
 
     def _write_weights(self, folder: Path, dtype: torch.dtype) -> None:
         is_pretrained = _is_of(self.model, "transformers")
