@@ -66,7 +66,8 @@ def llama(**more):
 
 
 def lora():
-    return peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+    modules = {"target_modules": ["q_proj", "down_proj"], "modules_to_save": ["model.norm"]}
+    return peft.LoraConfig(r=2, task_type="CAUSAL_LM", **modules)
 
 
 def tokenizer():
@@ -651,7 +652,7 @@ MISUSES = {
     "bf16": (sharded, {"bf16": True}, {}),
     "sluice_settings comes": (sharded, {}, {"sluice_settings": {"memory.weights": "host"}}),
     "peft_config": (sharded, {}, {"peft_config": lora()}),
-    "prepare=": (lambda: peft.get_peft_model(sharded(), lora()), {}, {}),
+    "prepare=": (lambda: peft.get_peft_model(sharded(), peft.LoraConfig()), {}, {}),
 }
 
 
