@@ -43,6 +43,7 @@ WORKLOADS = (
     Workload("llama-8b-lora", "Llama-8B, LoRA on chats", (ChatPeer(8192),), on_chats=True),
     Workload("llama-8b-lora-fp8", "The same, with Sluice in fp8", (ChatPeer(8192),), on_chats=True),
     Workload("llama-8b-chats", "Llama-8B on chats", on_chats=True),
+    Workload("qwen3.5-9b-chats", "Qwen3.5-9B on chats, with transformers' layers", on_chats=True),
     Workload("llama-70b-lora", "Llama-70B in bf16, LoRA"),
     Workload("llama-70b-nf4", "Llama-70B in NF4, LoRA, in 24 GiB"),
     Workload("qwen3-30b", "Qwen3-30B-A3B, int8 state"),
@@ -59,6 +60,11 @@ WORKLOADS = (
     # DeepSpeed is far behind FSDP2 when nothing is offloaded, and ahead of it otherwise.
     Workload("llama-1b", "Llama-1B, resident", (Peer("FSDP2", ("fsdp2",)),)),
     Workload("llama-3b", "Llama-3B in 12 GiB", (Peer("DeepSpeed", OFFLOADED),)),
+    Workload(
+        "llama-3b-transformers",
+        "The same, with transformers' layers",
+        (Peer("DeepSpeed", OFFLOADED),),
+    ),
     # 16 rows are the most that it fits in 12 GiB.
     Workload("llama-3b-32-rows", "The same, 32 rows", (Peer("DeepSpeed", OFFLOADED, 16),)),
     Workload(

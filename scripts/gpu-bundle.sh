@@ -33,6 +33,7 @@ for program in "$build"/bin/{sluice,*_bench,{core,offload,dist,scaler,optim,kern
   add_libraries "$program"
 done
 tar -C "$root/python" --exclude=__pycache__ -c sluice | tar -C "$bundle/python" -x
+find "$bundle/python" -name '_engine.*.so' -exec strip --strip-unneeded {} +
 cp "$root/scripts/gpu-env.sh" "$bundle/env.sh"
 
 mib=$(du -sm "$bundle" | cut -f1)

@@ -1,7 +1,7 @@
 """Trains a vision-language model on chats with images, and needs nothing from the network.
 
-It makes a tiny Gemma 3 with random weights, and teaches it to name the colour of a picture. For a real
-run, give `model.path` a hub name and `data.train` your own file. Afterwards, try:
+It makes a tiny Gemma 3 with random weights, and teaches it to name the colour of a picture. For a
+real run, give `model.path` a hub name and `data.train` your own file. Afterwards, try:
 
     sluice generate runs/images/run/model --prompt "Which colour?" --image runs/images/blue-0.png
 """

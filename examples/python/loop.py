@@ -1,7 +1,7 @@
 """A plain PyTorch loop on a sharded model. Start it alone, or with mpirun, srun or torchrun.
 
-It teaches a small transformer to reverse a row of digits. Stop it at any time and start it again: it
-goes on from its last checkpoint.
+It teaches a small transformer to reverse a row of digits. Stop it at any time and start it again:
+it goes on from its last checkpoint.
 """
 
 import torch

@@ -14,11 +14,11 @@ import torch
 from torch import nn
 
 from sluice._data import errors
-from sluice._engine import Error, InputError
-from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank, world_size
+from sluice._engine import InputError
+from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank
 from sluice._module import buffers
 from sluice._module.lockstep import in_lock_step
-from sluice._module.optimizer import Optimizer, StepResult
+from sluice._module.optimizer import Optimizer
 from sluice._sharded import Sharded, Stateful, as_json
 
 __all__ = [
@@ -56,8 +56,8 @@ def from_pretrained(
     """As shard(), for a transformers model from a folder or the hub, which is never held whole.
 
     `model_class` is by default the one that its config names, and `config` overrides that config.
-    `prepare` may freeze or wrap the model, as PEFT does, but cannot read its weights. `groups` makes
-    the groups from what that returns. The model comes in training mode.
+    `prepare` may freeze or wrap the model, as PEFT does, but cannot read its weights. `groups`
+    makes the groups from what that returns. The model comes in training mode.
     """
     import transformers
 
@@ -93,7 +93,8 @@ def from_pretrained(
         if parameter not in names:
             if parameter.isnan().any():
                 raise InputError(
-                    f"{key} was made from the model's weights, which prepare() cannot read. Load the model whole, and use sluice.shard()"
+                    f"{key} was made from the model's weights, which prepare() cannot read. Load "
+                    "the model whole, and use sluice.shard()"
                 )
             copy_from_first_rank(parameter)
     seed = all_gather(torch.initial_seed())[0]
@@ -130,7 +131,7 @@ def backward(
     with sharded.hooks.as_one_pass():
         for first in range(0, len(batches), size):
             own = in_lock_step(
-                [functools.partial(loss_of, it) for it in batches[first : first + size]]
+                model, [functools.partial(loss_of, it) for it in batches[first : first + size]]
             )
             torch.autograd.backward([sharded.optimizer.scale(loss) for loss in own])
             losses += [loss.detach() for loss in own]

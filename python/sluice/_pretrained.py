@@ -65,8 +65,8 @@ def build_empty(make: Callable[[], Any]) -> Any:
 class Weights:
     """A model's tensors, by the names that its modules give them.
 
-    transformers renames, joins and cuts the tensors of a published folder as it loads them. This has
-    it do so for one at a time.
+    transformers renames, joins and cuts the tensors of a published folder as it loads them. This
+    has it do so for one at a time.
     """
 
     def __init__(self, make: Callable[[], Any], folder: Path | None) -> None:
@@ -94,8 +94,9 @@ class Weights:
             converter = next((it for it in converters if pattern in it.source_patterns), None)
             recipe = self._recipes.setdefault(name, (name, converter, []))
             recipe[2].append((stored, pattern))
-            for target in converter.target_patterns[1:] if converter else []:
-                self._recipes[name.replace(converter.target_patterns[0], target)] = recipe
+            targets = converter.target_patterns if converter else []
+            for target in targets[1:]:
+                self._recipes[name.replace(targets[0], target)] = recipe
 
     @functools.cached_property
     def _aliases(self) -> dict[str, list[str]]:
@@ -127,8 +128,8 @@ class Weights:
             )
         if not all(torch.equal(stored[0], other) for other in stored[1:]):
             raise InputError(
-                f"{self._folder} has different values for {' and '.join(self._aliases[name])}, which "
-                "its config ties. Set tie_word_embeddings to false in its config.json"
+                f"{self._folder} has different values for {' and '.join(self._aliases[name])}, "
+                "which its config ties. Set tie_word_embeddings to false in its config.json"
             )
         return stored[0].contiguous()
 
@@ -195,7 +196,7 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
             f"{folder} has no {hub.WEIGHTS}. Sluice never opens pytorch_model.bin, a pickle, which "
             "can run code when read. If you trust it, load and save it with transformers"
         )
-    files = {}
+    files: dict[str, Path] = {}
     for name in names:
         with _open(folder / name) as file:
             files |= dict.fromkeys(file.keys(), folder / name)

@@ -54,7 +54,8 @@ class Sharded:
             empty := [name for name, it in model.named_parameters() if it.is_meta]
         ):
             raise InputError(
-                f"{empty[0]} is on the meta device, so it has no values. Use sluice.from_pretrained()"
+                f"{empty[0]} is on the meta device, so it has no values. Use "
+                "sluice.from_pretrained()"
             )
         trained = {parameter for group in groups for parameter in group["params"]}
         for parameter in model.parameters():
@@ -108,7 +109,7 @@ class Sharded:
         """In fp32, on the host. A tied one comes under its first name."""
         number = 0
         for block in self.blocks:
-            tensors = {}
+            tensors: Tensors = {}
             for unit in block.units:
                 if unit.trained or frozen:
                     tensors |= dict(zip(unit.parameters, self.engine.gather(number), strict=True))

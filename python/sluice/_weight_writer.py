@@ -41,7 +41,7 @@ class WeightWriter:
         if self._pending:
             self._flush()
         count = len(self._written)
-        files = {}
+        files: dict[str, str] = {}
         for number, names in enumerate(self._written):
             file = (
                 f"model-{number + 1:05}-of-{count:05}.safetensors"

@@ -28,8 +28,8 @@ class Rendezvous {
 
   // Returns once all ranks have served this request.
   void request(int driver, int number);
-  // Serves the others until none needs anything. After it, a program may use collectives of its
-  // own.
+  // Serves the others until none needs anything. If all have paused equally often, they may then
+  // use collectives of their own.
   void pause();
   // Serves the others until all have come here. It is an InputError on all if some have come to
   // another `place`, which the message names.

@@ -124,7 +124,7 @@ void TokenFileWriter::end_record(RecordKind kind, Origin origin, std::span<const
         " labels for ", tokens, " ids");
   check(attachment.empty() || kind == RecordKind::kLabelled, "an attachment needs labels");
   if (tokens == 0) return;
-  state_->digest.add(attachment);
+  state_->digest.add(attachment.substr(0, attachment.find('\n')));  // the images' checksums
   const token_file::Entry entry{
       .offset = state_->data.size() - (tokens * id_bytes_),
       .tokens = tokens,

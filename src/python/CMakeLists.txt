@@ -2,7 +2,7 @@
 if(NOT EXISTS ${torch_lib}/libtorch_python.so OR SLUICE_SANITIZE)
   return()
 endif()
-if(NOT SKBUILD AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
+if(NOT Python_EXECUTABLE AND NOT SKBUILD AND EXISTS ${PROJECT_SOURCE_DIR}/.venv/bin/python)
   set(Python_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

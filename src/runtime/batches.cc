@@ -65,7 +65,10 @@ uint64_t data_checksum(const data::Dataset& dataset, World& world) {
       for (std::vector<int32_t>* part : {&row.tokens, &row.targets, &row.segment_lengths}) {
         checksum.add({part->data(), std::ssize(*part), DType::kInt32});
       }
-      for (auto& [segment, text] : row.attachments) checksum.add({text.data(), std::ssize(text)});
+      // The first line has the images' checksums. Where they lie does not matter.
+      for (auto& [segment, text] : row.attachments) {
+        checksum.add({text.data(), narrow<int64_t>(std::min(text.find('\n'), text.size()))});
+      }
       sum += checksum.value();
     }
   });

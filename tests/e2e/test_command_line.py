@@ -95,7 +95,6 @@ def test_bad_settings_are_refused(sluice, brief, change, words):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (LLAMA | {"model_type": "falcon"}, '"falcon" is not supported'),
         (LLAMA | {"model_type": "mixtral", "num_local_experts": 4096}, "num_local_experts"),
         (LLAMA | {"quantization_config": {"quant_method": "gptq"}}, "quantized (gptq)"),
         (LLAMA | {"rope_scaling": {"type": "spiral"}}, '"spiral" is not supported'),

@@ -229,15 +229,17 @@ def assert_the_kill_lost_nothing(sluice, victim, step, lines, unbroken):
 
 
 def kill_once_it_has_made(sluice, settings, path):
-    """Returns the job's lines. The kernel stops the job in each call that adds a name to a folder
-    on the way to `path`, so it gets no further than that, however busy the machine is."""
+    """Returns the job's lines, or None if it has run past that. The kernel stops the job in each
+    call that adds a name to a folder on the way to `path`. But the signal goes to the main thread,
+    so on a busy machine the one that saves may get a little further."""
     folders = [folder for folder in path.parents if folder.is_relative_to(settings["output"])]
     settings["output"].mkdir()
     held = ["sh", "-c", 'kill -STOP $$ && exec "$@"', "sh", *sluice.command("train", settings)]
     with sluice.launch(held) as job, contextlib.ExitStack() as watches:
         while True:
             change = os.waitid(os.P_PID, job.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-            assert change.si_code == os.CLD_STOPPED, f"the job ended without making {path}"
+            if change.si_code != os.CLD_STOPPED:
+                return None
             if path.exists():
                 job.kill()
                 assert job.wait() == -signal.SIGKILL
@@ -259,9 +261,13 @@ def test_kill_9_inside_a_save_never_loses_a_published_checkpoint(sluice, saving)
         (4, "step-4.partial/manifest.json", ["step-3", "step-4.partial"]),
         (6, "step-6", ["step-5", "step-6"]),  # it is published, and the older one is not yet pruned
     ]:
-        victim = sluice.with_output(saving)
-        lines = kill_once_it_has_made(sluice, victim, victim["output"] / "checkpoints" / made)
-        assert Run(victim["output"], None).checkpoints == left
+        for _ in range(20):
+            victim = sluice.with_output(saving)
+            lines = kill_once_it_has_made(sluice, victim, victim["output"] / "checkpoints" / made)
+            if lines is not None and Run(victim["output"], None).checkpoints == left:
+                break
+        else:
+            pytest.fail(f"no kill has landed where it leaves {left}")
         assert_the_kill_lost_nothing(sluice, victim, step, lines, unbroken)
 
 

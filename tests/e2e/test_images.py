@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import shutil
 
 import PIL.Image
 import pyarrow.parquet
@@ -186,9 +188,6 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
     for reason, cause in zip(reasons, [*causes.values(), "places for 2 image"], strict=True):
         assert cause in reason
 
-    picture(5).save(sluice.folder / "data/0.png")
-    changed = sluice.train(settings | {"data.skip_bad_records": True}, status=1)
-    assert '0.png" has changed' in changed.done.stderr
     assert "model.implementation=transformers" in sluice.refusal(
         settings | {"model.implementation": "auto"}
     )
@@ -207,3 +206,18 @@ def test_one_question_on_other_images_is_no_copy_of_what_is_held_out(sluice):
     assert [
         json.loads(it)["line"] for it in (run.output / "dropped.jsonl").read_text().splitlines()
     ] == [1]
+
+
+def test_the_cache_never_gives_the_tokens_of_other_images(sluice):
+    settings, _ = set_up(sluice, "qwen2_5_vl")
+    first = prepared(sluice, settings, {})
+    shutil.copytree(sluice.folder / "data", sluice.folder / "copy")
+    picture(0, 32, 32).save(sluice.folder / "copy/0.png")
+    of_the_copy = prepared(sluice, settings, {"data.train": sluice.folder / "copy/chats.jsonl"})
+    assert len(of_the_copy[0]) > len(first[0])
+
+    picture(0, 32, 32).save(sluice.folder / "data/0.png")
+    assert prepared(sluice, settings, {}) == of_the_copy
+    picture(1, 32, 32).save(sluice.folder / "data/0.png")
+    os.utime(sluice.folder / "data/0.png", (0, 0))  # so that only its checksum tells
+    assert '0.png" has changed' in sluice.train(settings, status=1).done.stderr

@@ -10,15 +10,17 @@ SIZES = {
     64: "max_position_embeddings n_positions max_seq_len max_target_positions context_length",
     48: "intermediate_size ffn_dim n_inner ffn_hidden_size decoder_ffn_dim dense_intermediate_size "
     "intermediate_size_mlp shared_intermediate_size dff d_inner",
-    32: "hidden_size n_embd d_model word_embed_proj_dim embedding_size attention_hidden_size lru_width",
+    32: "hidden_size n_embd d_model word_embed_proj_dim embedding_size "
+    "attention_hidden_size lru_width",
     16: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size "
     "kv_lora_rank q_lora_rank global_head_dim expert_ffn_hidden_size",
     8: "head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim linear_key_head_dim mamba_head_dim "
     "linear_value_head_dim hidden_size_per_layer_input mamba_num_heads mamba_n_heads mamba_d_head "
     "ssm_state_size state_size mamba_d_state",
     5: "sliding_window attention_window_size attention_chunk_size",
-    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads n_head n_heads "
-    "decoder_attention_heads num_heads num_experts num_local_experts n_routed_experts moe_num_experts "
+    4: "num_hidden_layers n_layer n_layers num_layers decoder_layers num_attention_heads "
+    "n_head n_heads decoder_attention_heads num_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts "
     "linear_num_value_heads chunk_size mamba_chunk_size rotary_dim",
     2: "num_key_value_heads num_experts_per_tok moe_k moe_topk linear_num_key_heads eos_token_id",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace bos_token_id",

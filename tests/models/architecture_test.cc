@@ -111,7 +111,7 @@ TEST(ArchitectureTest, RefusesWhatItWouldComputeInAnotherWay) {
     const char* words;
   };
   for (const Case& it : std::vector<Case>{
-           {"bert", "{}", "Sluice trains gemma2, "},
+           {"bert", "{}", "The native ones are gemma2, "},
            {"llama", R"({"partial_rotary_factor": 0.5})", "partial_rotary_factor"},
            {"llama", R"({"rope_parameters": {"full_attention": {}}})", "differs between layers"},
            {"llama", R"({"hidden_size": null})", "hidden_size is missing"},

@@ -17,9 +17,11 @@ TYPES = """
     granitemoehybrid helium hunyuan_v1_dense jamba lfm2 llama4_text mamba mamba2 marian minimax_m2
     mixtral mpt nemotron nemotron_h olmo opt persimmon phi qwen3_5_moe_text qwen3_5_text qwen3_next
     recurrent_gemma rwkv seed_oss stablelm starcoder2 xglm
-""".split()
+"""
 # docs/models.md lists them. In transformers they let a token see later ones, or have several heads.
-REFUSED = "big_bird cpmant doge megatron-bert prophetnet rembert roformer xlnet".split()
+REFUSED = """
+    big_bird cpmant doge megatron-bert prophetnet rembert roformer xlnet
+"""
 RECORDS = random_records([30, 2, 28, 9, 5, 31, 4, 19], oracle.VOCABULARY)
 RECIPE = oracle.RECIPE | {
     "schedule.type": "constant",
@@ -52,7 +54,7 @@ def train(folder, tmp_path):
     return Run(tmp_path / "run", None)
 
 
-@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("kind", TYPES.split())
 def test_a_model_matches_transformers(kind, tmp_path):
     config = tiny_config(kind).to_dict()
     folder = oracle.save_model(config, tmp_path / "model")
@@ -65,7 +67,7 @@ def test_a_model_matches_transformers(kind, tmp_path):
     oracle.assert_matches(train(folder, tmp_path), trained)
 
 
-@pytest.mark.parametrize("kind", REFUSED)
+@pytest.mark.parametrize("kind", REFUSED.split())
 def test_a_model_that_would_train_wrongly_is_refused_by_name(kind, tmp_path):
     folder = oracle.save_model(tiny_config(kind).to_dict(), tmp_path / "model")
     with pytest.raises(sluice.InputError, match=f"cannot train this {kind} model"):

@@ -7,10 +7,10 @@ import peft
 import pytest
 import torch
 import transformers
+from plain import PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
 
 import oracle
 import sluice
-from plain import PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
 from tiny_models import VOCABULARY, tiny_config
 
 SEEN = {"image_size": 8, "patch_size": 4, "hidden_size": 12, "intermediate_size": 20}
@@ -108,6 +108,19 @@ def test_a_model_matches_pytorch(kind, placement, folder):
     model, optimizer = sluice.shard(model, settings(placement, folder))
     backward = one_by_one if placement == "host" else sluice.backward
     assert_steps_match(model, optimizer, plain, own_loss, make_steps(make_batch, 3), backward)
+
+
+def test_a_micro_batch_that_switches_the_model_does_not_switch_the_others():
+    def towards_the_base(model, batch):
+        with torch.no_grad(), model.disable_adapter():
+            reference = model(**batch).logits
+        return (model(**batch).logits - reference).square().mean()
+
+    torch.manual_seed(0)
+    model = with_lora(causal("llama"))
+    plain = Plain(model)
+    model, optimizer = sluice.shard(model, settings())
+    assert_steps_match(model, optimizer, plain, towards_the_base, make_steps(words, 2))
 
 
 def saved(model, folder, **options):

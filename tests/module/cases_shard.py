@@ -2,14 +2,14 @@
 
 import copy
 
+import awkward
 import pytest
 import torch
+from plain import ADAM, PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
 from safetensors.torch import load_file
 from torch import nn
 
-import awkward
 import sluice
-from plain import ADAM, PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
 
 RANK, RANKS = sluice.rank(), sluice.world_size()
 

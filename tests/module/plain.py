@@ -43,7 +43,7 @@ def usual_groups(model):
 
 
 class Plain:
-    """DDP's arithmetic in one process: a replica for each rank's buffers, and averaged gradients."""
+    """DDP in one process: each rank has its own buffers, and gradients are averaged."""
 
     def __init__(self, model, groups=usual_groups):
         self.model = copy.deepcopy(model)

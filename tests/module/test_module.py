@@ -122,8 +122,8 @@ def test_from_pretrained_never_holds_the_model_whole(sluice):
             return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
         transformers.MixtralForCausalLM, sluice.from_pretrained
         before = peak()
-        memory = dict.fromkeys(["weights", "gradients", "optimizer"], "nvme") | {"nvme_paths": "swap"}
-        sluice.from_pretrained("model", {"train.device": "cpu", "memory": memory}, prepare=lambda it: it.requires_grad_(False))
+        settings = {"train.device": "cpu", "memory": {"weights": "nvme", "nvme_paths": "swap"}}
+        sluice.from_pretrained("model", settings, prepare=lambda it: it.requires_grad_(False))
         print(peak() - before)
     """,
     )

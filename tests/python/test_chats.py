@@ -218,7 +218,7 @@ PICTURE = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text"
         ("llama3", *given("tools-unused"), "leaves out: the tools", "tools"),
         ("smollm2", *given("ipython"), "the tool calls in message 2", "tool_calls"),
         ("gemma", *given("system"), "System role not supported", "system"),
-        ("qwen3", {"messages": chat(PICTURE, "a")}, "image_url", "media"),
+        ("qwen3", {"messages": chat(PICTURE, "a")}, "an image", "media"),
     ],
 )
 def test_a_piece_that_would_be_lost_is_named(model, name, record, words, kind, train_on):

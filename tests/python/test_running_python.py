@@ -58,7 +58,7 @@ def test_names_a_missing_package(driver, word_tokenizer):
     venv.create(driver.folder / "bare", symlinks=True)
     driver.environment = {"SLUICE_PYTHON": str(driver.folder / "bare/bin/python")}
     message = driver.refusal("rows", word_tokenizer, 4, "data.train=a.txt")
-    assert "lacks the package tokenizers" in message
+    assert "lacks the package jinja2" in message
 
 
 @pytest.mark.long

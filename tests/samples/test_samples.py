@@ -39,6 +39,11 @@ def planned_parameters(sluice, path):
         "mixtral-8x7b",
         "gpt-oss-20b",
         "gpt-oss-120b",
+        "gemma-4-26b-a4b-moe",
+        "nemotron-3-nano-30b-a3b",
+        "olmocr-2-7b-qwen2.5-vl",
+        "qwen3.5-9b",
+        "qwen3.5-35b-a3b-moe",
     ],
 )
 def test_models_have_transformers_count_of_parameters(sluice, name):
@@ -59,7 +64,7 @@ def test_devstral_has_transformers_count_for_its_text_model(sluice):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("deepseek-v3", "deepseek_v3"),
+        ("deepseek-v3", "the model is quantized"),
         ("yi-34b-chat-4bits", "quantized (awq)"),
     ],
 )

@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
 import sysconfig
 import venv
@@ -53,3 +55,31 @@ def test_it_tokenizes_with_its_own_package_and_trains_on_two_ranks(sluice, packa
 def test_it_says_so_when_torch_is_missing(sluice, packages):
     (packages / "borrowed.pth").unlink()
     assert "has no torch" in sluice.tool("--version", status=2)
+
+
+def run_example(sluice, name, ranks=None):
+    launcher = [harness.CHECKOUT / "scripts/mpirun.sh", "-n", str(ranks)] if ranks else []
+    script = shutil.copy(harness.CHECKOUT / f"examples/python/{name}.py", sluice.folder)
+    done = sluice.call(
+        [*launcher, harness.PROGRAM.with_name("python"), script],
+        {"XDG_CACHE_HOME": str(sluice.folder)},
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_the_plain_loop_learns_on_two_ranks(sluice, packages):
+    assert float(re.search(r"step 60: loss ([\d.]+)", run_example(sluice, "loop", 2))[1]) < 0.2
+    assert list(packages.glob("sluice/_engine.*.so"))
+    assert (sluice.folder / "runs/loop/model/model.safetensors").exists()
+
+
+def test_the_trainer_script_saves_a_model(sluice, packages):
+    run_example(sluice, "trainer")
+    assert list(sluice.folder.rglob("model.safetensors"))
+
+
+def test_the_image_run_learns_its_colours(sluice, packages):
+    run_example(sluice, "images")
+    flags = ["--prompt", "Which colour?", "--image", "runs/images/green-0.png", "train.device=cpu"]
+    assert sluice.tool("generate", "runs/images/run/model", *flags).split()[0] == "green"

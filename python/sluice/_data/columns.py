@@ -75,7 +75,7 @@ SYNONYMS = {
 }
 
 # Names that count only where a record has none of those.
-LAST_RESORTS = {"prompt": "query", "tools": "functions", "images": "image"}
+LAST_RESORTS = {"prompt": "query", "tools": "functions"}
 
 
 class Columns:
@@ -86,6 +86,8 @@ class Columns:
         format_name: str | None,
         names: Mapping[str, str],
         known: Mapping[str, Format] = FORMATS,
+        *,
+        takes_images: bool = False,
     ) -> None:
         if format_name is not None and format_name not in known:
             raise InputError(
@@ -93,6 +95,8 @@ class Columns:
             )
         self._names = names
         self._known = known
+        # Tables of text often have a picture beside it, which a text model has never needed.
+        self._last_resorts = LAST_RESORTS | ({"images": "image"} if takes_images else {})
         self._formats = [
             name
             for name, each in known.items()
@@ -159,7 +163,7 @@ class Columns:
         taken = set(map(_key, self._names.values()))
         free = [column for column in columns if _key(column) not in taken]
         usual = [column for column in free if _key(column) in (role, *SYNONYMS.get(role, ()))]
-        return usual or [column for column in free if _key(column) == LAST_RESORTS.get(role)]
+        return usual or [column for column in free if _key(column) == self._last_resorts.get(role)]
 
     def _lacking(self, formats: Sequence[str], columns: Sequence[str]) -> RecordError:
         expected = "; or ".join(

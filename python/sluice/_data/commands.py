@@ -43,7 +43,10 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
             f'the tokenizer "{tokenizer_name}" names no end token, so none ends a text. '
             "To have one, set eos_token in a tokenizer_config.json beside it",
         )
-    columns = Columns(request["format"], request["columns"], FORMATS_BY_USE[encoder.use])
+    formats = FORMATS_BY_USE[encoder.use]
+    columns = Columns(
+        request["format"], request["columns"], formats, takes_images=encoder.takes_images
+    )
     pipeline = Pipeline(encoder, columns, request["format"], request["skip_bad_records"])
     stats = EncodeStats(**request["notes"])
     for place, batch in pipeline.run(sources, request["skipped"]):
@@ -70,7 +73,7 @@ def prompts(request_json: str, tokenizer_name: str) -> None:
     request = json.loads(request_json)
     encoder = Encoder(tokenizer_name, **request["encoder"])
     tokenizer = encoder.tokenizer
-    reader = prompting.Reader(request["format"], request["columns"])
+    reader = prompting.Reader(request["format"], request["columns"], encoder.takes_images)
     all_ids, attachments, ends = [], [], {tokenizer.end_id}
     for prompt in request["prompts"]:
         attachment = ""

@@ -59,7 +59,7 @@ class Encoder:
         return images.Processor(Path(self.tokenizer_name).parent)
 
     def add(self, batch: Batch, example: Example, folder: Path) -> None:
-        """Adds all of the example's tokens, or none and raises the reason. `folder` has its file."""
+        """Adds all of the example's tokens, or none and raises the reason."""
         if self.use == "prompts":
             self._add_prompt(batch, example)
         elif example.format == "tokens":
@@ -79,7 +79,8 @@ class Encoder:
         conversation, answer = chat.prompt_from_record(example.format, example.values)
         if _has_images(pieces.without(conversation, self.leave_out)):
             raise RecordError(
-                "has an image, and GRPO's prompts can have none. To do without it, set data.leave_out=media"
+                "has an image, and GRPO's prompts can have none. To do without it, set "
+                "data.leave_out=media"
             )
         ids, _, end_id = self.prompt(conversation)
         if not ids:

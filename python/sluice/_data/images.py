@@ -1,7 +1,7 @@
 """Images in chats: where they stand, how they are read, and the tokens that a model gives them.
 
-A token file keeps a record's images as its attachment: a list in JSON, of each one's bytes, or of
-its path and checksum. Pixels are made only when the record is trained.
+A token file keeps a record's images as its attachment: a line of their checksums, and a list in
+JSON of each one's path or bytes. Pixels are made only when the record is trained.
 """
 
 import base64
@@ -45,7 +45,7 @@ class Image:
                 return cls(_decoded(str(given.get("data"))))
             inner = next((given[key] for key in ("bytes", "url", "path") if given.get(key)), None)
             is_encoded = isinstance(inner, str) and inner is given.get("bytes")
-            return cls(_decoded(inner)) if is_encoded else cls.find(inner, folder)
+            return cls(_decoded(str(inner))) if is_encoded else cls.find(inner, folder)
         if isinstance(given, bytes):
             return cls(given)
         if not isinstance(given, str) or not given.strip():
@@ -58,7 +58,8 @@ class Image:
             given = urllib.parse.unquote(given.removeprefix("file://"))
         elif ADDRESS.match(given):
             raise RecordError(
-                f"has the image {excerpt(given)}, and Sluice fetches no address. Download it, and give its path"
+                f"has the image {excerpt(given)}, and Sluice fetches no address. Download it, and "
+                "give its path"
             )
         try:
             places = [folder / given, Path(given).expanduser()]
@@ -106,7 +107,10 @@ class Image:
     def reference(self) -> dict[str, str]:
         if self.path is None:
             return {"bytes": base64.b64encode(self.content).decode()}
-        return {"path": str(self.path), "sha256": hashlib.sha256(self.content).hexdigest()}
+        return {"path": str(self.path)}
+
+    def checksum(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
 
 
 def _decoded(text: str) -> bytes:
@@ -117,21 +121,22 @@ def _decoded(text: str) -> bytes:
 
 
 def attachment_of(images: Sequence[Image]) -> str:
-    return json.dumps([it.reference() for it in images]) if images else ""
+    checksums = " ".join(it.checksum() for it in images)
+    return checksums and f"{checksums}\n{json.dumps([it.reference() for it in images])}"
 
 
 def attached(attachment: str) -> list[Image]:
     """An InputError if a file is no longer what was tokenized."""
-    images = []
-    for reference in json.loads(attachment):
-        try:
-            images.append(Image.find(reference, Path()))
-        except RecordError as problem:
-            raise InputError(f"a record {problem}") from None
-        if images[-1].reference() != reference:
+    checksums, references = attachment.split("\n")
+    try:
+        images = [Image.find(it, Path()) for it in json.loads(references)]
+    except RecordError as problem:
+        raise InputError(f"a record {problem}") from None
+    for image, checksum in zip(images, checksums.split(), strict=True):
+        if image.checksum() != checksum:
             raise InputError(
-                f'the image "{images[-1].path}" has changed since the data was prepared. Put it '
-                "back, or touch the data file to have that prepared again"
+                f'the image "{image.path}" has changed since the data was prepared. Put it back, '
+                "and run the command again"
             )
     return images
 
@@ -224,7 +229,8 @@ class Processor:
         if len(places) not in (shown, len(images)):
             raise RecordError(
                 f"has {shown} image(s), for which the chat template writes {self.own.image_token} "
-                f"{len(places)} time(s). Use the model's own template, and remove that from the text"
+                f"{len(places)} time(s). Use the model's own template, and remove that from the "
+                "text"
             )
         pairs = list(zip(places, map(self._tokens, images), strict=False))
 

@@ -18,12 +18,13 @@ class Reader(NamedTuple):
 
     format_name: str | None
     names: Mapping[str, str]
+    takes_images: bool
 
     def as_chat(self, prompt: Prompt) -> chat.Chat:
         """A text is a user's message, and a record's answer is left out."""
         if isinstance(prompt, str):
             return chat.prompt_from_record("completion", {"prompt": prompt})[0]
-        columns = Columns(self.format_name, self.names, FORMATS)
+        columns = Columns(self.format_name, self.names, FORMATS, takes_images=self.takes_images)
         columns.require_named(list(prompt))
         format_name = columns.detect(list(prompt))
         values = {role: prompt[it] for role, it in columns.bind(format_name, list(prompt)).items()}

@@ -1,7 +1,7 @@
 """Runs a language model on a store. Its methods are those of TransformersModel::Attached.
 
-Records never see each other, because each is a row of its own, padded at its end. That holds for any
-causal model, with attention, convolutions or recurrent state, and needs no mask.
+Records never see each other, because each is a row of its own, padded at its end. That holds for
+any causal model, with attention, convolutions or recurrent state, and needs no mask.
 """
 
 import contextlib
@@ -62,7 +62,7 @@ class Attached:
         self._head = Head(base)
         self._is_examined = False
         self._arguments = inspect.signature(base.forward).parameters
-        # LongRoPE's angles depend on the length of the row, so padding or a cache would change them.
+        # LongRoPE's angles depend on the row's length, so padding or a cache would change them.
         self._length_matters = "longrope" in str(
             getattr(base.config.get_text_config(), "rope_parameters", "")
         )
@@ -79,7 +79,7 @@ class Attached:
 
     def _hidden_states(self, batches: list[tuple[torch.Tensor, str]]) -> list[Any]:
         forwards = [functools.partial(self._forward, it) for it in self._reader.inputs(batches)]
-        return self._head.inputs(in_lock_step, forwards)
+        return self._head.inputs(forwards)
 
     def read_ahead(self, attachments: list[str]) -> None:
         self._reader.read_ahead(attachments)
@@ -115,7 +115,8 @@ class Attached:
             self._refuse("its logits are not a product of its head, perhaps scaled or capped")
         if self._differ(hidden[0, :4], changed[0, :4]):
             self._refuse(
-                "a token's result depends on later tokens or other rows. Its config may lack is_decoder"
+                "a token's result depends on later tokens or other rows. Its config may lack "
+                "is_decoder"
             )
         self._is_examined = True
 
@@ -175,7 +176,7 @@ class Attached:
         with self._hooks.as_one_pass():
             forwards = [functools.partial(self._next_logits, it, self._cache_name) for it in due]
             if not any(it.attachment for it in self._sequences.values()):
-                return torch.stack(in_lock_step(forwards))
+                return torch.stack(in_lock_step(self._base, forwards))
             return torch.stack(list(map(self._by_itself, due, forwards)))
 
     def _by_itself(self, sequence: Sequence, forward: Callable[[], torch.Tensor]) -> torch.Tensor:

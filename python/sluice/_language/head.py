@@ -2,12 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+
+from sluice._module.lockstep import in_lock_step
 
 UNTRAINED = -100  # kUntrained, in include/sluice/core/numeric.h
 LOGITS_AT_ONCE = {"cpu": 4_000_000, "cuda": 160_000_000}
@@ -35,6 +37,7 @@ class Head:
     """A model's last matrix, apart from the rest of its forward."""
 
     def __init__(self, model: Any) -> None:
+        self._model = model
         self.module: nn.Module = model.get_output_embeddings()
         self.finish: Finish | None = None
         self._ends_forwards = False
@@ -44,10 +47,8 @@ class Head:
         if self._ends_forwards:
             raise _ReachedError(*args, *kwargs.values())
 
-    def inputs(
-        self, run: Callable[[list[Callable[[], Any]]], list[Any]], forwards: list[Callable[[], Any]]
-    ) -> list[torch.Tensor | None]:
-        """Has `run` take each forward as far as the head. None stands for one that passes it by."""
+    def inputs(self, forwards: Sequence[Callable[[], Any]]) -> list[torch.Tensor | None]:
+        """Takes each forward as far as the head. None stands for one that passes it by."""
 
         def up_to_head(forward: Callable[[], Any]) -> torch.Tensor | None:
             try:
@@ -58,7 +59,7 @@ class Head:
 
         self._ends_forwards = True
         try:
-            return run([functools.partial(up_to_head, it) for it in forwards])
+            return in_lock_step(self._model, [functools.partial(up_to_head, it) for it in forwards])
         finally:
             self._ends_forwards = False
 

@@ -43,14 +43,16 @@ class LanguageModel:
             self._empty = build_empty(self._make)
         except Exception as problem:  # each family checks its sizes in its own way
             raise InputError(
-                f"{config_json}: transformers cannot build this {self._config.model_type} model: {problem}"
+                f"{config_json}: transformers cannot build this {self._config.model_type} model: "
+                f"{problem}"
             ) from None
         # The engine reads a checkpoint's parameters itself.
         self._checkpoint = weights if weights and (weights / "manifest.json").exists() else None
         self._weights = Weights(self._make, None if self._checkpoint else weights)
         if weights and not self._checkpoint and (missing := self._weights.missing_parameters()):
             raise InputError(
-                f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}. Check that config.json belongs to it"
+                f"{weights} lacks {len(missing)} of the model's tensors, such as {missing[0]}. "
+                "Check that config.json belongs to it"
             )
         self._blocks: dict[str, str] = {}  # by what is trained
 

@@ -73,7 +73,7 @@ def divide(model: nn.Module, rename: Callable[[str], str] = str) -> list[Block]:
 
 
 def describe(blocks: list[Block]) -> list[dict[str, Any]]:
-    """For layout_of_blocks() in src/models/transformers_model.h. The rest is the caller's to add."""
+    """For layout_of_blocks() in src/models/transformers_model.h. A caller may add costs."""
 
     def of_tensor(name: str, parameter: nn.Parameter) -> dict[str, Any]:
         is_bias = name.endswith("bias") or "norm" in "".join(name.split(".")[-2:]).lower()

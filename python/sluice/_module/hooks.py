@@ -1,7 +1,8 @@
 """Connects a module's forward and backward to the engine.
 
-A block's weights are acquired when the model first reads one, and are held until the layer that read
-it returns. Autograd saves a weight as its place in the block, and so acquires it again in backward.
+A block's weights are acquired when the model first reads one, and are held until the layer that
+read it returns. Autograd saves a weight as its place in the block, and so acquires it again in
+backward.
 """
 
 import contextlib
@@ -107,7 +108,7 @@ class Hooks:
             )
         for module in model.modules():
             vars(module)["_parameters"] = Parameters(module)
-        layers = {layer: None for layer in layers_of(model).values()}
+        layers = dict.fromkeys(layers_of(model).values())
         for position, layer in enumerate(layers):
             layer.forward = self._as_layer(layer, position)
         self._root = model.forward = self._as_root(model)
@@ -199,7 +200,7 @@ class Hooks:
         if lends:
             self.require_no_changes()
             self._lent = [(unit, _version_of(whole)) for unit, whole in wholes]
-        if scope.outer is None and self._pauses and not _in_backward():
+        elif scope.outer is None and self._pauses and not _in_backward():
             self.driver.pause()
         return result
 
@@ -243,7 +244,8 @@ class Hooks:
             if thawed := [it.slot.name for it in self.units[unit] if it.requires_grad]:
                 raise InputError(
                     f"{thawed[0]} was frozen when the model was sharded, so it has no optimizer "
-                    "state. Shard it with requires_grad set, and turn that off for as long as needed"
+                    "state. Shard it with requires_grad set, and turn that off for as long as "
+                    "needed"
                 )
         return views()
 

@@ -136,7 +136,8 @@ class Tiers:
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned), "host"
         if not self._nvme_paths:
             raise InputError(
-                f"the activations have filled the device and {self._host_room:,} bytes of the host. "
+                f"the activations have filled the device and {self._host_room:,} bytes of the "
+                "host. "
                 "Use smaller micro-batches, lower train.sweep, raise memory.host_budget or set "
                 "memory.nvme_paths"
             )

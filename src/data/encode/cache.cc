@@ -185,6 +185,24 @@ std::string content_hash(const std::string& settings, const std::vector<fs::path
 }
 
 // Removes a damaged file.
+// Whether the image files that it refers to are still there, and have not changed since it was
+// made.
+bool has_current_images(const fs::path& path) {
+  const formats::TokenFile file(path);
+  const fs::file_time_type made = fs::last_write_time(path);
+  for (int64_t record = 0; record < file.records(); ++record) {
+    const std::string_view attachment = file.attachment(record);
+    if (attachment.empty()) continue;
+    for (const Json& image : Json::parse(attachment.substr(attachment.find('\n')))) {
+      if (!image.contains("path")) continue;
+      std::error_code is_gone;
+      if (fs::last_write_time(image["path"].get<std::string>(), is_gone) > made || is_gone)
+        return false;
+    }
+  }
+  return true;
+}
+
 bool has_sound_file(const fs::path& path) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return false;
@@ -226,7 +244,10 @@ fs::path cached_token_file(const fs::path& folder, const Encoder& encoder) {
   // Tokens are the data in other words. A folder that the user made keeps the mode it was given.
   if (folder == user_cache_folder()) chmod(folder.c_str(), S_IRWXU);
   PartialTokenFile::sweep(folder);
-  if (has_sound_file(path)) return path;
+  if (has_sound_file(path)) {
+    if (has_current_images(path)) return path;
+    fs::remove(path);
+  }
 
   make_ready(folder);
   PartialTokenFile partial(folder, name, encoder.id_limit());

@@ -343,6 +343,11 @@ std::string Encoder::settings() const {
   std::string text = str("revision ", kRevision, is_bytes_ ? ", bytes, " : ", ", request_);
   if (skips_bad_records_) text += ", without bad records";
   for (const SourceFile& source : sources_) text += str(", ", name_of(source.format.layout));
+  if (Json::parse(request_)["encoder"].contains("takes_images")) {  // whose paths may be relative
+    for (const SourceFile& source : sources_)
+      text += str(", in ", fs::absolute(source.path).parent_path());
+    text += str(", from ", fs::current_path());
+  }
   return text;
 }
 
