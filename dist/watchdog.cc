@@ -226,7 +226,10 @@ class Watchdog::Patrol {
     ordered_.wait_for(lock, closing ? kClosingPoll : period_,
                       [&] { return orders_.closing != closing; });
     const Clock::time_point woke = Clock::now();
-    now_ += std::min<Seconds>(woke - std::exchange(woke_, woke), 4 * period_);
+    const Seconds slept = woke - std::exchange(woke_, woke);
+    now_ += std::min(slept, 4 * period_);
+    // The others may have given this rank up, and mpirun wakes a stopped rank before it kills it.
+    if (slept > timeout_ / 2) quiet_until_ = now_ + kTimeToAbort;
   }
 
   World& world_;

@@ -4,6 +4,7 @@ import copy
 import functools
 import gc
 import os
+import re
 import signal
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,22 +15,36 @@ import torch
 from torch import nn
 
 from sluice._data import errors
-from sluice._engine import InputError
-from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank
+from sluice._engine import Error, InputError
+from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank, world_size
 from sluice._module import buffers
 from sluice._module.lockstep import in_lock_step
-from sluice._module.optimizer import Optimizer
+from sluice._module.optimizer import Optimizer, StepResult
 from sluice._sharded import Sharded, Stateful, as_json
 
 __all__ = [
-    *("Error", "InputError", "Optimizer", "StepResult"),
-    *("shard", "from_pretrained", "backward", "state_dict", "save", "resume", "export", "train"),
-    *("rank", "world_size", "all_gather", "memory_table"),
+    "Error",
+    "InputError",
+    "Optimizer",
+    "StepResult",
+    "all_gather",
+    "backward",
+    "export",
+    "from_pretrained",
+    "memory_table",
+    "rank",
+    "resume",
+    "save",
+    "shard",
+    "state_dict",
+    "train",
+    "world_size",
 ]
 
 Model = TypeVar("Model", bound=nn.Module)
 Batch = TypeVar("Batch")
 Groups = Iterable[Mapping[str, Any]]
+KERNEL_KEYS = ("attn_implementation", "experts_implementation")
 PathLike = str | os.PathLike[str]
 
 
@@ -65,6 +80,9 @@ def from_pretrained(
 
     folder = Path(name) if Path(name).exists() else on_first_rank(lambda: _fetch(os.fspath(name)))
     own_config = _pretrained.read_config(folder / "config.json")
+    kernels = {key: config.pop(key) for key in KERNEL_KEYS if key in config}
+    if "dtype" in config or "torch_dtype" in config:
+        raise InputError("from_pretrained() takes no dtype. Set train.precision in the settings")
     if unknown := [key for key in config if not hasattr(own_config, key)]:
         raise InputError(f"the config of {name} has no {unknown[0]!r} to override")
     own_config.update(config)
@@ -74,7 +92,7 @@ def from_pretrained(
     construct = getattr(chosen, "from_config", None) or chosen._from_config
 
     def make() -> Any:
-        return construct(copy.deepcopy(own_config), dtype=torch.float32)
+        return construct(copy.deepcopy(own_config), dtype=torch.float32, **kernels)
 
     weights = _pretrained.Weights(make, folder)
     if (missing := weights.missing_parameters()) and rank() == 0:
@@ -90,12 +108,15 @@ def from_pretrained(
     model = prepare(model) if prepare else model
     job().meet("sluice.from_pretrained()")
     for key, parameter in model.named_parameters():
+        if (original := re.sub(r"\.modules_to_save\.[^.]+", ".original_module", key)) != key:
+            names[parameter] = names[model.get_parameter(original)]  # PEFT's copy of it
+        is_empty = parameter.numel() > 0 and bool(parameter[(0,) * parameter.ndim].isnan())
+        if parameter.numel() > 0 and is_empty != (parameter in names):
+            raise InputError(
+                f"prepare() has changed {key}, or made it from weights that are not there yet. "
+                "Load the model whole, and use sluice.shard()"
+            )
         if parameter not in names:
-            if parameter.isnan().any():
-                raise InputError(
-                    f"{key} was made from the model's weights, which prepare() cannot read. Load "
-                    "the model whole, and use sluice.shard()"
-                )
             copy_from_first_rank(parameter)
     seed = all_gather(torch.initial_seed())[0]
 
@@ -130,9 +151,8 @@ def backward(
     losses: list[torch.Tensor] = []
     with sharded.hooks.as_one_pass():
         for first in range(0, len(batches), size):
-            own = in_lock_step(
-                model, [functools.partial(loss_of, it) for it in batches[first : first + size]]
-            )
+            forwards = [functools.partial(loss_of, it) for it in batches[first : first + size]]
+            own = in_lock_step(forwards, model)
             torch.autograd.backward([sharded.optimizer.scale(loss) for loss in own])
             losses += [loss.detach() for loss in own]
     return losses

@@ -2,9 +2,10 @@
 
 import functools
 import gc
+import itertools
 import json
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -75,9 +76,17 @@ class Sharded:
         )
         model.to(self.hooks.device)
         self.optimizer = Optimizer(
-            groups, self.settings["optimizer"], self.engine, self.hooks, self._share_buffers
+            groups,
+            self.settings["optimizer"],
+            self.engine,
+            self.hooks,
+            self._before_step,
+            self._share_buffers,
         )
-        self._has_buffers = bool(buffers.persistent(model))
+        self._parameters = dict(model.named_parameters())
+        self._has_buffers = any(
+            it._buffers.keys() - it._non_persistent_buffers_set for it in model.modules()
+        )
         model.zero_grad = self.optimizer.zero_grad
         vars(model)["_sluice"] = self
 
@@ -100,18 +109,45 @@ class Sharded:
 
         self.engine.load(whole)
 
+    def _require_same_model(self) -> None:
+        now = dict(self.model.named_parameters())
+        names = now.keys() | self._parameters.keys()
+        if changed := sorted(it for it in names if now.get(it) is not self._parameters.get(it)):
+            raise InputError(
+                f"{changed[0]} has been added, replaced or removed since the model was sharded, so "
+                "it would be neither trained nor saved. Edit or wrap it before sluice.shard()"
+            )
+
+    def _before_step(self, groups: object) -> None:
+        self._require_same_model()
+        _job.job().meet("optimizer.step()")
+        by_rank = _job.job().all_gather(repr(groups).encode())
+        if other := next((it for it in by_rank if it != by_rank[0]), None):
+            raise InputError(
+                f"the ranks' lr, betas, eps and weight decay differ: {by_rank[0].decode()} and "
+                f"{other.decode()}. Give every rank's scheduler the same numbers"
+            )
+
     def _share_buffers(self) -> None:
         """As under DDP, the first rank's count."""
-        if self._has_buffers and _job.world_size() > 1:
-            buffers.assign(self.model, _job.on_first_rank(lambda: buffers.on_host(self.model)))
 
-    def weights_by_block(self, *, frozen: bool = True) -> Iterator[Tensors]:
+        def changing() -> Tensors:
+            state = buffers.persistent(self.model)
+            return {
+                name: it.detach().cpu() for name, it in self.model.named_buffers() if name in state
+            }
+
+        if self._has_buffers and _job.world_size() > 1:
+            buffers.assign(self.model, _job.on_first_rank(changing))
+
+    def weights_by_block(self, wanted: Container[str] | None = None) -> Iterator[Tensors]:
         """In fp32, on the host. A tied one comes under its first name."""
+        self._require_same_model()
         number = 0
         for block in self.blocks:
             tensors: Tensors = {}
             for unit in block.units:
-                if unit.trained or frozen:
+                if wanted is None or any(name in wanted for name in unit.parameters):
                     tensors |= dict(zip(unit.parameters, self.engine.gather(number), strict=True))
                 number += 1
             yield tensors
@@ -122,14 +158,19 @@ class Sharded:
         return {name: it.slot.name for name, it in named if isinstance(it, ShardedParameter)}
 
     def save(self, folder: Path, extras: Mapping[str, Stateful]) -> None:
+        self._require_same_model()
         generators = _job.all_gather([it.get_state() for it in self._generators()])
 
         def add_files(checkpoint: Path) -> None:
             buffers.save(self.model, checkpoint)
             state = {name: it.state_dict() for name, it in extras.items()}
             groups = self.optimizer.state_dict()["param_groups"]
+            own = {
+                name: it.get_extra_state()
+                for name, it in buffers.with_extra_state(self.model).items()
+            }
             torch.save(
-                {"groups": groups, "generators": generators, "extras": state},
+                {"groups": groups, "generators": generators, "extras": state, "modules": own},
                 checkpoint / PROGRAM_STATE,
             )
             _read_program_state(checkpoint)  # what could not be read again is refused now
@@ -154,6 +195,8 @@ class Sharded:
         if not state:
             return
         self.optimizer.load_state_dict({"state": {}, "param_groups": state["groups"]})
+        for name, module in buffers.with_extra_state(self.model).items():
+            module.set_extra_state(state["modules"][name])
         for name, stateful in extras.items():
             stateful.load_state_dict(state["extras"][name])
         if len(state["generators"]) == _job.world_size():
@@ -187,19 +230,26 @@ class Sharded:
 
     def _write_adapters(self, folder: Path, dtype: torch.dtype) -> None:
         """PEFT's own writer picks from all that it is shown."""
-        named = dict(self.model.named_parameters())
-        # An adapter that is only frozen for now is still part of the model.
-        has_frozen = any(
-            self.model.active_adapter in name.split(".") and not it.requires_grad
-            for name, it in named.items()
+        ends = (
+            [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+            if hasattr(self.model, "get_input_embeddings")
+            else []
         )
-        tensors: Tensors = {}
-        for block in self.weights_by_block(frozen=has_frozen):
-            tensors |= {
-                name: it
-                for name, it in block.items()
-                if named[name].requires_grad or self.model.active_adapter in name.split(".")
-            }
+        # It takes the embeddings if they have been resized, and an adapter may be frozen for now.
+        embeddings = {it for end in ends if end is not None for it in end.parameters()}
+        wanted = {
+            name
+            for name, it in self._parameters.items()
+            if it.requires_grad
+            or it in embeddings
+            or self.model.peft_config.keys() & name.split(".")
+        }
+        tensors = {
+            name: it
+            for block in self.weights_by_block(wanted)
+            for name, it in block.items()
+            if name in wanted
+        }
 
         def write() -> None:
             values = rounded(tensors, dtype)
@@ -208,9 +258,7 @@ class Sharded:
                 for name, first in self.first_names().items()
                 if first in values
             }
-            self.model.save_pretrained(
-                folder, state_dict=buffers.on_host(self.model) | state, save_embedding_layers=False
-            )
+            self.model.save_pretrained(folder, state_dict=buffers.on_host(self.model) | state)
 
         def write_while_served() -> None:
             """PEFT reads the parameters of its modules_to_save, which gathers them."""
@@ -258,7 +306,10 @@ def _is_of(model: nn.Module, library: str) -> bool:
 
 def _stage(folder: Path) -> StagedFolder:
     is_occupied = folder.is_dir() and any(folder.iterdir())
-    if is_occupied and (not any(folder.glob("*.safetensors")) or (folder / "checkpoints").exists()):
+    weights = itertools.chain(
+        folder.glob("*.safetensors"), folder.glob("*/adapter_model.safetensors")
+    )
+    if is_occupied and (not any(weights) or (folder / "checkpoints").exists()):
         raise InputError(f"{folder} holds other files than an export. Name a new or empty folder")
     return StagedFolder(folder)
 

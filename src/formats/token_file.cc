@@ -120,8 +120,8 @@ std::string_view TokenFile::attachment(int64_t index) const {
   const int64_t bytes = start <= index_offset_ ? load<int64_t>(map_, length_at) : -1;
   if (bytes < 0 || bytes > index_offset_ - start)
     refuse("an attachment is damaged. Delete the file");
-  return {static_cast<const char*>(static_cast<const void*>(&map_.bytes()[start])),
-          static_cast<size_t>(bytes)};
+  const void* const first = map_.bytes().subspan(start).data();
+  return {static_cast<const char*>(first), static_cast<size_t>(bytes)};
 }
 
 uint64_t TokenFile::digest(int64_t index) const {

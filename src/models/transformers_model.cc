@@ -40,7 +40,11 @@ checkpoint::TensorReader piecewise(std::function<at::Tensor(const std::string& n
 
 TransformersModel::Tuning TransformersModel::tuning_for(const nn::DecoderOptions& options) const {
   Tuning tuning{options.lora, options.frozen};
-  if (tuning.lora.enabled) tuning.lora.targets = tuning.lora.resolve_targets(facts().projections);
+  if (!options.lora.enabled) return tuning;
+  // In a mixture, PEFT would take a short name to mean the experts too.
+  tuning.lora.targets = facts().projections;
+  options.lora.resolve_targets(tuning.lora.targets);  // refuses one that names nothing
+  std::erase_if(tuning.lora.targets, [&](const auto& it) { return !options.lora.adapts(it); });
   return tuning;
 }
 

@@ -25,7 +25,7 @@ struct Driver {
 
 // Runs `work` with the interpreter's lock. Python's InputError comes out as Sluice's.
 template <class Work>
-auto in_python(Work work) {
+auto in_python(const Work& work) {
   const py::gil_scoped_acquire lock;
   try {
     return work();

@@ -179,13 +179,18 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
         {"prompt": "Hm?", "completion": "So.", "images": [it]} for it in (*causes, "data/0.png")
     ]
     records.append({"prompt": "<image><image>", "completion": "So.", "images": ["data/0.png"]})
+    records.append({"prompt": "Hm?", "completion": "<image_soft_token>", "images": ["data/0.png"]})
     settings |= sluice.records(records)
     assert "line 1 of" in sluice.refusal(settings)
     run = sluice.train(settings | {"data.skip_bad_records": True})
     reasons = [
         json.loads(it)["reason"] for it in (run.output / "dropped.jsonl").read_text().splitlines()
     ]
-    for reason, cause in zip(reasons, [*causes.values(), "places for 2 image"], strict=True):
+    for reason, cause in zip(
+        reasons,
+        [*causes.values(), "places for 2 image", "in its text <image_soft_token>"],
+        strict=True,
+    ):
         assert cause in reason
 
     assert "model.implementation=transformers" in sluice.refusal(

@@ -97,7 +97,7 @@ def test_a_run_with_dropout_resumes_with_the_same_bits_and_its_checkpoint_is_a_m
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "openai-gpt"])
+@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "falcon_h1", "openai-gpt"])
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, kind):
     base = saved(sluice, kind)
     settings = on_records(sluice, base) | {"lora.rank": 3}
@@ -176,7 +176,11 @@ def test_plan_counts_transformers_parameters(sluice):
         ({"model_type": "homemade", "auto_map": {}}, {}, "Sluice never runs"),
         ({"model_type": "t5"}, {}, "not a causal language model"),
         (LLAMA, FORCED | {"train.precision": "fp8"}, "fp8 needs Sluice's native layers"),
-        (LLAMA | {"model_type": "bert"}, {}, "depends on later tokens"),
+        (
+            LLAMA | {"model_type": "bert", "initializer_range": 0.02},
+            {"train.precision": "bf16"},
+            "depends on later tokens",
+        ),
     ],
 )
 def test_what_cannot_be_trained_is_refused_by_name(sluice, config, settings, message):

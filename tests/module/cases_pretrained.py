@@ -73,10 +73,13 @@ def causal(kind):
     return transformers.AutoModelForCausalLM.from_config(tiny_config(kind))
 
 
-def with_lora(model):
+def with_lora(model, targets=("q_proj", "down_proj")):
     torch.manual_seed(2)
     config = peft.LoraConfig(
-        r=3, target_modules=["q_proj", "down_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+        r=3,
+        target_modules=targets if isinstance(targets, str) else list(targets),
+        init_lora_weights=False,
+        task_type="CAUSAL_LM",
     )
     return peft.get_peft_model(model, config)
 
@@ -92,6 +95,7 @@ MODELS = {
     "vit": vit,
     "llava": llava,
     "lora": lambda: (with_lora(causal("llama")), words),
+    "lora_on_experts": lambda: (with_lora(causal("qwen3_moe"), "all-linear"), words),
     "qwen3_5_moe": lambda: (causal("qwen3_5_moe_text"), words),
     "gemma4": lambda: (causal("gemma4_text"), words),
     "checkpointed": lambda: checkpointed(False),
@@ -176,6 +180,49 @@ def test_a_new_head_starts_afresh_and_alike_on_all_ranks(folder):
     assert score.shape == (40, model.config.hidden_size)
     assert score.std().item() == pytest.approx(model.config.initializer_range, rel=0.1)
     assert len(score.unique()) > 0.99 * score.numel()
+
+
+def test_adapters_for_a_new_task_train_its_head_too(folder):
+    base = saved(causal("llama"), folder / "base")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
+    model, _ = sluice.from_pretrained(
+        base,
+        settings(),
+        prepare=lambda it: peft.get_peft_model(it, config),
+        attn_implementation="eager",
+    )
+    state = sluice.state_dict(model)
+    torch.testing.assert_close(
+        state["base_model.model.model.norm.modules_to_save.default.weight"],
+        oracle.load_model(base).model.norm.weight.detach(),
+    )
+    with pytest.raises(sluice.InputError, match=r"has changed lm_head\.weight"):
+        sluice.from_pretrained(
+            base,
+            settings(),
+            prepare=lambda it: it if it.lm_head.weight.data.zero_() is not None else None,
+        )
+
+
+def test_an_adapters_export_has_the_embeddings_that_were_resized(folder):
+    base = saved(causal("llama"), folder / "base")
+    model = oracle.load_model(base)
+    model.resize_token_embeddings(VOCABULARY + 4, mean_resizing=False)
+    model, _ = sluice.shard(with_lora(model), settings())
+    sluice.export(model, folder / "adapter")
+    name = "base_model.model.model.embed_tokens.weight"
+    exported = oracle.load_file(folder / "adapter/adapter_model.safetensors")
+    assert torch.equal(exported[name], sluice.state_dict(model)[name])
+
+
+def test_a_peft_models_micro_batches_go_through_each_layer_together():
+    model, _ = sluice.shard(with_lora(causal("llama")), settings())
+    hooks = model._sluice.hooks
+    blocks, acquire = [], hooks._acquire
+    hooks._acquire = lambda block: blocks.append(block) or acquire(block)
+    sluice.backward(model, lambda it: own_loss(model, it), [words(0, 0, 0)] * 3)
+    forward = blocks[: 3 * (max(blocks) + 1)]
+    assert forward == sorted(forward)
 
 
 def test_ranks_generate_different_lengths_from_the_shards():

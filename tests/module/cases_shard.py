@@ -3,6 +3,7 @@
 import copy
 
 import awkward
+import numpy
 import pytest
 import torch
 from plain import ADAM, PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
@@ -208,6 +209,138 @@ def test_each_micro_batch_keeps_its_own_grad_mode_and_autocast():
     model, optimizer = sluice.shard(model, settings())
     steps = make_steps(lambda step, rank, index: (index, torch.randn(8, 16)), 2, lambda *_: 3)
     assert_steps_match(model, optimizer, plain, loss_of, steps)
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = chain()
+        self.layers[1].insert(1, nn.BatchNorm1d(64, affine=False))
+        self.layers[1][0].bias = None
+        self.temperature = 1.0
+
+    def forward(self, rows):
+        return self.layers(rows) * self.temperature
+
+
+def with_own_temperature(model, batch):
+    model.temperature = 1.0 + batch[0] % 2
+    return squared(model, batch[1])
+
+
+def with_one_layer_in_eval_mode(model, batch):
+    model.layers[1].train(batch[0] != 1)
+    return squared(model, batch[1])
+
+
+def with_a_hook_of_its_own(model, batch):
+    seen = []
+    with model.layers[0].register_forward_hook(lambda *call: seen.append(call[2])):
+        return squared(model, batch[1]) + seen[-1].square().mean()
+
+
+def with_a_lasting_hook(model, batch):
+    return squared(model, batch[1]) + model.seen["first"].square().mean()
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        with_own_temperature,
+        with_one_layer_in_eval_mode,
+        with_a_hook_of_its_own,
+        with_a_lasting_hook,
+    ],
+)
+def test_micro_batches_do_not_see_what_another_does_to_the_model(loss_of):
+    model = Tempered()
+    plain = Plain(model)
+    for each in (model, plain.model) if loss_of is with_a_lasting_hook else ():
+        each.seen = {}
+        each.layers[0].register_forward_hook(
+            lambda *call, seen=each.seen: seen.update(first=call[2])
+        )
+    model, optimizer = sluice.shard(model, settings())
+    steps = make_steps(lambda step, rank, index: (index, torch.randn(8, 16)), 2, lambda *_: 4)
+    assert_steps_match(model, optimizer, plain, loss_of, steps)
+
+
+class Stateful(nn.Module):
+    def __init__(self, state):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(16, 2, bias=False)
+        self.generator = torch.Generator().manual_seed(0)
+        self.gain = torch.ones(())
+        self.register_buffer("codes", torch.ones(state))
+
+    def forward(self, query, key):
+        self.gain.mul_(1.1)
+        self.codes.data.mul_(0.9)
+        noise = torch.rand((), generator=self.generator) + numpy.random.rand()
+        scale = noise * self.gain * self.codes[0] * (1 if query is key else 0)
+        return (self.attention(query, key, key)[0] * scale).tanh()
+
+
+@pytest.mark.parametrize("state", [8, 100_000])
+def test_a_recomputed_layer_computes_what_it_did(state):
+    class Stack(nn.ModuleList):
+        def forward(self, rows):
+            for layer in self:
+                rows = rows + layer(rows, rows)
+            return rows
+
+    def run(policy):
+        torch.manual_seed(0)
+        numpy.random.seed(0)
+        model = Stack(Stateful(state) for _ in range(3))
+        model, optimizer = sluice.shard(model, settings(**{"memory.activations": policy}))
+        train(model, optimizer, make_steps(rows_of(), 2))
+        return sluice.state_dict(model)
+
+    assert_same_bits(run("recompute"), run("keep"))
+
+
+def test_a_parameters_hooks_see_its_gradient():
+    model = chain()
+    plain = Plain(model)
+    model[0][0].weight.register_hook(torch.triu)
+    model, optimizer = sluice.shard(model, settings())
+    plain.model[0][0].weight.register_hook(torch.triu)
+    for each in (model, plain.model):
+        each[1][0].bias.register_hook(torch.neg)
+    assert_steps_match(model, optimizer, plain, squared, make_steps(rows_of(), 2))
+    squared(model, torch.ones(2, 16)).backward()
+    with pytest.warns(match="optimizer.clip_norm"):
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+
+def test_a_program_for_fp32_runs_in_bf16():
+    model, optimizer = sluice.shard(chain(), settings(**{"train.precision": "bf16"}))
+    rows = torch.ones(2, 16)
+    loss = nn.functional.mse_loss(model(rows), rows)
+    (loss + nn.functional.linear(rows, model[0][0].weight).sum()).backward()
+    assert not optimizer.step().skipped
+
+
+def test_a_resume_restores_extra_state_and_buffers_that_came_later(folder):
+    class Counting(nn.Linear):
+        count = 0
+
+        def __init__(self):
+            super().__init__(2, 2)
+            self.register_buffer("first", None)
+
+        def get_extra_state(self):
+            return {"count": self.count}
+
+        def set_extra_state(self, state):
+            self.count = state["count"]
+
+    saved, resumed = (sluice.shard(Counting(), settings())[0] for _ in range(2))
+    saved.count, saved.first = 3, torch.ones(2)
+    sluice.save(saved, folder)
+    sluice.resume(resumed, folder)
+    assert (resumed.count, resumed.first.tolist()) == (3, [1, 1])
 
 
 def test_a_micro_batch_that_raises_leaves_the_model_usable():
@@ -423,6 +556,8 @@ def thaw(model, optimizer):
             "is sharded",
         ),
         (change_data, "is sharded"),
+        (lambda model, it: it.step(lambda: model.append(nn.Linear(2, 2))), "has been added"),
+        (lambda _, optimizer: optimizer.add_param_group({"params": []}), "no group can be added"),
         (lambda model, _: copy.deepcopy(model), "cannot be copied"),
         (lambda model, _: sluice.shard(model), "sharded already"),
         (lambda model, _: sluice.save(model[0], "run"), "not what sluice.shard"),
@@ -433,10 +568,11 @@ def thaw(model, optimizer):
 def test_what_would_be_lost_silently_is_refused(misuse, message):
     model = chain()
     model[2].requires_grad_(False)
-    model, optimizer = sluice.shard(model, settings("host"))
+    model, optimizer = sluice.shard(model, settings())
     assert model.to("cpu").float() is model
     with pytest.raises(RuntimeError, match=message):
         misuse(model, optimizer)
+    assert_same_bits(model[0][0].weight.detach(), chain()[0][0].weight.detach())
 
 
 def test_fp16_refuses_a_loss_that_is_not_scaled():
@@ -475,3 +611,6 @@ def test_ranks_that_disagree_are_told_so():
         sluice.InputError, match=r"rank 0 has come to optimizer\.step\(\), but rank 1"
     ):
         optimizer.step() if RANK == 0 else sluice.state_dict(model)
+    optimizer.param_groups[0]["lr"] = RANK
+    with pytest.raises(sluice.InputError, match="differ"):
+        optimizer.step()

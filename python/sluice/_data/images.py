@@ -77,7 +77,7 @@ class Image:
             return cls(file.read(MAX_BYTES + 1), path)
 
     def pixels(self) -> Any:
-        """Upright and in RGB, as transformers loads an image."""
+        """Upright, and in RGB."""
         import PIL.Image
         import PIL.ImageOps
 
@@ -91,7 +91,7 @@ class Image:
                 warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
                 image = PIL.Image.open(io.BytesIO(self.content), formats=FORMATS)
             if image.width * image.height <= MAX_PIXELS:
-                return PIL.ImageOps.exif_transpose(image).convert("RGB")
+                return _in_rgb(PIL.ImageOps.exif_transpose(image))
         except PIL.Image.DecompressionBombError:
             pass
         except PIL.UnidentifiedImageError:
@@ -111,6 +111,18 @@ class Image:
 
     def checksum(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
+
+
+def _in_rgb(image: Any) -> Any:
+    """Plain converting would leave 16 bits nearly all white, and a transparent ground black."""
+    import PIL.Image
+
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda value: value / 257)
+    if image.has_transparency_data:
+        ground = PIL.Image.new("RGBA", image.size, "white")
+        image = PIL.Image.alpha_composite(ground, image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _decoded(text: str) -> bytes:
@@ -192,6 +204,9 @@ class Processor:
             raise InputError(
                 f'"{folder}" has no processor for images. Copy its preprocessor_config.json there'
             )
+        named = (it for key, it in vars(self.own).items() if key.endswith("_token"))
+        marks = (*named, getattr(self.own.tokenizer, "image_token", None))
+        self._marks = {it for it in marks if isinstance(it, str)}
         self._tokens_by_size: dict[tuple[int, int], str] = {}
 
     def _call(self, pixels: list[Any], **options: Any) -> Any:
@@ -218,6 +233,11 @@ class Processor:
 
     def expanded(self, transcript: Transcript, chat: Chat) -> tuple[Transcript, list[Image]]:
         """With each image's tokens in the place of the template's one, and those images."""
+        said = "".join(it.thought + it.text for it in chat.messages)
+        if marks := sorted(it for it in self._marks if it in said):
+            raise RecordError(
+                f"has images, and in its text {marks[0]}, which marks one. Remove that"
+            )
         text, turns = transcript
         places = list(re.finditer(re.escape(self.own.image_token), text))
         images = [it for message in chat.messages for it in message.images]
@@ -229,8 +249,7 @@ class Processor:
         if len(places) not in (shown, len(images)):
             raise RecordError(
                 f"has {shown} image(s), for which the chat template writes {self.own.image_token} "
-                f"{len(places)} time(s). Use the model's own template, and remove that from the "
-                "text"
+                f"{len(places)} time(s). Use the model's own template"
             )
         pairs = list(zip(places, map(self._tokens, images), strict=False))
 

@@ -55,7 +55,6 @@ class Attached:
         self._hooks = Hooks(base, blocks, driver, gradient_factor=1, autocasts=True)
         self._hooks.is_loss_scaled = True  # by the objective
         self._device = driver.device
-        self._tolerance = 1e-3 if driver.dtype == torch.float32 else 1e-1
         model.to(self._device)
         if base.get_output_embeddings() is None:
             self._refuse("it has no head that transformers names as such")
@@ -91,8 +90,11 @@ class Attached:
             self._device
         )
 
-    def _differ(self, one: torch.Tensor, other: torch.Tensor) -> bool:
-        return bool((one - other).float().norm() > self._tolerance * one.float().norm())
+    def _differ(
+        self, one: torch.Tensor, other: torch.Tensor, *, rounds_alike: bool = False
+    ) -> bool:
+        tolerance = 1e-3 if rounds_alike or self._hooks.driver.dtype == torch.float32 else 1e-1
+        return bool((one - other).float().norm() > tolerance * one.float().norm())
 
     def examine(self) -> None:
         if self._is_examined:
@@ -113,7 +115,9 @@ class Attached:
             self._refuse(f"its forward fails on a batch of tokens, with {problem!r}")
         if not has_plain_head:
             self._refuse("its logits are not a product of its head, perhaps scaled or capped")
-        if self._differ(hidden[0, :4], changed[0, :4]):
+        # How an expert's product rounds may depend on the number of its tokens.
+        is_dense = not any("expert" in name for name, _ in self._base.named_parameters())
+        if self._differ(hidden[0, :4], changed[0, :4], rounds_alike=is_dense):
             self._refuse(
                 "a token's result depends on later tokens or other rows. Its config may lack "
                 "is_decoder"
@@ -176,7 +180,7 @@ class Attached:
         with self._hooks.as_one_pass():
             forwards = [functools.partial(self._next_logits, it, self._cache_name) for it in due]
             if not any(it.attachment for it in self._sequences.values()):
-                return torch.stack(in_lock_step(self._base, forwards))
+                return torch.stack(in_lock_step(forwards))
             return torch.stack(list(map(self._by_itself, due, forwards)))
 
     def _by_itself(self, sequence: Sequence, forward: Callable[[], torch.Tensor]) -> torch.Tensor:

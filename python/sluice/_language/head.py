@@ -37,7 +37,6 @@ class Head:
     """A model's last matrix, apart from the rest of its forward."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
         self.module: nn.Module = model.get_output_embeddings()
         self.finish: Finish | None = None
         self._ends_forwards = False
@@ -59,7 +58,7 @@ class Head:
 
         self._ends_forwards = True
         try:
-            return in_lock_step(self._model, [functools.partial(up_to_head, it) for it in forwards])
+            return in_lock_step([functools.partial(up_to_head, it) for it in forwards])
         finally:
             self._ends_forwards = False
 

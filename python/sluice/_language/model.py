@@ -29,6 +29,7 @@ UNLIMITED_POSITIONS = 1 << 24
 POSITION_KEYS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 DROPOUT = re.compile(r".*(dropout|dropout_prob|dropout_rate|pdrop|layerdrop)")
 GROUPED_ALIGNMENT = 8  # of the sizes that a grouped GEMM takes
+MAMBA = re.compile("Mamba|Mixer")
 PEFT_PREFIX = "base_model.model."
 
 
@@ -111,7 +112,7 @@ class LanguageModel:
             if type(it) in (nn.Linear, Conv1D)
             and not (
                 name.endswith("out_proj")
-                and "Mamba" in type(layer.get_submodule(name.rpartition(".")[0])).__name__
+                and MAMBA.search(type(layer.get_submodule(name.rpartition(".")[0])).__name__)
             )
         }
         asks_for_balance = getattr(self._text, "output_router_logits", False)

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -22,7 +23,7 @@ from sluice._module.stash import Tiers
 
 # Arguments that a forward cannot change, and so reads alike when it is repeated.
 CONSTANTS = (type(None), bool, int, float, complex, str, slice, torch.dtype, torch.device)
-LARGEST_COPIED_BUFFER = 1 << 16  # elements
+LARGEST_COPIED = 1 << 16  # of the tensors that a module holds, in elements
 
 
 class Saved:
@@ -57,6 +58,7 @@ class Moment:
     def __init__(self, module: nn.Module, device: torch.device, *, copies: bool) -> None:
         self._thread = ThreadState()
         self._python = random.getstate()
+        self._numpy = numpy.random.get_state()
         generators = [torch.default_generator]
         if device.type == "cuda":
             generators.append(torch.cuda.default_generators[device.index])
@@ -66,6 +68,7 @@ class Moment:
     def restore(self) -> None:
         self._thread.restore()
         random.setstate(self._python)
+        numpy.random.set_state(self._numpy)
         for generator, state in self._generators:
             generator.set_state(state)
         for module, attributes in self._modules:
@@ -74,15 +77,28 @@ class Moment:
 
 
 def _copied(module: nn.Module) -> dict[str, Any]:
-    attributes = {
-        name: copy.copy(value) if type(value) in (list, dict) and name[0] != "_" else value
-        for name, value in vars(module).items()
-    }
-    attributes["_buffers"] = {
-        name: it.detach().clone() if it is not None and it.numel() <= LARGEST_COPIED_BUFFER else it
-        for name, it in module._buffers.items()
-    }
-    return attributes
+    def copy_of(value: Any) -> Any:
+        if isinstance(value, torch.Generator):
+            return value.clone_state()
+        if isinstance(value, random.Random | numpy.random.Generator | numpy.random.RandomState):
+            return copy.deepcopy(value)
+        if type(value) is torch.Tensor and value.numel() <= LARGEST_COPIED:
+            return value.detach().clone().requires_grad_(value.requires_grad)
+        return copy.copy(value) if type(value) in (list, dict) else value
+
+    attributes = {name: copy_of(value) for name, value in vars(module).items()}
+    return attributes | {"_buffers": {name: copy_of(it) for name, it in module._buffers.items()}}
+
+
+def _has_large_state(module: nn.Module) -> bool:
+    """Such as a codebook or a queue, which may change unnoticed. A mask does not."""
+    held = (
+        it for each in module.modules() for it in (*vars(each).values(), *each._buffers.values())
+    )
+    return any(
+        type(it) is torch.Tensor and it.numel() > LARGEST_COPIED and it.dtype != torch.bool
+        for it in held
+    )
 
 
 class _HasEnoughError(Exception):
@@ -101,15 +117,14 @@ class LayerCall:
         self.saved: list[weakref.ref[Saved]] = []
         self.size = 0  # of those, in bytes
         leaves, self._structure = tree_flatten(arguments)
-        self._can_repeat = all(isinstance(it, (torch.Tensor, *CONSTANTS)) for it in leaves)
-        self._leaves = [
-            (Saved(owner.tiers, it), it.requires_grad) if type(it) is torch.Tensor else it
-            for it in (leaves if self._can_repeat else [])
-        ]
+        self._can_repeat = not _has_large_state(module) and all(
+            isinstance(it, (torch.Tensor, *CONSTANTS)) for it in leaves
+        )
+        # An argument that is given twice stays one object: attention asks whether `query is key`.
+        tensors = {id(it): it for it in leaves if type(it) is torch.Tensor and self._can_repeat}
+        inputs = {key: (Saved(owner.tiers, it), it.requires_grad) for key, it in tensors.items()}
+        self._leaves = [inputs.get(id(it), it) for it in leaves if self._can_repeat]
         self._moment = Moment(module, owner.tiers.device, copies=True)
-        self._buffers = [
-            (it, it._version) for it in module.buffers() if it.numel() > LARGEST_COPIED_BUFFER
-        ]
         self._count = itertools.count()
 
     def _inputs(self) -> list[Saved]:
@@ -120,11 +135,8 @@ class LayerCall:
 
     def forget(self) -> None:
         """Unless it could not be repeated, as after a change in place to one of its inputs."""
-        if (
-            self._can_repeat
-            and all(it.stash.is_intact(it.index) for it in self._inputs() + self._living())
-            and all(buffer._version == version for buffer, version in self._buffers)
-        ):
+        needed = self._inputs() + self._living()
+        if self._can_repeat and all(it.stash.is_intact(it.index) for it in needed):
             for saved in self._living():
                 saved.forget()
 
@@ -134,10 +146,12 @@ class LayerCall:
                 saved.stash.offload()
 
     def recompute(self) -> None:
-        leaves = [
-            it[0]().detach().requires_grad_(it[1]) if isinstance(it, tuple) else it
+        inputs = {
+            it: it[0]().detach().requires_grad_(it[1])
             for it in self._leaves
-        ]
+            if isinstance(it, tuple)
+        }
+        leaves = [inputs[it] if isinstance(it, tuple) else it for it in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._structure)
         now = Moment(self._module, self._owner.tiers.device, copies=False)
         self._moment.restore()
@@ -171,8 +185,10 @@ class LayerCall:
 class Activations:
     """All that one model has saved for backward."""
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, model: nn.Module, driver: Driver) -> None:
         self.tiers = Tiers(driver)
+        # A later micro-batch may update these before backward, and autograd would not notice.
+        self._statistics = {it for name, it in model.named_buffers() if "running_" in name}
         self._policy = driver.activations
         self._room = driver.device_room
         self._largest_call = 0
@@ -186,7 +202,8 @@ class Activations:
 
     def save(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Returns what gives it back."""
-        return (self._saver.get() or self._keep)(tensor)
+        keep = self._saver.get() or self._keep
+        return keep(tensor.clone() if tensor in self._statistics else tensor)
 
     @contextlib.contextmanager
     def saving_to(

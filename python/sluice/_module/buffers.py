@@ -43,3 +43,15 @@ def assign(model: nn.Module, values: dict[str, torch.Tensor]) -> None:
             own.data.copy_(values[name])
         elif name in values:
             own.data = values[name].to(own.device)
+    for path, module in model.named_modules():  # those that are filled on first use
+        for name in [name for name, it in module._buffers.items() if it is None]:
+            if (value := values.get(f"{path}.{name}".lstrip("."))) is not None:
+                module._buffers[name] = value.to(next(model.parameters()).device)
+
+
+def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    return {
+        name: it
+        for name, it in model.named_modules()
+        if type(it).get_extra_state is not nn.Module.get_extra_state
+    }

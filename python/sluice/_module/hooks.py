@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from sluice._engine import Driver, InputError
 from sluice._module.activations import Activations
@@ -39,6 +40,7 @@ class _Scope:
     """A call that is under way, and the weights that it has acquired."""
 
     outer: "_Scope | None"
+    lends: bool  # to an operation outside the model, which gets copies
     # By block, and by whether gradients were enabled; then by unit.
     values: dict[tuple[int, bool], dict[int, tuple[torch.Tensor, ...]]] = field(
         default_factory=dict
@@ -63,8 +65,11 @@ class _Use(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
         for index, gradient in enumerate(gradients):
-            if gradient is not None:
-                ctx.hooks.add_gradient(ctx.unit, index, gradient)
+            if gradient is None:
+                continue
+            for hook in (ctx.hooks.units[ctx.unit][index]._backward_hooks or {}).values():
+                gradient = changed if (changed := hook(gradient)) is not None else gradient
+            ctx.hooks.add_gradient(ctx.unit, index, gradient)
         return torch.zeros(0, device=ctx.hooks.device), None, None, None
 
 
@@ -82,9 +87,10 @@ class Hooks:
     ) -> None:
         self.driver = driver
         self.device = driver.device
-        self.activations = Activations(driver)
+        self.activations = Activations(model, driver)
         self.units: list[list[nn.Parameter]] = []
-        self.is_loss_scaled = False  # in this step
+        self.is_loss_scaled = False  # in this step, like the next
+        self.has_gradients = False
         self._gradient_factor = gradient_factor
         self._dtype = driver.dtype
         self._autocasts = autocasts and driver.dtype != torch.float32
@@ -96,7 +102,7 @@ class Hooks:
         )
         # Of the storage of each whole unit that is alive: its block, and its place in that.
         self._origins: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-        self._lent: list[tuple[int, torch.Tensor]] = []  # beyond the scope that acquired them
+        self._lent: list[tuple[int, torch.Tensor]] = []  # the copies of the last operation
         self._changes = 0  # to the weights
         self._pauses = True
         self._last_backward = -1
@@ -106,8 +112,14 @@ class Hooks:
             self._units_of.append(
                 [self._adopt(number, it.parameters, it.trained) for it in block.units]
             )
-        for module in model.modules():
+        # PEFT adapts such a module by moving its parameters, which must be the very objects.
+        moved = {
+            it.get_base_layer() for it in model.modules() if type(it).__name__ == "ParamWrapper"
+        }
+        for module in set(model.modules()) - moved:
             vars(module)["_parameters"] = Parameters(module)
+            if isinstance(module, nn.RNNBase):
+                module.flatten_parameters = lambda: None  # on a GPU it would move them
         layers = dict.fromkeys(layers_of(model).values())
         for position, layer in enumerate(layers):
             layer.forward = self._as_layer(layer, position)
@@ -124,9 +136,9 @@ class Hooks:
         for index, (name, parameter) in enumerate(parameters.items()):
             replace_data(parameter, no_values(parameter.shape, self._dtype, self.device))
             slot = Slot(name, block, unit, index, self.driver.offset(unit, index))
-            ShardedParameter.adopt(parameter, slot, self)
             if trained:
                 parameter.register_post_accumulate_grad_hook(_take_own_gradient)
+            ShardedParameter.adopt(parameter, slot, self)
         if trained:
             self._anchors[unit] = torch.zeros(0, device=self.device, requires_grad=True)
             hand_in = weakref.WeakMethod(self.hand_in)
@@ -167,7 +179,14 @@ class Hooks:
             # transformers fills a cache even in training, and a layer that does cannot be repeated.
             if caches and torch.is_grad_enabled() and kwargs.get("past_key_values") is None:
                 kwargs.setdefault("use_cache", False)
-            return self._in_scope(lambda: forward(*args, **kwargs))
+            result = self._in_scope(lambda: forward(*args, **kwargs))
+            # A loss that the program computes is outside autocast. Logits are too large to widen
+            # for nothing.
+            if not self._autocasts or (isinstance(result, dict) and "loss" in result):
+                return result
+            return tree_map_only(
+                torch.Tensor, lambda it: it.float() if it.dtype == self._dtype else it, result
+            )
 
         return call
 
@@ -176,10 +195,13 @@ class Hooks:
 
     def run(self, work: Callable[[], T]) -> T:
         """For an operation on a parameter itself, which may come from outside the model."""
-        return work() if self.is_running() else self._in_scope(work, lends=True)
+        if self.is_running():
+            return work()
+        self.require_no_changes()
+        return self._in_scope(work, lends=True)
 
     def _in_scope(self, work: Callable[[], T], *, lends: bool = False) -> T:
-        scope = _Scope(self._scope.get())
+        scope = _Scope(self._scope.get(), lends)
         token = self._scope.set(scope)
         try:
             with contextlib.ExitStack() as stack:
@@ -188,7 +210,7 @@ class Hooks:
                 is_watched = lends and torch._C._autograd._top_saved_tensors_default_hooks(True)
                 if torch.is_grad_enabled() and not is_watched:
                     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._save, _load))
-                if self._autocasts and scope.outer is None and not lends:
+                if self._autocasts and scope.outer is None and not _in_backward():
                     stack.enter_context(
                         torch.autocast(self.device.type, self._dtype, cache_enabled=False)
                     )
@@ -197,25 +219,26 @@ class Hooks:
             self._scope.reset(token)
             wholes, scope.wholes, scope.values = scope.wholes, [], {}
         self._require_unchanged(wholes)
-        if lends:
-            self.require_no_changes()
-            self._lent = [(unit, _version_of(whole)) for unit, whole in wholes]
-        elif scope.outer is None and self._pauses and not _in_backward():
+        if scope.outer is None and self._pauses and not (lends or _in_backward()):
             self.driver.pause()
         return result
 
     def value_of(self, slot: Slot) -> torch.Tensor:
         key = slot.block, torch.is_grad_enabled()
         innermost = scope = self._scope.get()
+        assert innermost is not None
         while scope is not None and key not in scope.values:
             scope = scope.outer
         if scope is None:
-            assert innermost is not None
             scope = innermost
             wholes = list(zip(self._units_of[slot.block], self._acquire(slot.block), strict=True))
             scope.wholes += wholes
             scope.values[key] = {unit: self._values_in(unit, whole) for unit, whole in wholes}
-        return scope.values[key][slot.unit][slot.index]
+        value = scope.values[key][slot.unit][slot.index]
+        if innermost.lends:
+            value = value.clone()
+            self._lent += [] if value.is_inference() else [(slot.unit, _version_of(value))]
+        return value
 
     def _acquire(self, block: int) -> list[torch.Tensor]:
         if _in_backward():
@@ -261,7 +284,7 @@ class Hooks:
 
     def note_new_weights(self) -> None:
         self._changes += 1
-        self.is_loss_scaled = False
+        self.is_loss_scaled = self.has_gradients = False
 
     # Backward
 
@@ -284,6 +307,7 @@ class Hooks:
                 "under fp16 the loss must be scaled, or small gradients would be lost. Call "
                 "optimizer.scale(loss).backward(), or use sluice.backward()"
             )
+        self.has_gradients = True
         self._pause_after_backward()
         self.driver.add_gradient(unit, index, gradient, self._gradient_factor)
 
@@ -334,12 +358,13 @@ def _load(saved: Callable[[], torch.Tensor]) -> torch.Tensor:
 def _version_of(whole: torch.Tensor) -> torch.Tensor:
     """A tensor that counts the changes to `whole`, and holds none of its memory."""
     counter = whole.detach()
-    counter.data = whole.new_empty(0)
+    counter.data = counter.new_empty(0)
     return counter
 
 
 def _take_own_gradient(parameter: Any) -> None:
     """A parameter gets one if it is given to an autograd.Function outside the model."""
-    parameter.lender.add_gradient(parameter.slot.unit, parameter.slot.index, parameter.grad)
-    parameter.grad = None
+    with torch._C.DisableTorchFunctionSubclass():
+        gradient, parameter.grad = parameter.grad, None
+    parameter.lender.add_gradient(parameter.slot.unit, parameter.slot.index, gradient)
     parameter.lender.hand_in(parameter.slot.unit)

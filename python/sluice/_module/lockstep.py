@@ -2,79 +2,109 @@
 
 Each runs in a greenlet, and gives way to the others as it enters a layer. Autograd runs its nodes
 in the reverse order of their making, so one backward over all of them goes layer by layer too.
+
+The forwards share one model. So one that is about to change it, as eval() and PEFT's set_adapter()
+do, first lets the earlier ones finish, and then runs to its end alone, as it would in a plain loop.
 """
 
+import contextlib
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from sluice._engine import ThreadState
 
 T = TypeVar("T")
 
+# Their forward hooks keep nothing for the program to read later.
+LIBRARIES = ("accelerate", "peft", "sluice", "torch", "transformers")
 
-class Modes:
-    """Notices that a model has been switched, as by eval() or PEFT's disable_adapter().
-
-    Those act on all modules of a kind, so it looks at one of each.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = list({type(it): it for it in model.modules()}.values())
-        self._first = self._now()
-
-    def _now(self) -> list[object]:
-        values = (value for module in self._modules for value in vars(module).values())
-        return [list(it) if type(it) is list else it for it in values if _is_setting(it)]
-
-    def have_changed(self) -> bool:
-        return self._now() != self._first
-
-
-def _is_setting(value: object) -> bool:
-    return type(value) in (bool, str) or (
-        type(value) is list and all(type(it) is str for it in value)
-    )
-
-
-_sweep: contextvars.ContextVar[tuple[greenlet, Modes] | None] = contextvars.ContextVar(
-    "sweep", default=None
-)
+_sweep: contextvars.ContextVar["_Sweep | None"] = contextvars.ContextVar("sweep", default=None)
 
 
 def give_way(position: int) -> None:
-    """Returns once no other forward is still before this position in the model.
-
-    One that has switched the model goes on alone, since the others would run in its mode too.
-    """
-    sweep = _sweep.get()
-    if sweep is not None and getcurrent().parent is sweep[0] and not sweep[1].have_changed():
-        _switch(lambda: sweep[0].switch(position))
+    """Returns once no other forward is still before this position in the model."""
+    if (sweep := _sweep.get()) is not None:
+        sweep.give_way(position)
 
 
-def in_lock_step(model: nn.Module, forwards: Sequence[Callable[[], T]]) -> list[T]:
-    """Their results. If one raises, the others are unwound first."""
-    tasks = [greenlet(forward) for forward in forwards]
-    sweep = getcurrent(), Modes(model)
-    for task in tasks:
-        task.gr_context = contextvars.copy_context()
-        task.gr_context.run(_sweep.set, sweep)
-    positions = dict.fromkeys(tasks, -1)
-    results: dict[greenlet, Any] = {}
-    try:
-        while positions:
-            first = min(positions.values())
-            for task in [task for task, position in positions.items() if position == first]:
-                positions[task] = _switch(task.switch)
+def in_lock_step(forwards: Sequence[Callable[[], T]], watched: nn.Module | None = None) -> list[T]:
+    """Their results. If one raises, the others are unwound first. They may change `watched`."""
+    sweep = _Sweep(forwards, watched)
+    with sweep.watching() if watched is not None else contextlib.nullcontext():
+        return sweep.run()
+
+
+class _Sweep:
+    def __init__(self, forwards: Sequence[Callable[[], Any]], watched: nn.Module | None) -> None:
+        self._scheduler = getcurrent()
+        self._numbers = {greenlet(forward): number for number, forward in enumerate(forwards)}
+        for task in self._numbers:
+            task.gr_context = contextvars.copy_context()
+            task.gr_context.run(_sweep.set, self)
+        self._positions = dict.fromkeys(self._numbers, -1)  # of those that have yet to end
+        self._modules = set(watched.modules()) if watched is not None else set()
+        self._hooks_made = RemovableHandle.next_id
+        # So many, from the first on, run one after the other.
+        self._alone = len(forwards) if any(map(_has_foreign_hooks, self._modules)) else 0
+
+    def run(self) -> list[Any]:
+        results = {}
+        try:
+            while self._positions:
+                task = next(iter(self._positions))
+                if self._numbers[task] >= self._alone:
+                    task = min(self._positions, key=self._positions.__getitem__)
+                self._positions[task] = _switch(task.switch)
                 if task.dead:
-                    results[task] = positions.pop(task)
-    finally:
-        for task in filter(None, tasks):
-            _switch(task.throw)
-    return [results[task] for task in tasks]
+                    results[task] = self._positions.pop(task)
+        finally:
+            for task in filter(None, self._numbers):
+                _switch(task.throw)
+        return [results[task] for task in self._numbers]
+
+    def give_way(self, position: int) -> None:
+        has_new_hooks = self._modules and RemovableHandle.next_id != self._hooks_made
+        if self._numbers.get(getcurrent(), -1) >= self._alone and not has_new_hooks:
+            _switch(lambda: self._scheduler.switch(position))
+
+    def _go_alone(self) -> None:
+        task = getcurrent()
+        if self._numbers.get(task, -1) >= self._alone:
+            self._alone = self._numbers[task] + 1
+            _switch(lambda: self._scheduler.switch(self._positions[task]))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        assign = nn.Module.__setattr__
+
+        def assign_alone(module: nn.Module, name: str, value: object) -> None:
+            if module in self._modules and _is_new(module, name, value):
+                self._go_alone()
+            assign(module, name, value)
+
+        nn.Module.__setattr__ = assign_alone
+        try:
+            yield
+        finally:
+            nn.Module.__setattr__ = assign
+
+
+def _is_new(module: nn.Module, name: str, value: object) -> bool:
+    now = vars(module).get(name, module._buffers.get(name, module))
+    is_scalar = type(value) is type(now) and type(value) in (bool, int, float, str)
+    return value != now if is_scalar else value is not now
+
+
+def _has_foreign_hooks(module: nn.Module) -> bool:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(
+        str(getattr(it, "__module__", "")).partition(".")[0] not in LIBRARIES for it in hooks
+    )
 
 
 def _switch(leave: Callable[[], T]) -> T:

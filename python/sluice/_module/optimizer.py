@@ -37,6 +37,7 @@ def read_groups(
             raise InputError(f"a group has {unknown[0]!r}; expected only {', '.join(GROUP_KEYS)}")
         listed = group["params"]
         parameters = [listed] if isinstance(listed, torch.Tensor) else list(listed)
+        parameters = [it[1] if isinstance(it, tuple) else it for it in parameters]  # with names
         if not own.issuperset(parameters):
             raise InputError("a group has a parameter that is not the model's. Add it to the model")
         if len(set(parameters) - seen) < len(parameters):
@@ -60,6 +61,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         defaults: Mapping[str, Any],
         engine: Module,
         hooks: Hooks,
+        before_step: Callable[[object], None],
         after_step: Callable[[], None],
     ) -> None:
         settings = {key: defaults[key] for key in ("lr", "eps", "weight_decay")}
@@ -68,7 +70,13 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         )
         self._engine = engine
         self._hooks = hooks
+        self._before_step = before_step  # it is given the groups' settings
         self._after_step = after_step
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if hasattr(self, "_engine"):
+            raise InputError("no group can be added after sluice.shard(). Give it all of them")
+        super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], object] | None = None) -> StepResult:
         """Clips the gradients or skips the step, begins the update, and clears them."""
@@ -76,7 +84,9 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
             with torch.enable_grad():
                 closure()
         self._hooks.require_no_changes()
-        result = StepResult(*self._engine.step([_fields_of(it) for it in self.param_groups]))
+        groups = [_fields_of(it) for it in self.param_groups]
+        self._before_step([group[1:] for group in groups])
+        result = StepResult(*self._engine.step(groups))
         self._hooks.note_new_weights()
         self._after_step()
         return result

@@ -1,5 +1,6 @@
 """What a module holds in the place of its weights, once those are in the engine."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -15,12 +16,16 @@ METADATA_FUNCTIONS = frozenset(
     {
         *("size", "dim", "ndimension", "numel", "nelement", "element_size", "get_device"),
         *("is_floating_point", "is_complex", "_is_view", "__len__", "__hash__", "__dir__"),
-        *("requires_grad_", "register_hook", "register_post_accumulate_grad_hook"),
+        *("requires_grad_", "register_hook"),
         *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
         *("empty_like", "zeros_like", "ones_like", "_has_compatible_shallow_copy_type"),
     }
 )
 VALUE_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real"})
+NO_GRAD = (
+    "a sharded parameter's gradient is in the engine, so its `grad` is None. Only Sluice's "
+    "optimizer can clip or apply it: see optimizer.clip_norm, and step()'s grad_norm"
+)
 CONVERSIONS = frozenset({"to", "cpu", "cuda", "float", "bfloat16", "half"})
 
 
@@ -36,6 +41,8 @@ class Slot:
 
 
 class Lender(Protocol):
+    has_gradients: bool
+
     def is_running(self) -> bool: ...
     def value_of(self, slot: Slot) -> torch.Tensor: ...
     def run(self, work: Callable[[], Any]) -> Any: ...
@@ -98,6 +105,14 @@ class ShardedParameter(nn.Parameter):  # type: ignore[misc]
         name = function.__name__
         first = next(it for it in tree_leaves((args, kwargs)) if isinstance(it, cls))
         is_attribute = name in ("__get__", "__set__")
+        if (
+            name == "__get__"
+            and function.__self__.__name__ == "grad"
+            and first.lender.has_gradients
+        ):
+            warnings.warn(NO_GRAD, stacklevel=2)
+        if name == "register_post_accumulate_grad_hook":
+            raise InputError(NO_GRAD)
         if name in METADATA_FUNCTIONS or (
             is_attribute and function.__self__.__name__ not in VALUE_ATTRIBUTES
         ):
@@ -107,8 +122,8 @@ class ShardedParameter(nn.Parameter):  # type: ignore[misc]
         # Module.to() converts each parameter and assigns the result, which may change nothing.
         if name in CONVERSIONS and args[0] is first and _is_no_change(function, args, kwargs):
             return first
-        if name == "__set__" and args[0] is args[1]:
-            return None
+        if name in ("__set__", "set_") and len(args) == 2 and args[0] is args[1]:
+            return None if is_attribute else first
         changes = name in ("__set__", "__setitem__") or (name[-1] == "_" and name[-2] != "_")
         if changes and args and isinstance(args[0], cls):
             refuse_change(args[0].slot.name)
