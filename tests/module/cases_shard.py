@@ -216,7 +216,8 @@ class Tempered(nn.Module):
         super().__init__()
         self.layers = chain()
         self.layers[1].insert(1, nn.BatchNorm1d(64, affine=False))
-        self.layers[1][0].bias = None
+        # The norm cancels these, so Adam would only amplify their rounding errors.
+        self.layers[0][3].bias = self.layers[1][0].bias = None
         self.temperature = 1.0
 
     def forward(self, rows):
