@@ -1,9 +1,11 @@
 // What the commands share. Each has a file, with its flags and its work.
 #pragma once
 
+#include <filesystem>
 #include <functional>
 #include <optional>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include <CLI/CLI.hpp>
@@ -52,6 +54,7 @@ struct ConfigArguments {
     command.footer([] { return "Settings, with their defaults:\n" + config::describe_keys(); });
   }
   void start_python_if_needed() const {
+    if (std::error_code unseen; std::filesystem::is_fifo(file, unseen)) return;  // it is read once
     cli::start_python_if_needed([this] {
       return implementation_for(config::Config::load_model_settings(file, overrides));
     });

@@ -80,6 +80,10 @@ void start_python_if_needed(const std::function<models::Implementation()>& imple
 
 models::Implementation implementation_for(const config::Config& config) {
   if (config.model.implementation) return *config.model.implementation;
+  // A look ahead would use a pipe up.
+  if (std::error_code unseen; std::filesystem::is_fifo(config.model.path.value(), unseen)) {
+    return models::Implementation::kNative;
+  }
   return runtime::ModelSource::locate(config.model.path.value(), std::nullopt,
                                       data::HubFiles::kDescription)
       .implementation;

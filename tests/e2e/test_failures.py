@@ -185,6 +185,14 @@ def test_a_job_that_was_slow_to_start_does_not_overwrite_another(sluice, endless
     assert contents(other.output) == before
 
 
+def test_a_config_may_come_through_a_pipe(sluice, endless):
+    (sluice.folder / "piped.json").write_text('{"train": {"stop_after": 1}}')
+    program, train, _, *overrides = sluice.command("train", endless)
+    script = f'exec "$0" {train} <(cat piped.json) "$@"'
+    done = sluice.call(["bash", "-c", script, program, *overrides])
+    assert Run(endless["output"], None).summary["step"] == 1, done.stderr
+
+
 def test_a_run_outlives_its_models_files(sluice, endless):
     with sluice.start(endless) as job:
         read_until(job, "step")

@@ -172,7 +172,7 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
         "cut.png": 'cut.png", which is broken',
         "text.png": 'text.png", which is none of',
         "huge.png": 'huge.png", which is over the limit',
-        "gone.png": '"gone.png", which cannot be read',
+        "gone.png": "'gone.png', which cannot be read",
         "http://localhost/a.png": "fetches no address",
     }
     records = [

@@ -127,7 +127,9 @@ def test_from_pretrained_never_holds_the_model_whole(sluice):
         print(peak() - before)
     """,
     )
-    done = sluice.call([sys.executable, path], PACKAGE)
+    # Or glibc would keep freed tensors for later, in each thread's arena.
+    frugal = {"GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=131072"}
+    done = sluice.call([sys.executable, path], PACKAGE | frugal)
     assert int(done.stdout) < 0.5 * 4 * model.num_parameters(), done.stderr
 
 
@@ -156,7 +158,8 @@ def test_train_takes_a_reward_function_and_saves_on_ctrl_c(sluice):
     """,
     )
     with sluice.launch(["env", f"PYTHONPATH={PACKAGE['PYTHONPATH']}", sys.executable, path]) as job:
-        read_until(job, "step 2/")
+        for _ in range(2):
+            read_until(job, "step")
         job.send_signal(signal.SIGINT)
         rest = job.communicate(timeout=60)[0]
     assert "KeyboardInterrupt" in rest
