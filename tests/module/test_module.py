@@ -100,13 +100,14 @@ def test_the_programs_own_collectives_and_threads_work_beside_the_engine(sluice)
             threading.Timer(0.5, torch.distributed.barrier).start()
         else:
             torch.distributed.barrier()
-        print("skipped:", optimizer.step().skipped)
+        assert not optimizer.step().skipped
+        open(f"stepped-{sluice.rank()}", "w").close()
         torch.distributed.destroy_process_group()
     """,
     )
     done = sluice.call([*python_on("torchrun", 2), path], PACKAGE)
-    assert done.stdout.count("skipped: False") == 2, done.stderr
-    assert done.returncode == 0
+    assert done.returncode == 0, done.stderr
+    assert len(list(sluice.folder.glob("stepped-*"))) == 2
 
 
 @pytest.mark.long
