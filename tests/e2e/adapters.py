@@ -21,3 +21,15 @@ def assert_matches(run, trained):
     expected = peft.get_peft_model_state_dict(trained.model)
     saved = {name: it for name, it in run.weights.items() if not name.endswith(".default")}
     torch.testing.assert_close(saved, expected, rtol=0, atol=2e-5)
+
+
+def assert_trains_and_merges(sluice, settings, records, placement):
+    """The run, its adapter as PEFT loads it, and its merged export are all PEFT's."""
+    trained = oracle.train_model(untrained(sluice, settings), records, settings)
+    run = sluice.train(settings | placement)
+    assert_matches(run, trained)
+    loaded = with_adapter(settings["model.path"], run.output / "model")
+    oracle.assert_same_loss(loaded, trained.model, records[:4])
+
+    sluice.tool("export", run.output, "merged", "--merge-lora")
+    oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, records[:4])

@@ -37,14 +37,7 @@ def test_three_ranks_that_offload_and_recompute_match_transformers(sluice, famil
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, family):
     base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
     settings = {"model.path": base, "lora.rank": 3} | sluice.records(RECORDS) | RECIPE
-    trained = oracle.train_model(adapters.untrained(sluice, settings), RECORDS, RECIPE)
-    run = sluice.train(settings | RECOMPUTED)
-    adapters.assert_matches(run, trained)
-    loaded = adapters.with_adapter(base, run.output / "model")
-    oracle.assert_same_loss(loaded, trained.model, RECORDS[:4])
-
-    sluice.tool("export", run.output, "merged", "--merge-lora")
-    oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, RECORDS[:4])
+    adapters.assert_trains_and_merges(sluice, settings, RECORDS, RECOMPUTED)
 
 
 @pytest.mark.long_except("olmo3")

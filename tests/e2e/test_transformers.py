@@ -101,14 +101,7 @@ def test_a_run_with_dropout_resumes_with_the_same_bits_and_its_checkpoint_is_a_m
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, kind):
     base = saved(sluice, kind)
     settings = on_records(sluice, base) | {"lora.rank": 3}
-    trained = oracle.train_model(adapters.untrained(sluice, settings), RECORDS, RECIPE)
-    run = sluice.train(settings | OFFLOADED)
-    adapters.assert_matches(run, trained)
-    loaded = adapters.with_adapter(base, run.output / "model")
-    oracle.assert_same_loss(loaded, trained.model, RECORDS[:4])
-
-    sluice.tool("export", run.output, "merged", "--merge-lora")
-    oracle.assert_same_loss(oracle.load_model(sluice.folder / "merged"), loaded, RECORDS[:4])
+    adapters.assert_trains_and_merges(sluice, settings, RECORDS, OFFLOADED)
 
 
 @pytest.mark.long
