@@ -13,6 +13,9 @@ os.environ.setdefault(
 )
 
 
+pytest.register_assert_rewrite("harness", "objectives", "oracle")
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """torch and transformers make millions of objects, which the collector need never visit."""

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from sluice._data import errors
+from sluice._data import errors, rewards
 from sluice._engine import Error, InputError
 from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank, world_size
 from sluice._module import buffers
@@ -204,20 +204,24 @@ def train(
     config: PathLike,
     overrides: Mapping[str, Any] | None = None,
     *,
-    reward: Callable[..., Sequence[float]] | None = None,
+    reward: rewards.Function | Sequence[rewards.Function] | None = None,
 ) -> bool:
     """The command `sluice train`. Returns whether the run has finished, and has not only stopped.
 
-    Under GRPO, `reward` is called with the lists `prompts`, `completions` and `answer`.
+    Under GRPO, `reward` is a function with TRL's signature, or several, whose rewards are added.
     """
     words = [f"{key}={as_json(value)}" for key, value in (overrides or {}).items()]
+    functions = [reward] if callable(reward) else list(reward or ())
+    judge = rewards.Judge(rewards.by_name(functions))
 
-    def by_position(prompts: list[str], completions: list[str], answers: list[str]) -> list[float]:
-        assert reward is not None
-        return list(map(float, reward(prompts=prompts, completions=completions, answer=answers)))
+    def score(request: str) -> str:
+        try:
+            return judge(request)
+        except errors.InputError as problem:
+            raise InputError(str(problem)) from None
 
     gc.collect()  # the plan counts on the memory of earlier models
-    has_finished, caught = job().train(Path(config), words, by_position if reward else None)
+    has_finished, caught = job().train(Path(config), words, score if functions else None)
     if caught in ("SIGINT", "SIGTERM"):  # the run has saved, and the program should end too
         signal.raise_signal(signal.Signals[caught])
     return has_finished

@@ -46,7 +46,7 @@ class Module:
     def save(self, output: Path, add_files: Callable[[Path], None], /) -> None: ...
     def resume(self, output: Path, /) -> Path | None: ...
 
-_Reward = Callable[[list[str], list[str], list[str]], list[float]]
+_Reward = Callable[[str], str]  # a request and its scores, in JSON
 
 class Job:
     rank: int

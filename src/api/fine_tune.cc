@@ -9,7 +9,7 @@
 namespace sluice {
 
 bool api::fine_tune(World& world, const std::filesystem::path& config,
-                    const std::vector<std::string>& overrides, const RewardFunction& reward,
+                    const std::vector<std::string>& overrides, const objectives::Judge& reward,
                     StopSignals* signals) {
   if (world.rank() > 0) log::set_level(log::Level::kError);
   std::optional<train::Run> run;
@@ -19,7 +19,7 @@ bool api::fine_tune(World& world, const std::filesystem::path& config,
       throw InputError("a reward is given, but objective.type is ",
                        name_of(settings.objective.type), ". Set it to grpo");
     }
-    if (reward) settings.objective.reward = {objectives::RewardConfig::Kind::kFunction};
+    if (reward) settings.objective.rewards = {{objectives::RewardConfig::Kind::kProgram}};
     config::announce_deepspeed(settings, /*table=*/true);
     run.emplace(world, settings, reward);
   });
@@ -35,7 +35,9 @@ bool api::fine_tune(World& world, const std::filesystem::path& config,
 
 bool fine_tune(World& world, const std::filesystem::path& config,
                const std::vector<std::string>& overrides, const RewardFunction& reward) {
-  return api::fine_tune(world, config, overrides, reward, /*signals=*/nullptr);
+  return api::fine_tune(world, config, overrides,
+                        reward ? objectives::judge_by(reward, "function") : nullptr,
+                        /*signals=*/nullptr);
 }
 
 }  // namespace sluice

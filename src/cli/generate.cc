@@ -124,12 +124,13 @@ void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   const bool streams = !options_.as_json && !options_.prompt_file && prompting.prompts.size() == 1;
   TextStream stream(out);
   const double began = seconds_now();
-  const std::vector<generate::Completion> completions = generator.complete(
-      prompting.prompts, RandomKey(options_.seed),
-      [&](int32_t token) {
-        if (streams) stream.add(generator.detokenizer().text({&token, 1}));
-      },
-      prompting.attachments);
+  const std::vector<generate::Completion> completions =
+      generator.complete(prompting.prompts, RandomKey(options_.seed),
+                         {.on_token =
+                              [&](int32_t token) {
+                                if (streams) stream.add(generator.detokenizer().text({&token, 1}));
+                              }},
+                         prompting.attachments);
   const double seconds = seconds_now() - began;
   if (world_.rank() > 0) return;
 

@@ -70,8 +70,8 @@ runtime::TrainingData open_data(const config::Config& config, const runtime::Mod
   data::CorpusContext context = train::corpus_context(config, source, architecture, length);
   const std::string ticket = data::prepare_corpus(config.data, context);
   if (!config.data.sequence_length) {
-    context.sequence_length = data::automatic_sequence_length(
-        data::needed_row_length(context, ticket), architecture.max_positions);
+    context.sequence_length =
+        train::automatic_row_length(config, architecture, data::needed_row_length(context, ticket));
   }
   data::review_corpus(config.data, context, ticket);
   length = context.sequence_length;

@@ -29,9 +29,10 @@ Json counts_as_json(const data::Corpus& corpus, const config::Config& config) {
           {"steps", train::count_steps(config, *corpus.train)}};
 }
 
-void describe_answers(const objectives::RewardConfig& reward, std::vector<std::string>& answers) {
+void describe_answers(const objectives::ObjectiveConfig& objective,
+                      std::vector<std::string>& answers) {
   std::optional<data::PythonCommand> values;
-  if (reward.kind == objectives::RewardConfig::Kind::kNumber && !answers.empty()) {
+  if (objective.has_reward(objectives::RewardConfig::Kind::kNumber) && !answers.empty()) {
     values.emplace("final-values", answers);
   }
   for (std::string& answer : answers) {
@@ -51,8 +52,8 @@ void run_prepare(const config::Config& config, const PrepareOptions& options, st
 
   const std::string ticket = data::prepare_corpus(config.data, context);
   if (!config.data.sequence_length) {
-    context.sequence_length = data::automatic_sequence_length(
-        data::needed_row_length(context, ticket), architecture.max_positions);
+    context.sequence_length =
+        train::automatic_row_length(config, architecture, data::needed_row_length(context, ticket));
   }
   data::review_corpus(config.data, context, ticket);
   const data::Corpus corpus = data::open_corpus(config.data, context, ticket);
@@ -66,7 +67,7 @@ void run_prepare(const config::Config& config, const PrepareOptions& options, st
   std::vector<std::string> answers =
       data::first_answers(config.data, context, ticket, options.show);
   if (!options.as_json) {
-    describe_answers(config.objective.reward, answers);
+    describe_answers(config.objective, answers);
     out << data::describe_segments(shown, answers, context);
     return;
   }

@@ -64,6 +64,10 @@ void validate(const Config& config) {
     throw InputError("data.pack is true, but under objective.type=", name_of(config.objective.type),
                      " a row is one record, and none is ever padded. Remove the key");
   }
+  if (config.objective.loss() == objectives::Loss::kKto &&
+      config.data.train_on == data::TrainOn::kAll) {
+    throw InputError("data.train_on is all, but KTO must tell a prompt from its answer. Remove it");
+  }
 }
 
 }  // namespace

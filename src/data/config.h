@@ -27,11 +27,17 @@ constexpr auto enum_names(DataFormat /*tag*/) {
   return std::array{"text", "tokens", "messages", "sharegpt", "alpaca", "completion", "preference"};
 }
 
-// What an objective makes of the user's records. The last two take two records of a token file for
-// each: a chosen chat and a rejected one; a prompt's ids, and its answer's bytes with a 0 after
-// them.
-enum class RecordUse : uint8_t { kSequences, kPairs, kPrompts };
-constexpr auto enum_names(RecordUse /*tag*/) { return std::array{"sequences", "pairs", "prompts"}; }
+// What an objective makes of the user's records. All but the first take two records of a token file
+// for each.
+enum class RecordUse : uint8_t {
+  kSequences,
+  kPairs,     // a chosen chat, and a rejected one
+  kPrompts,   // a prompt's ids, and its answer's bytes with a 0 after them
+  kVerdicts,  // a chat, and one id that says whether its answer is good
+};
+constexpr auto enum_names(RecordUse /*tag*/) {
+  return std::array{"sequences", "pairs", "prompts", "verdicts"};
+}
 
 // Which tokens of a chat are trained.
 enum class TrainOn : uint8_t { kAssistant, kLast, kAll };

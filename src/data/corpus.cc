@@ -79,9 +79,7 @@ fs::path prepare_source(const std::vector<std::string>& names, const std::string
                str(key, " passes over ", other_split.size(), " file(s) that are named as another ",
                    "split, such as ", other_split.front(), ". To take a file, list it by name"));
   }
-  return cached_token_file(cache_folder(config.cache),
-                           Encoder(sources, config, context.tokenizer, context.vocabulary,
-                                   context.use, context.takes_images));
+  return cached_token_file(cache_folder(config.cache), Encoder(sources, config, context));
 }
 
 // Text would be trained as it is, where the user meant a table.
@@ -258,11 +256,16 @@ std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusCo
 
 std::vector<std::string> first_answers(const DataConfig& config, const CorpusContext& context,
                                        const std::string& ticket, int64_t count) {
-  if (context.use != RecordUse::kPrompts) return {};
+  if (context.use != RecordUse::kPrompts && context.use != RecordUse::kVerdicts) return {};
   const PairDataset pairs(select_records(Ticket::parse(ticket).train, config, context));
   std::vector<std::string> answers(std::min(count, pairs.counts().rows));
-  for (int64_t row = 0; row < std::ssize(answers); ++row)
-    answers[row] = Prompt(pairs.row(row)).answer;
+  for (int64_t row = 0; row < std::ssize(answers); ++row) {
+    if (context.use == RecordUse::kPrompts) {
+      answers[row] = Prompt(pairs.row(row)).answer;
+    } else {
+      answers[row] = JudgedChat(pairs.row(row)).is_good ? "good" : "bad";
+    }
+  }
   return answers;
 }
 

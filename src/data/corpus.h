@@ -30,6 +30,7 @@ struct CorpusContext {
   // What is wrong with a prompt's answer, if anything. May be null.
   std::function<std::optional<std::string>(const std::string&)> answer_problem;
   bool takes_images = false;
+  bool keeps_columns = false;  // all of a prompt's record, for reward functions
 };
 
 struct Corpus {
@@ -65,7 +66,7 @@ Corpus open_corpus(const DataConfig& config, const CorpusContext& context,
 std::vector<TokenRecord> first_segments(const DataConfig& config, const CorpusContext& context,
                                         const std::string& ticket, int64_t count);
 
-// For prompts: the answers that go with those.
+// For prompts and verdicts: the answer that goes with each of those, or "good" or "bad".
 std::vector<std::string> first_answers(const DataConfig& config, const CorpusContext& context,
                                        const std::string& ticket, int64_t count);
 

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "sluice/core/numeric.h"
@@ -44,6 +46,20 @@ class Dataset {
   virtual std::vector<int32_t> segment_lengths(int64_t index) const {
     return row(index).segment_lengths;
   }
+};
+
+// Rows that are made from another dataset's, one for each.
+class DerivedRows final : public Dataset {
+ public:
+  DerivedRows(const Dataset& source, std::function<Row(int64_t index)> make)
+      : rows_(source.counts().rows), make_(std::move(make)) {}
+
+  DatasetCounts counts() const override { return {.rows = rows_}; }
+  Row row(int64_t index) const override { return make_(index); }
+
+ private:
+  int64_t rows_;
+  std::function<Row(int64_t)> make_;
 };
 
 }  // namespace sluice::data

@@ -1,5 +1,6 @@
 #include "src/data/python.h"
 
+#include <poll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -70,7 +71,8 @@ void continue_in_python(const std::vector<std::string>& arguments) {
                    "Python: run `make build`, or set SLUICE_PYTHON to an interpreter");
 }
 
-PythonCommand::PythonCommand(const std::string& command, const std::vector<std::string>& arguments)
+PythonCommand::PythonCommand(const std::string& command, const std::vector<std::string>& arguments,
+                             const std::optional<std::vector<std::string>>& environment)
     : interpreter_(find_interpreter()) {
   // Arguments go through standard input, because a list of files can be too long for exec.
   const File input = File::in_memory("arguments");
@@ -91,6 +93,8 @@ PythonCommand::PythonCommand(const std::string& command, const std::vector<std::
       .descriptors = {{STDIN_FILENO, input.descriptor()},
                       {STDOUT_FILENO, STDERR_FILENO},
                       {kReplyDescriptor, ends[1]}},
+      .environment = environment,
+      .own_group = environment.has_value(),
       .remedy = "Tokenizers and the hub need Python: run `make build`, or set SLUICE_PYTHON to an "
                 "interpreter"});
 }
@@ -103,6 +107,16 @@ void PythonCommand::send(const std::string& request) const {
     if (count < 0 && errno != EINTR) return;
     if (count > 0) rest.remove_prefix(count);
   }
+}
+
+bool PythonCommand::has_reply(std::chrono::milliseconds within) const {
+  pollfd socket{.fd = fileno(replies_.get()), .events = POLLIN, .revents = 0};
+  return poll(&socket, 1, static_cast<int>(within.count())) > 0;
+}
+
+void PythonCommand::end_requests(std::chrono::milliseconds within) const {
+  shutdown(fileno(replies_.get()), SHUT_WR);
+  has_reply(within);
 }
 
 std::string PythonCommand::receive() {

@@ -2,6 +2,7 @@
 // chat templates, tables and the hub client. Its channel.py is the other end of this file.
 #pragma once
 
+#include <chrono>
 #include <cstdio>
 #include <memory>
 #include <optional>
@@ -16,10 +17,17 @@ namespace sluice::data {
 // $SLUICE_PYTHON, else the one in the checkout's .venv, else python3.
 class PythonCommand {
  public:
-  PythonCommand(const std::string& command, const std::vector<std::string>& arguments);
+  // With an `environment`, it is for users' code: it gets only those variables, and whatever it
+  // starts ends with it.
+  PythonCommand(const std::string& command, const std::vector<std::string>& arguments,
+                const std::optional<std::vector<std::string>>& environment = std::nullopt);
 
   // One line, for a command that serves requests. It must have answered the one before.
   void send(const std::string& request) const;
+  // Whether it has begun to reply or has ended, which it is given that long to do.
+  bool has_reply(std::chrono::milliseconds within) const;
+  // Tells it that no more will come, and gives it that long to end by itself.
+  void end_requests(std::chrono::milliseconds within) const;
   // The command's next result. Logs its warnings on the way, and throws its refusal of the user's
   // input as an InputError and its own failure as an Error.
   std::string receive();

@@ -106,22 +106,28 @@ class Batcher {
         next_(share.first),
         slots_(std::min(runner.runtime().plan().generation.sequences, share.end - share.first)),
         cache_(std::ssize(slots_), capacity()),
-        completions_(share.end - share.first) {}
+        completions_(share.end - share.first) {
+    for (int64_t i = share.first; i < share.end; ++i) {
+      const bool is_copy = i > share.first && prompts[i] == prompts[i - 1];
+      first_copy_.push_back(is_copy ? first_copy_.back() : i);
+    }
+  }
 
   bool is_busy() const {
     return next_ < share_.end || std::ranges::any_of(slots_, &Slot::has_value);
   }
 
-  void pass(const Generator::Listener& listener) {
+  void pass(const Listener& listener) {
+    const kernels::ComputeScope scope = runner_.runtime().store().compute_scope();
     TokenChoice choice(runner_.model(), sampling_);
     std::vector<nn::Continuation> parts;
     std::vector<Slot*> drawing;
+    admit();
     const int64_t room = runner_.runtime().plan().generation.tokens;
     int64_t taken = 0;
     for (int64_t number = 0; number < std::ssize(slots_) && taken < room; ++number) {
       Slot& slot = slots_[number];
-      if (!slot && next_ < share_.end) slot = admit(next_++);
-      if (!slot) continue;
+      if (!slot || slot->awaits_prompt) continue;
       const int64_t count = std::min(std::ssize(slot->tokens) - slot->cached, room - taken);
       parts.push_back({std::span(slot->tokens).subspan(slot->cached, count), number, slot->cached,
                        std::ssize(slot->tokens),
@@ -134,13 +140,11 @@ class Batcher {
                  std::ssize(prompts_[slot->prompt]));
       drawing.push_back(&slot);
     }
-    const kernels::ComputeScope scope = runner_.runtime().store().compute_scope();
     const Tokens chosen =
         runner_.extend(parts, cache_, choice.on(runner_.runtime().store().device()));
-    for (size_t i = 0; i < drawing.size(); ++i) {
-      if (listener && chosen[i] != kernels::kNoToken) listener(chosen[i]);
-      append(*drawing[i], chosen[i]);
-    }
+    share_prompts();  // before any sequence ends
+    for (size_t i = 0; i < drawing.size(); ++i) append(*drawing[i], chosen[i], listener);
+    if (listener.after_pass) listener.after_pass();
   }
 
   const std::vector<Completion>& completions() const { return completions_; }
@@ -150,10 +154,45 @@ class Batcher {
     int64_t prompt;
     Tokens tokens;
     int64_t cached = 0;
+    // Another slot has the same prompt, and this one will get a copy of its keys and values.
+    bool awaits_prompt = false;
+    bool has_outgrown_prompt = false;  // so that its keys are no longer those of the prompt alone
   };
   using Slot = std::optional<Sequence>;
 
-  Sequence admit(int64_t prompt) const { return {prompt, prompts_[prompt]}; }
+  // A slot that has that prompt's keys and values, or is making them.
+  std::optional<int64_t> source_of(int64_t prompt) const {
+    for (int64_t number = 0; runner_.has_native_cache() && number < std::ssize(slots_); ++number) {
+      const Slot& slot = slots_[number];
+      if (slot && !slot->awaits_prompt && !slot->has_outgrown_prompt &&
+          first_copy_[slot->prompt - share_.first] == first_copy_[prompt - share_.first])
+        return number;
+    }
+    return std::nullopt;
+  }
+
+  void admit() {
+    for (Slot& slot : slots_) {
+      if (slot || next_ == share_.end) continue;
+      const int64_t prompt = next_++;
+      slot = Sequence{prompt, prompts_[prompt], 0, source_of(prompt).has_value()};
+    }
+    share_prompts();
+  }
+
+  // A copy lacks the prompt's last token, which the sequence runs itself to draw its first.
+  void share_prompts() {
+    for (int64_t number = 0; number < std::ssize(slots_); ++number) {
+      Slot& slot = slots_[number];
+      if (!slot || !slot->awaits_prompt) continue;
+      const int64_t source = source_of(slot->prompt).value();
+      const int64_t shared = std::ssize(slot->tokens) - 1;
+      if (slots_[source]->cached < shared) continue;
+      cache_.copy(source, number, shared);
+      slot->cached = shared;
+      slot->awaits_prompt = false;
+    }
+  }
 
   int64_t most_tokens(int64_t prompt) const {
     return std::min(std::ssize(prompts_[prompt]) + sampling_.max_new_tokens,
@@ -176,16 +215,25 @@ class Batcher {
     });
   }
 
-  void append(Slot& slot, int32_t token) {
+  void append(Slot& slot, int32_t token, const Listener& listener) {
     Completion& completion = completions_[slot->prompt - share_.first];
     completion.tokens.push_back(token);
+    if (token == kernels::kNoToken) {
+      slot.reset();
+      return;
+    }
+    if (listener.on_token) listener.on_token(token);
     slot->tokens.push_back(token);
-    if (runner_.outgrows_cache_at(std::ssize(slot->tokens))) slot->cached = 0;
-    const bool stops = token == kernels::kNoToken ||
-                       std::ranges::count(sampling_.stop_tokens, token) > 0 ||
-                       completes_stop_string(slot->tokens);
+    if (runner_.outgrows_cache_at(std::ssize(slot->tokens))) {
+      slot->cached = 0;
+      slot->has_outgrown_prompt = true;
+    }
+    const bool stops =
+        std::ranges::count(sampling_.stop_tokens, token) > 0 || completes_stop_string(slot->tokens);
     completion.truncated = !stops && std::ssize(slot->tokens) >= most_tokens(slot->prompt);
-    if (stops || completion.truncated) slot.reset();
+    if (!stops && !completion.truncated) return;
+    if (listener.on_end) listener.on_end(slot->prompt, completion);
+    slot.reset();
   }
 
   runtime::ModelRunner& runner_;
@@ -199,6 +247,7 @@ class Batcher {
   std::vector<Slot> slots_;
   nn::KeyValueCache cache_;
   std::vector<Completion> completions_;
+  std::vector<int64_t> first_copy_;  // for each prompt, where its run of equal ones starts
 };
 
 std::vector<Completion> of_all_ranks(World& world, const std::vector<Completion>& own) {

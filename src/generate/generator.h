@@ -30,16 +30,21 @@ bool has_chat_template(const runtime::FoundModel& model, const data::DataConfig&
 data::Prompting tokenize_for(World& world, const runtime::FoundModel& model,
                              const data::DataConfig& config, const Json& prompts, bool as_chat);
 
+// Hears of one rank's work as it goes. Any of these may be null, and none may throw.
+struct Listener {
+  std::function<void(int32_t token)> on_token;
+  std::function<void(int64_t prompt, const Completion&)> on_end;
+  std::function<void()> after_pass;
+};
+
 class Generator {
  public:
-  using Listener = std::function<void(int32_t token)>;
-
   Generator(runtime::ModelRunner& runner, SamplingConfig sampling,
             const data::Prompting& prompting);
 
   // Every rank gives the same prompts and gets all their completions, having made a Share of them.
   // What is sampled depends on the key, the prompt's place and the position, not on who draws it.
-  // `listener` hears this rank's tokens as they come. `attachments` are as in Prompting.
+  // Equal prompts in a row are run through the model once. `attachments` are as in Prompting.
   // Collective.
   std::vector<Completion> complete(std::span<const Tokens> prompts, RandomKey key,
                                    const Listener& listener = {},

@@ -29,6 +29,12 @@ class KeyValueCache {
             both[1].index_copy_(0, places, heads.values)};
   }
 
+  // The first `tokens` of one slot, to another.
+  void copy(int64_t from, int64_t to, int64_t tokens) {
+    for (auto& [layer, both] : layers_)
+      both.narrow(1, start_of(to), tokens).copy_(both.narrow(1, start_of(from), tokens));
+  }
+
  private:
   int64_t slots_;
   int64_t capacity_;

@@ -9,7 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "sluice/train/reward_function.h"
+#include <nlohmann/json.hpp>
+
+#include "sluice/core/json.h"
 #include "src/objectives/config.h"
 #include "src/runtime/model_runner.h"
 
@@ -46,6 +48,7 @@ class Algorithm {
     runtime::GlobalBatch batch;
     engine::StepResult result;
     Metrics metrics;
+    std::vector<Json> completions;  // for completions.jsonl
   };
 
   virtual ~Algorithm() = default;

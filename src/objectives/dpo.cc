@@ -2,197 +2,165 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "sluice/core/log.h"
-#include "src/objectives/reference_table.h"
+#include "src/objectives/losses.h"
+#include "src/objectives/reference.h"
 #include "src/objectives/row_objective.h"
-#include "src/runtime/first_rank.h"
 
 namespace sluice::objectives {
 namespace {
 
 constexpr std::array kPairMetrics{"loss", "margin", "accuracy", "chosen_reward", "rejected_reward"};
+// After those come ORPO's sum of the next token's losses, and their count.
+constexpr size_t kLanguageLoss = kPairMetrics.size();
+constexpr int64_t kPairTotals = kLanguageLoss + 2;
 
-double log_sigmoid(double x) { return std::min(x, 0.0) - std::log1p(std::exp(-std::abs(x))); }
-double sigmoid(double x) { return std::exp(log_sigmoid(x)); }
-
-// The chosen or the rejected segment of a pair.
-struct Side {
-  Side(const ScoredRow& pair, size_t which) {
-    const size_t first = which == 0 ? 0 : pair.row.segment_lengths[0];
-    const size_t count = pair.row.segment_lengths.at(which);
-    const auto values = pair.log_probabilities.subspan(first, count);
-    const auto targets = std::span(pair.row.targets).subspan(first, count);
-    log_probability = std::accumulate(values.begin(), values.end(), 0.0);
-    trained = static_cast<double>(count - std::ranges::count(targets, kUntrained));
-    gradient = pair.gradient.subspan(first, count);
+// The chosen or the rejected answer of a pair: the tokens that `given`, the data's row, trains.
+class Side {
+ public:
+  Side(const ScoredRow& pair, const data::Row& given, size_t which) : pair_(pair) {
+    const int64_t first = which == 0 ? 0 : given.segment_lengths[0];
+    for (int64_t i = first; i < first + given.segment_lengths.at(which); ++i) {
+      if (given.targets[i] != kUntrained) places_.push_back(i);
+    }
   }
 
-  double log_probability;
-  double trained;  // tokens
-  std::span<float> gradient;
-};
-
-struct PairLoss {
-  double value;
-  double slope;
-};
-
-// `gap` is how much more the chosen side has gained on the reference than the rejected one.
-PairLoss pair_loss(const ObjectiveConfig& config, double gap) {
-  const double beta = config.beta();
-  if (config.loss == PreferenceLoss::kIpo) {
-    const double miss = gap - (0.5 / beta);
-    return {miss * miss, 2 * miss};
+  Answer answer(double reference = 0) const {
+    double sum = 0;
+    for (const int64_t place : places_) sum += pair_.log_probabilities[place];
+    return {sum, static_cast<double>(places_.size()), reference};
   }
-  const double doubt = config.label_smoothing;
-  return {-((1 - doubt) * log_sigmoid(beta * gap)) - (doubt * log_sigmoid(-beta * gap)),
-          beta * (doubt - sigmoid(-beta * gap))};
+
+  void add_to_gradient(double slope) const {
+    for (const int64_t place : places_) pair_.gradient[place] += static_cast<float>(slope);
+  }
+
+ private:
+  const ScoredRow& pair_;
+  std::vector<int64_t> places_;
+};
+
+// As in TRL, ORPO's language loss covers the chosen chat's prompt too. An image's tokens are no
+// language, so a chat with one keeps its own targets.
+data::Row with_prompt_trained(data::Row pair) {
+  if (pair.attachments.empty())
+    std::copy_n(pair.tokens.begin() + 1, pair.segment_lengths[0] - 1, pair.targets.begin());
+  return pair;
 }
 
-void score_pair(const ObjectiveConfig& config, std::span<const double> reference, int64_t pairs,
-                const ScoredRow& pair) {
-  const Side chosen(pair, 0);
-  const Side rejected(pair, 1);
-  const double chosen_gain = chosen.log_probability - reference[2 * pair.index];
-  const double rejected_gain = rejected.log_probability - reference[(2 * pair.index) + 1];
-  const bool by_token = config.loss == PreferenceLoss::kIpo;
-  const double chosen_weight = by_token ? 1 / chosen.trained : 1;
-  const double rejected_weight = by_token ? 1 / rejected.trained : 1;
-
-  const auto [loss, slope] =
-      pair_loss(config, (chosen_weight * chosen_gain) - (rejected_weight * rejected_gain));
-  const double mean_slope = slope / static_cast<double>(pairs);
-  std::ranges::fill(chosen.gradient, static_cast<float>(mean_slope * chosen_weight));
-  std::ranges::fill(rejected.gradient, static_cast<float>(-mean_slope * rejected_weight));
-
-  const double margin = config.beta() * (chosen_gain - rejected_gain);
-  const std::array<double, kPairMetrics.size()> metrics{loss, margin, margin > 0 ? 1.0 : 0.0,
-                                                        config.beta() * chosen_gain,
-                                                        config.beta() * rejected_gain};
-  std::ranges::transform(metrics, pair.totals, pair.totals.begin(), std::plus<>());
+double trained_in_chosen(const data::Row& pair) {
+  const auto targets = std::span(pair.targets).first(pair.segment_lengths[0]);
+  return static_cast<double>(std::ssize(targets) - std::ranges::count(targets, kUntrained));
 }
 
 class Dpo final : public Algorithm {
  public:
   Dpo(runtime::ModelRunner& runner, const runtime::TrainingData& data,
       const ObjectiveConfig& config)
-      : runner_(runner), data_(data), config_(config) {}
+      : runner_(runner),
+        data_(data),
+        config_(config),
+        reference_(runner, data, config, std::bind_front(&Dpo::ask_reference, this)) {}
 
-  // A reference that never moves is asked about every pair now, and needs no memory of its own.
-  void prepare(const ResumeContext& context) override {
-    if (config_.mixup_alpha > 0) return;
-    const std::vector<Gap> gaps = open_tables(context);
-    if (gaps.empty()) return;
-    log::info("Computing the reference's log-probabilities for ", format_count(std::ssize(gaps)),
-              " batch(es), once");
-    const bool has_moved = context.checkpoint && !runner_.model().options.lora.enabled;
-    if (has_moved) runner_.load_initial();
-    fill(gaps, context);
-    if (has_moved) runner_.load_weights(context.checkpoint);
-  }
+  void prepare(const ResumeContext& context) override { reference_.prepare(context); }
 
   Outcome step(const StepInput& input) override {
+    const data::Dataset& pairs = *data_.corpus.train;
     const std::vector<int64_t> rows = data_.sampler.batch(input.batch);
-    runtime::GlobalBatch batch = runner_.read(*data_.corpus.train, rows);
-    runner_.read_ahead(*data_.corpus.train, data_.sampler.batch(input.batch + 1));
-    const engine::StepResult result = objective(train_ ? train_->at(rows) : ask_reference(batch))
-                                          .train(runner_, batch, {input.lr, input.dropout});
+    runtime::GlobalBatch batch = read(pairs, rows);
+    runner_.read_ahead(pairs, data_.sampler.batch(input.batch + 1));
+    const engine::StepResult result =
+        objective(pairs, rows).train(runner_, batch, {input.lr, input.dropout});
     Metrics metrics = means(result.totals, batch.rows);
     return {std::move(batch), result, std::move(metrics)};
   }
 
   std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
-    std::vector<double> totals(kPairMetrics.size());
+    const data::Dataset& pairs = *data_.corpus.eval;
+    std::vector<double> totals(kPairTotals);
     const auto add = [&](const std::vector<int64_t>& rows) {
-      const runtime::GlobalBatch batch = runner_.read(*data_.corpus.eval, rows);
-      const std::vector<double> more =
-          objective(eval_ ? eval_->at(rows) : ask_reference(batch)).evaluate(runner_, batch);
+      const std::vector<double> more = objective(pairs, rows).evaluate(runner_, read(pairs, rows));
       std::ranges::transform(totals, more, totals.begin(), std::plus<>());
     };
     if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
-    return means(totals, data_.corpus.eval->counts().rows);
+    return means(totals, pairs.counts().rows);
   }
 
  private:
-  // A batch that a table lacks. It is computed as it will be used, which gives the same bits.
-  struct Gap {
-    ReferenceTable* table;
-    const data::Dataset* pairs;
-    std::vector<int64_t> rows;
-  };
+  bool is_orpo() const { return config_.loss() == Loss::kOrpo; }
 
-  static Metrics means(const std::vector<double>& totals, int64_t pairs) {
+  runtime::GlobalBatch read(const data::Dataset& pairs, const std::vector<int64_t>& rows) const {
+    if (!is_orpo()) return runner_.read(pairs, rows);
+    const auto make = [&](int64_t row) { return with_prompt_trained(pairs.row(row)); };
+    return runner_.read(data::DerivedRows(pairs, make), rows);
+  }
+
+  RowObjective objective(const data::Dataset& pairs, const std::vector<int64_t>& rows) const {
+    double language_tokens = 0;
+    for (size_t i = 0; is_orpo() && i < rows.size(); ++i)
+      language_tokens += trained_in_chosen(with_prompt_trained(pairs.row(rows[i])));
+    const auto score = [this, &pairs, &rows, language_tokens,
+                        reference = reference_.of(pairs, rows)](const ScoredRow& pair) {
+      score_pair(pair, pairs.row(rows[pair.index]), std::span(reference).subspan(2 * pair.index),
+                 static_cast<double>(rows.size()));
+      if (is_orpo()) score_language(pair, language_tokens);
+    };
+    return {score, kPairTotals};
+  }
+
+  void score_pair(const ScoredRow& pair, const data::Row& given, std::span<const double> reference,
+                  double pairs) const {
+    const std::array sides{Side(pair, given, 0), Side(pair, given, 1)};
+    const Answer chosen = sides[0].answer(reference[0]);
+    const Answer rejected = sides[1].answer(reference[1]);
+    const Dual loss = pair_loss(config_, chosen.as_variable(), rejected);
+    sides[0].add_to_gradient(loss.slope / pairs);
+    sides[1].add_to_gradient(pair_loss(config_, chosen, rejected.as_variable()).slope / pairs);
+
+    const double higher = implied_reward(config_, chosen).value;
+    const double lower = implied_reward(config_, rejected).value;
+    pair.add({loss.value, higher - lower, higher > lower ? 1.0 : 0.0, higher, lower});
+  }
+
+  static void score_language(const ScoredRow& pair, double all_tokens) {
+    const Side chat(pair, pair.row, 0);
+    chat.add_to_gradient(-1 / all_tokens);
+    const Answer whole = chat.answer();
+    pair.totals[kLanguageLoss] -= whole.log_probability.value;
+    pair.totals[kLanguageLoss + 1] += whole.tokens;
+  }
+
+  Metrics means(const std::vector<double>& totals, int64_t pairs) const {
     Metrics metrics;
-    for (size_t i = 0; i < totals.size(); ++i) {
+    for (size_t i = 0; i < kPairMetrics.size(); ++i) {
       metrics.emplace_back(kPairMetrics.at(i), totals[i] / static_cast<double>(pairs));
+    }
+    if (is_orpo()) {
+      metrics.emplace_back("nll_loss", totals[kLanguageLoss] / totals[kLanguageLoss + 1]);
+      metrics[0].second += metrics.back().second;
     }
     return metrics;
   }
 
-  RowObjective objective(std::vector<double> reference) const {
-    const auto score = [this, reference = std::move(reference)](const ScoredRow& pair) {
-      score_pair(config_, reference, std::ssize(reference) / 2, pair);
-    };
-    return {score, kPairMetrics.size()};
-  }
-
-  std::vector<double> ask_reference(const runtime::GlobalBatch& batch) const {
+  std::vector<double> ask_reference(const data::Dataset& pairs,
+                                    const std::vector<int64_t>& rows) const {
     const auto note = [](const ScoredRow& pair) {
-      for (const size_t side : {0, 1})
-        pair.totals[(2 * pair.index) + side] = Side(pair, side).log_probability;
+      for (const size_t side : {0, 1}) {
+        pair.totals[(2 * pair.index) + side] =
+            Side(pair, pair.row, side).answer().log_probability.value;
+      }
     };
-    return RowObjective{note, 2 * batch.rows}.evaluate_reference(runner_, batch);
-  }
-
-  std::vector<Gap> open_tables(const ResumeContext& context) {
-    const int64_t batches = context.batches;
-    std::vector<Gap> gaps;
-    const auto need = [&](ReferenceTable& table, const data::Dataset& pairs,
-                          std::vector<int64_t> rows) {
-      if (!table.has(rows)) gaps.push_back({&table, &pairs, std::move(rows)});
-    };
-    const data::Corpus& corpus = data_.corpus;
-    if (batches > 0) train_.emplace(runner_, *corpus.train, context.output);
-    for (int64_t i = 0; i < std::min(batches, data_.sampler.steps_per_epoch()); ++i) {
-      need(*train_, *corpus.train, data_.sampler.batch(i));
-    }
-    if (!corpus.eval) return gaps;
-    eval_.emplace(runner_, *corpus.eval, context.output);
-    for_each_evaluation_batch(runner_, data_, nullptr,
-                              [&](const auto& rows) { need(*eval_, *corpus.eval, rows); });
-    return gaps;
-  }
-
-  void fill(const std::vector<Gap>& gaps, const ResumeContext& context) {
-    constexpr double kSecondsBetweenSaves = 60;
-    double saved = seconds_now();
-    for (size_t done = 0; done < gaps.size();) {
-      runner_.note("computing the reference's log-probabilities");
-      const auto& [table, pairs, rows] = gaps[done++];
-      table->set(rows, ask_reference(runner_.read(*pairs, rows)));
-      const bool stops = context.should_stop && context.should_stop();
-      const bool ends_table = stops || done == gaps.size() || gaps[done].table != table;
-      runtime::on_first_rank(runner_.world(), [&] {
-        const bool overdue = seconds_now() - saved > kSecondsBetweenSaves;
-        if (overdue) log::info("  ", format_count(narrow<int64_t>(done)), " done");
-        if (overdue) saved = seconds_now();
-        if (context.may_write && (overdue || ends_table)) gaps[done - 1].table->save();
-      });
-      if (stops) return;
-    }
+    return RowObjective{note, 2 * std::ssize(rows)}.evaluate_reference(runner_,
+                                                                       runner_.read(pairs, rows));
   }
 
   runtime::ModelRunner& runner_;
   const runtime::TrainingData& data_;
   const ObjectiveConfig& config_;
-  std::optional<ReferenceTable> train_;  // both are absent if the reference is mixed
-  std::optional<ReferenceTable> eval_;
+  Reference reference_;
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "src/objectives/grpo.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 #include <numeric>
@@ -10,71 +9,71 @@
 #include <vector>
 
 #include "sluice/core/log.h"
-#include "src/data/rows/datasets.h"
-#include "src/objectives/reward.h"
+#include "src/objectives/losses.h"
+#include "src/objectives/player.h"
 #include "src/objectives/rollout.h"
 #include "src/objectives/row_objective.h"
 
 namespace sluice::objectives {
 namespace {
 
-constexpr std::array kTokenMetrics{"loss", "kl", "ratio", "clipped"};
+// The loss comes weighted, and the others are sums over tokens.
+enum GrpoTotal : uint8_t { kWeightedLoss, kKlSum, kRatioSum, kClippedTokens, kGrpoTotals };
 
-void score_completion(const ObjectiveConfig& config, const Rollout& rollout, const ScoredRow& row) {
-  const int64_t start = rollout.start(row.index);
-  const int64_t count = rollout.start(row.index + 1) - start;
-  const auto all_tokens = static_cast<double>(rollout.start(rollout.counts().rows));
-  const double advantage = rollout.advantage(row.index);
-  for (int64_t i = 0; i < count; ++i) {
-    const double now = row.log_probabilities.last(count)[i];
-    const auto earlier = [&](const std::vector<double>& all) {
-      return all.empty() ? now : all[start + i];
-    };
-    const double ratio = std::exp(now - earlier(rollout.sampled_from));
-    const double bounded = std::clamp(ratio, 1 - config.clip_eps, 1 + config.clip_eps);
-    const bool clipped = bounded * advantage < ratio * advantage;
-    // Schulman's estimate of the KL divergence, which is never negative.
-    const double shortfall = earlier(rollout.reference) - now;
-    const double kl = std::expm1(shortfall) - shortfall;
-
-    const double loss = (config.beta() * kl) - ((clipped ? bounded : ratio) * advantage);
-    const double slope =
-        -(config.beta() * std::expm1(shortfall)) - (clipped ? 0 : ratio * advantage);
-    row.gradient.last(count)[i] = static_cast<float>(slope / all_tokens);
-    const std::array<double, kTokenMetrics.size()> metrics{loss, kl, ratio, clipped ? 1.0 : 0.0};
-    std::ranges::transform(metrics, row.totals, row.totals.begin(), std::plus<>());
-  }
+// What each token of a completion counts for in the loss.
+double token_weight(const ObjectiveConfig& config, const Rollout& rollout, int64_t index) {
+  const int64_t completions = rollout.counts().rows;
+  int64_t tokens = rollout.tokens();
+  if (config.loss() == Loss::kDrGrpo) tokens = completions * config.sampling.max_new_tokens;
+  if (config.loss() == Loss::kGspo) tokens = completions * rollout.length(index);
+  return 1 / static_cast<double>(tokens);
 }
 
-void require_rewards(const std::vector<double>& rewards, size_t attempts) {
-  if (rewards.size() != attempts) {
-    throw Error("there are ", rewards.size(), " rewards for ", attempts,
-                " completions; expected one for each, in their order");
+void score_completion(const ObjectiveConfig& config, const Rollout& rollout, int64_t index,
+                      const ScoredRow& row) {
+  const int64_t count = rollout.length(index);
+  const std::span<const float> now = row.log_probabilities.last(count);
+  const auto earlier = [&](const std::vector<double>& all, int64_t token) -> double {
+    return all.empty() ? now[token] : all[rollout.start(index) + token];
+  };
+  std::vector<double> log_ratios(count);
+  for (int64_t i = 0; i < count; ++i) log_ratios[i] = now[i] - earlier(rollout.sampled_from, i);
+  // Under GSPO all tokens share their mean. Each then has 1 / count of a part in `count` equal
+  // terms, so its slope is still that of one term.
+  if (config.loss() == Loss::kGspo) {
+    const double sum = std::accumulate(log_ratios.begin(), log_ratios.end(), 0.0);
+    std::ranges::fill(log_ratios, sum / static_cast<double>(count));
   }
-  for (const double reward : rewards) {
-    if (!std::isfinite(reward)) throw Error("a reward is ", reward, "; expected a finite number");
+
+  const double advantage = rollout.advantage(index);
+  const double weight = token_weight(config, rollout, index);
+  for (int64_t i = 0; i < count; ++i) {
+    const Dual policy = policy_loss(config, Dual::variable(log_ratios[i]), advantage);
+    const Dual kl = kl_estimate(Dual::variable(now[i]), earlier(rollout.reference, i));
+    const Dual loss = weight * (policy + (config.beta() * kl));
+    row.gradient.last(count)[i] = static_cast<float>(loss.slope);
+    const double ratio = std::exp(log_ratios[i]);
+    row.add({loss.value, kl.value, ratio, policy.value > -ratio * advantage ? 1.0 : 0.0});
   }
 }
 
 class Grpo final : public Algorithm {
  public:
   Grpo(runtime::ModelRunner& runner, const runtime::TrainingData& data,
-       const ObjectiveConfig& config, const data::Prompting& prompting, RewardFunction reward)
+       const ObjectiveConfig& config, const GrpoContext& context)
       : runner_(runner),
         data_(data),
         config_(config),
-        generator_(runner, config.sampling, prompting),
+        player_(runner, config, context.prompting,
+                {context.reward, data.corpus.encode_stats.columns, context.total_steps}),
         key_(runner.model().seed),
-        reward_(std::move(reward)) {
-    runner_.world().together([&] {
-      if (!reward_)
-        reward_ = make_reward(config_, [this] { runner_.note("waiting for the rewards"); });
-    });
-  }
+        has_dropout_(context.has_dropout) {}
 
   void prepare(const ResumeContext& context) override {
+    if (!context.checkpoint) return;
+    steps_done_ = context.checkpoint->manifest().step;
     runner_.world().together([&] {
-      if (context.checkpoint) rollout_ = Rollout::find(context.checkpoint->folder());
+      rollout_ = Rollout::find(context.checkpoint->folder(), config_.scales_rewards());
       // Under checkpoint.allow_changes it may not suit this run any more.
       if (rollout_ && !has_room_for(*rollout_)) rollout_.reset();
     });
@@ -83,40 +82,29 @@ class Grpo final : public Algorithm {
   Outcome step(const StepInput& input) override {
     const int64_t received = runner_.runtime().store().collective_bytes();
     const bool is_new = input.repeat == 0 || !rollout_;
+    if (is_new) roll_out(input.batch);
+    const std::vector<int64_t> rows = rows_that_count();
+    Outcome outcome{.batch = runner_.read(*rollout_, rows)};
+    const bool serves_again = input.repeat + 1 < config_.updates_per_rollout;
     if (is_new) {
-      rollout_.emplace(play(*data_.corpus.train, data_.sampler.batch(input.batch),
-                            config_.group_size, key_.with("rollout").with(input.batch)),
-                       config_.group_size);
-    }
-    std::vector<int64_t> rows(rollout_->counts().rows);
-    std::iota(rows.begin(), rows.end(), 0);
-    runtime::GlobalBatch batch = runner_.read(*rollout_, rows);
-    if (is_new) {
-      record_log_probabilities(batch);
-      warn_if_stuck();
+      outcome.completions = sample_of_completions();
+      ask_before_updating(rows, outcome.batch, serves_again);
     }
 
-    runner_.note("training");
-    const auto score = [this](const ScoredRow& row) { score_completion(config_, *rollout_, row); };
-    engine::StepResult result =
-        RowObjective{score, kTokenMetrics.size(), config_.sampling.temperature}.train(
-            runner_, batch, {input.lr, input.dropout});
-    result.collective_bytes = runner_.runtime().store().collective_bytes() - received;
-
-    Metrics metrics = rollout_->metrics();
-    for (size_t i = 0; i < kTokenMetrics.size(); ++i) {
-      metrics.emplace(i == 0 ? metrics.begin() : metrics.end(), kTokenMetrics.at(i),
-                      result.totals[i] / static_cast<double>(batch.trained_tokens));
-    }
-    if (input.repeat + 1 == config_.updates_per_rollout) rollout_.reset();
-    return {std::move(batch), result, std::move(metrics)};
+    outcome.result = update(rows, outcome.batch, input, serves_again);
+    outcome.result.collective_bytes = runner_.runtime().store().collective_bytes() - received;
+    outcome.metrics = metrics_of(outcome.result.totals, outcome.batch.trained_tokens);
+    if (!serves_again) rollout_.reset();
+    ++steps_done_;
+    return outcome;
   }
 
   // One completion of each prompt, with the same random numbers each time. That has no loss.
   std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
     std::vector<Rollout::Episode> episodes;
     const auto add = [&](const std::vector<int64_t>& rows) {
-      std::ranges::move(play(*data_.corpus.eval, rows, 1, key_.with("evaluation").with(rows[0])),
+      const RandomKey key = key_.with("evaluation").with(rows[0]);
+      std::ranges::move(player_.play({*data_.corpus.eval, rows, 1, key, steps_done_}),
                         std::back_inserter(episodes));
     };
     if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
@@ -130,11 +118,81 @@ class Grpo final : public Algorithm {
   }
 
  private:
-  runtime::Share share_of(int64_t count) const {
-    return {count, runner_.world().rank(), runner_.world().size()};
+  void roll_out(int64_t batch) {
+    rollout_.emplace(
+        player_.play({*data_.corpus.train, data_.sampler.batch(batch), config_.group_size,
+                      key_.with("rollout").with(batch), steps_done_}),
+        config_.group_size, config_.scales_rewards());
+    warn_if_stuck();
   }
-  std::string text_of(const generate::Tokens& tokens) const {
-    return valid_utf8(generator_.detokenizer().text(tokens));
+
+  // With no advantage, a completion adds nothing to the loss, unless by its KL divergence or its
+  // routing. The first stays if none counts, since the optimizer still takes its step.
+  std::vector<int64_t> rows_that_count() const {
+    const bool all_count = config_.has_reference() || runner_.model().options.router_loss > 0;
+    std::vector<int64_t> rows;
+    for (int64_t i = 0; i < rollout_->counts().rows; ++i) {
+      if (all_count || rollout_->advantage(i) != 0) rows.push_back(i);
+    }
+    return rows.empty() ? std::vector<int64_t>{0} : rows;
+  }
+
+  // Copies a row's log-probabilities to their place among those of all the rollout's tokens.
+  void note(const ScoredRow& row, int64_t index, std::span<double> all) const {
+    std::ranges::copy(row.log_probabilities.last(rollout_->length(index)),
+                      all.begin() + rollout_->start(index));
+  }
+
+  // These come from the kernels and the batches of training, not those of generation, so that a
+  // model that has not moved has a ratio of exactly 1.
+  void ask_before_updating(const std::vector<int64_t>& rows, const runtime::GlobalBatch& batch,
+                           bool serves_again) {
+    const RowObjective notes{[&](const ScoredRow& row) { note(row, rows[row.index], row.totals); },
+                             rollout_->tokens(), config_.sampling.temperature};
+    if (config_.has_reference()) rollout_->reference = notes.evaluate_reference(runner_, batch);
+    // With no dropout, the first update finds the same numbers on its way.
+    if (serves_again && has_dropout_) rollout_->sampled_from = notes.evaluate(runner_, batch);
+  }
+
+  engine::StepResult update(const std::vector<int64_t>& rows, const runtime::GlobalBatch& batch,
+                            const StepInput& input, bool serves_again) {
+    constexpr double kUnknown = std::numeric_limits<double>::lowest();
+    runner_.note("training");
+    const bool is_on_policy = rollout_->sampled_from.empty();
+    const bool keeps_numbers = is_on_policy && serves_again;
+    std::vector kept(keeps_numbers ? rollout_->tokens() : 0, kUnknown);
+    const auto score = [&](const ScoredRow& row) {
+      score_completion(config_, *rollout_, rows[row.index], row);
+      if (keeps_numbers) note(row, rows[row.index], kept);
+    };
+    const RowObjective objective{score, kGrpoTotals, config_.sampling.temperature,
+                                 /*is_linear=*/is_on_policy && !config_.has_reference()};
+    engine::StepResult result = objective.train(runner_, batch, {input.lr, input.dropout});
+    if (keeps_numbers) {
+      runner_.world().all_reduce(kept, Reduction::kMax);  // ranks that share a row have the same
+      std::ranges::replace(kept, kUnknown, 0.0);
+      rollout_->sampled_from = std::move(kept);
+    }
+    return result;
+  }
+
+  Metrics metrics_of(const std::vector<double>& totals, int64_t trained_tokens) const {
+    const auto tokens = static_cast<double>(trained_tokens);
+    Metrics metrics = rollout_->metrics();
+    metrics.emplace(metrics.begin(), "loss", totals[kWeightedLoss]);
+    metrics.insert(metrics.end(), {{"kl", totals[kKlSum] / tokens},
+                                   {"ratio", totals[kRatioSum] / tokens},
+                                   {"clipped", totals[kClippedTokens] / tokens}});
+    return metrics;
+  }
+
+  std::vector<Json> sample_of_completions() const {
+    std::vector<Json> lines(std::min(config_.log_completions, rollout_->counts().rows));
+    for (int64_t i = 0; i < std::ssize(lines); ++i) {
+      lines[i] = player_.describe(rollout_->episode(i));
+      lines[i]["advantage"] = rollout_->advantage(i);
+    }
+    return lines;
   }
 
   void warn_if_stuck() {
@@ -155,59 +213,13 @@ class Grpo final : public Algorithm {
     return rows <= data_.global_batch;
   }
 
-  // Completes each prompt `tries` times, and has each rank reward its share.
-  std::vector<Rollout::Episode> play(const data::Dataset& dataset, const std::vector<int64_t>& rows,
-                                     int64_t tries, RandomKey key) const {
-    std::vector<generate::Tokens> prompts;
-    std::vector<std::string> answers;
-    for (const int64_t row : rows) {
-      const data::Prompt prompt(dataset.row(row));
-      prompts.insert(prompts.end(), tries, prompt.tokens);
-      answers.insert(answers.end(), tries, prompt.answer);
-    }
-    std::vector<generate::Completion> completions = generator_.complete(prompts, key);
-
-    runner_.note("rewarding completions");
-    const runtime::Share share = share_of(std::ssize(prompts));
-    std::vector<double> rewards(prompts.size());
-    runner_.world().together([&] {
-      std::vector<Attempt> attempts;
-      for (int64_t i = share.first; i < share.end; ++i) {
-        attempts.push_back({text_of(prompts[i]), text_of(completions[i].tokens), answers[i],
-                            completions[i].truncated});
-      }
-      const std::vector<double> own = attempts.empty() ? std::vector<double>() : reward_(attempts);
-      require_rewards(own, attempts.size());
-      std::ranges::copy(own, rewards.begin() + share.first);
-    });
-    runner_.world().all_reduce(rewards, Reduction::kSum);
-
-    std::vector<Rollout::Episode> episodes(prompts.size());
-    for (size_t i = 0; i < episodes.size(); ++i) {
-      episodes[i] = {std::move(prompts[i]), std::move(completions[i]), rewards[i]};
-    }
-    return episodes;
-  }
-
-  // With the kernels and the batches of training, not those of generation, so that a model that
-  // has not moved has a ratio of exactly 1.
-  void record_log_probabilities(const runtime::GlobalBatch& batch) {
-    const auto note = [this](const ScoredRow& row) {
-      const int64_t start = rollout_->start(row.index);
-      std::ranges::copy(row.log_probabilities.last(rollout_->start(row.index + 1) - start),
-                        row.totals.begin() + start);
-    };
-    const RowObjective notes{note, batch.trained_tokens, config_.sampling.temperature};
-    if (config_.has_reference()) rollout_->reference = notes.evaluate_reference(runner_, batch);
-    if (config_.updates_per_rollout > 1) rollout_->sampled_from = notes.evaluate(runner_, batch);
-  }
-
   runtime::ModelRunner& runner_;
   const runtime::TrainingData& data_;
   const ObjectiveConfig& config_;
-  generate::Generator generator_;
+  Player player_;
   RandomKey key_;
-  RewardFunction reward_;
+  bool has_dropout_;
+  int64_t steps_done_ = 0;
   std::optional<Rollout> rollout_;  // while it has updates to come
   int64_t flat_rollouts_ = 0;       // in a row
 };
@@ -216,10 +228,8 @@ class Grpo final : public Algorithm {
 
 std::unique_ptr<Algorithm> make_grpo(runtime::ModelRunner& runner,
                                      const runtime::TrainingData& data,
-                                     const ObjectiveConfig& config,
-                                     const data::Prompting& prompting,
-                                     const RewardFunction& reward) {
-  return std::make_unique<Grpo>(runner, data, config, prompting, reward);
+                                     const ObjectiveConfig& config, const GrpoContext& context) {
+  return std::make_unique<Grpo>(runner, data, config, context);
 }
 
 }  // namespace sluice::objectives

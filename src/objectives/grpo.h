@@ -4,16 +4,21 @@
 
 #include "src/data/prompts.h"
 #include "src/objectives/algorithm.h"
+#include "src/objectives/judge.h"
 
 namespace sluice::objectives {
 
-// Group relative policy optimization. The loss is the mean over all tokens of a rollout's
-// completions. docs/objectives.md has the formulas. `prompting` is for chats. `reward`, if given,
-// stands in for objective.reward.
+// What GRPO needs to know of its run.
+struct GrpoContext {
+  data::Prompting prompting;  // for chats
+  Judge reward;               // a program's, which stands in for objective.reward. May be null.
+  int64_t total_steps = 0;
+  bool has_dropout = false;
+};
+
+// Group relative policy optimization: the losses dapo, dr_grpo and gspo.
 std::unique_ptr<Algorithm> make_grpo(runtime::ModelRunner& runner,
                                      const runtime::TrainingData& data,
-                                     const ObjectiveConfig& config,
-                                     const data::Prompting& prompting,
-                                     const RewardFunction& reward);
+                                     const ObjectiveConfig& config, const GrpoContext& context);
 
 }  // namespace sluice::objectives

@@ -1,11 +1,13 @@
-#include "src/objectives/reference_table.h"
+#include "src/objectives/reference.h"
 
 #include <algorithm>
 #include <cstring>
 #include <string>
+#include <utility>
 
 #include "sluice/core/log.h"
 #include "src/checkpoint/checksum.h"
+#include "src/runtime/first_rank.h"
 
 namespace sluice::objectives {
 namespace {
@@ -30,42 +32,102 @@ std::string read_sealed(const std::filesystem::path& path, int64_t bytes) {
 
 }  // namespace
 
-ReferenceTable::ReferenceTable(runtime::ModelRunner& runner, const data::Dataset& pairs,
-                               const std::filesystem::path& output)
-    : values_(2 * pairs.counts().rows, kNotSet) {
-  const runtime::LoadedModel& model = runner.model();
-  const std::string& base = runner.base_digest();
-  const uint64_t data = runtime::data_checksum(pairs, runner.world());
-  const std::string saved = runner.world().on_first_rank([&] {
-    const std::string all_else =
-        str(data, model.layout().precision_name(), to_text(model.origin.config), base);
-    path_ = output / "reference" / model.weights.checksum(all_else);
-    return read_sealed(path_, narrow<int64_t>(std::span(values_).size_bytes()));
-  });
-  std::memcpy(values_.data(), saved.data(), saved.size());
+Reference::Reference(runtime::ModelRunner& runner, const runtime::TrainingData& data,
+                     const ObjectiveConfig& config, Ask ask, std::string settings)
+    : runner_(runner),
+      data_(data),
+      config_(config),
+      ask_(std::move(ask)),
+      settings_(std::move(settings)) {}
+
+void Reference::prepare(const Algorithm::ResumeContext& context) {
+  if (!config_.has_reference() || config_.mixup_alpha > 0) return;
+  const std::vector<Gap> gaps = open_tables(context);
+  if (gaps.empty()) return;
+  log::info("Computing the reference's log-probabilities for ", format_count(std::ssize(gaps)),
+            " batch(es), once");
+  const bool has_moved = context.checkpoint && !runner_.model().options.lora.enabled;
+  if (has_moved) runner_.load_initial();
+  fill(gaps, context);
+  if (has_moved) runner_.load_weights(context.checkpoint);
 }
 
-bool ReferenceTable::has(std::span<const int64_t> rows) const {
-  return std::ranges::none_of(rows, [&](int64_t row) { return values_.at(2 * row) == kNotSet; });
-}
-
-std::vector<double> ReferenceTable::at(std::span<const int64_t> rows) const {
-  check(has(rows), "a pair has no reference");
+std::vector<double> Reference::of(const data::Dataset& dataset, const Rows& rows) const {
+  if (!config_.has_reference()) return std::vector<double>(2 * rows.size());
+  if (config_.mixup_alpha > 0) return ask_(dataset, rows);
+  const Table& table = tables_.at(&dataset);
+  check(table.has(rows), "a row has no reference");
   std::vector<double> found;
   for (const int64_t row : rows)
-    found.insert(found.end(), {values_[2 * row], values_[(2 * row) + 1]});
+    found.insert(found.end(), {table.values[2 * row], table.values[(2 * row) + 1]});
   return found;
 }
 
-void ReferenceTable::set(std::span<const int64_t> rows, std::span<const double> values) {
-  for (size_t i = 0; i < rows.size(); ++i) std::copy_n(&values[2 * i], 2, &values_.at(2 * rows[i]));
+Reference::Table Reference::open_table(const data::Dataset& dataset,
+                                       const std::filesystem::path& output) const {
+  Table table{.values = std::vector(2 * dataset.counts().rows, kNotSet)};
+  const runtime::LoadedModel& model = runner_.model();
+  const std::string& base = runner_.base_digest();
+  const uint64_t data = runtime::data_checksum(dataset, runner_.world());
+  const std::string saved = runner_.world().on_first_rank([&] {
+    const std::string all_else =
+        str(data, model.layout().precision_name(), to_text(model.origin.config), base, settings_);
+    table.path = output / "reference" / model.weights.checksum(all_else);
+    return read_sealed(table.path, narrow<int64_t>(std::span(table.values).size_bytes()));
+  });
+  std::memcpy(table.values.data(), saved.data(), saved.size());
+  return table;
 }
 
-void ReferenceTable::save() const {
-  std::string content(values_.size() * sizeof(double), '\0');
-  std::memcpy(content.data(), values_.data(), content.size());
-  std::filesystem::create_directories(path_.parent_path());
-  replace_file(path_, sealed(content));
+std::vector<Reference::Gap> Reference::open_tables(const Algorithm::ResumeContext& context) {
+  std::vector<Gap> gaps;
+  const auto need = [&](const data::Dataset& dataset, Rows rows) {
+    if (!tables_.contains(&dataset)) tables_[&dataset] = open_table(dataset, context.output);
+    if (!tables_[&dataset].has(rows)) gaps.push_back({&dataset, std::move(rows)});
+  };
+  for (int64_t i = 0; i < std::min(context.batches, data_.sampler.steps_per_epoch()); ++i) {
+    need(*data_.corpus.train, data_.sampler.batch(i));
+  }
+  if (data_.corpus.eval) {
+    for_each_evaluation_batch(runner_, data_, nullptr,
+                              [&](const Rows& rows) { need(*data_.corpus.eval, rows); });
+  }
+  return gaps;
+}
+
+void Reference::fill(const std::vector<Gap>& gaps, const Algorithm::ResumeContext& context) {
+  constexpr double kSecondsBetweenSaves = 60;
+  double saved = seconds_now();
+  for (size_t done = 0; done < gaps.size();) {
+    runner_.note("computing the reference's log-probabilities");
+    const Gap& gap = gaps[done++];
+    Table& table = tables_.at(gap.dataset);
+    table.set(gap.rows, ask_(*gap.dataset, gap.rows));
+    const bool stops = context.should_stop && context.should_stop();
+    const bool ends_table = stops || done == gaps.size() || gaps[done].dataset != gap.dataset;
+    runtime::on_first_rank(runner_.world(), [&] {
+      const bool overdue = seconds_now() - saved > kSecondsBetweenSaves;
+      if (overdue) log::info("  ", format_count(narrow<int64_t>(done)), " done");
+      if (overdue) saved = seconds_now();
+      if (context.may_write && (overdue || ends_table)) table.save();
+    });
+    if (stops) return;
+  }
+}
+
+bool Reference::Table::has(const Rows& rows) const {
+  return std::ranges::none_of(rows, [&](int64_t row) { return values.at(2 * row) == kNotSet; });
+}
+
+void Reference::Table::set(const Rows& rows, std::span<const double> found) {
+  for (size_t i = 0; i < rows.size(); ++i) std::copy_n(&found[2 * i], 2, &values.at(2 * rows[i]));
+}
+
+void Reference::Table::save() const {
+  std::string content(values.size() * sizeof(double), '\0');
+  std::memcpy(content.data(), values.data(), content.size());
+  std::filesystem::create_directories(path.parent_path());
+  replace_file(path, sealed(content));
 }
 
 }  // namespace sluice::objectives

@@ -61,22 +61,11 @@ bool is_secret(const std::string& variable) {
   return end != std::string::npos && variable[end] == '@';
 }
 
-// The command often runs code that the model has written.
-std::vector<std::string> environment_without_secrets(const std::vector<std::string>& wanted) {
-  std::vector<std::string> variables;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string variable = *entry;
-    const bool is_wanted = std::ranges::count(wanted, variable.substr(0, variable.find('='))) > 0;
-    if (is_wanted || !is_secret(variable)) variables.push_back(variable);
-  }
-  return variables;
-}
-
 // Both ends are files, so neither side can block on the other, however it reads and writes.
 // With `forgives`, nothing if a stop signal has ended it.
-std::optional<std::string> ask(const ObjectiveConfig& config, const std::string& lines,
+std::optional<std::string> ask(const std::vector<std::string>& command,
+                               const ObjectiveConfig& config, const std::string& lines,
                                const std::function<void()>& waiting, bool forgives) {
-  const std::vector<std::string>& command = config.reward.command;
   const double timeout = config.reward_timeout;
   const File input = File::in_memory("attempts");
   const File output = File::in_memory("rewards");
@@ -84,7 +73,7 @@ std::optional<std::string> ask(const ObjectiveConfig& config, const std::string&
   Process process(
       {.argv = command,
        .descriptors = {{STDIN_FILENO, input.descriptor()}, {STDOUT_FILENO, output.descriptor()}},
-       .environment = environment_without_secrets(config.reward_secrets),
+       .environment = environment_without_secrets(config),
        .own_group = true,
        .remedy = kCommandRemedy});
   const std::string name = "the reward command " + to_text(command);
@@ -130,13 +119,24 @@ std::vector<double> parse_rewards(const std::string& reply) {
 
 }  // namespace
 
-RewardFunction make_reward_command(const ObjectiveConfig& config,
+std::vector<std::string> environment_without_secrets(const ObjectiveConfig& config) {
+  const std::vector<std::string>& wanted = config.reward_secrets;
+  std::vector<std::string> variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string variable = *entry;
+    const bool is_wanted = std::ranges::count(wanted, variable.substr(0, variable.find('='))) > 0;
+    if (is_wanted || !is_secret(variable)) variables.push_back(variable);
+  }
+  return variables;
+}
+
+RewardFunction make_reward_command(const std::vector<std::string>& command,
+                                   const ObjectiveConfig& config,
                                    const std::function<void()>& waiting) {
-  const std::vector<std::string>& command = config.reward.command;
   if (!can_be_run(command.at(0))) {
     throw InputError("there is no program ", to_text(command[0]), " to run. ", kCommandRemedy);
   }
-  return [config, waiting](std::span<const Attempt> attempts) {
+  return [command, &config, waiting](std::span<const Attempt> attempts) {
     std::string lines;
     for (const auto& [prompt, completion, answer, truncated] : attempts) {
       lines += to_text({{"prompt", prompt},
@@ -147,7 +147,8 @@ RewardFunction make_reward_command(const ObjectiveConfig& config,
     }
     // Slurm signals every process of a job, and this step must still end for the run to be saved.
     std::optional<std::string> reply;
-    for (int runs = 1; !reply; ++runs) reply = ask(config, lines, waiting, runs < kMaxRuns);
+    for (int runs = 1; !reply; ++runs)
+      reply = ask(command, config, lines, waiting, runs < kMaxRuns);
     return parse_rewards(*reply);
   };
 }

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
+#include <functional>
+#include <map>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -15,34 +17,50 @@ constexpr const char* kRolloutFile = "rollout.json";
 constexpr int64_t kMaxRolloutBytes = 16 * kGiB;
 constexpr double kLeastDeviation = 1e-4;
 
-// JSON has written what is not finite as null.
 std::vector<double> numbers_in(const Json& list) {
   std::vector<double> numbers;
-  for (const Json& item : list) {
-    numbers.push_back(item.is_null() ? std::numeric_limits<double>::quiet_NaN()
-                                     : item.get<double>());
-  }
+  for (const Json& item : list) numbers.push_back(number_in(item));
   return numbers;
+}
+
+std::vector<double> without_nans(std::vector<double> values) {
+  std::erase_if(values, [](double value) { return std::isnan(value); });
+  return values;
+}
+
+double mean_of(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+}
+
+// Those that it has.
+std::vector<double> rewards_of(std::span<const Rollout::Episode> episodes) {
+  std::vector<double> rewards(episodes.size());
+  std::ranges::transform(episodes, rewards.begin(), &Rollout::Episode::reward);
+  return without_nans(rewards);
+}
+
+double sample_deviation(const std::vector<double>& values) {
+  const double mean = mean_of(values);
+  double squares = 0;
+  for (const double value : values) squares += std::pow(value - mean, 2);
+  return std::sqrt(squares / static_cast<double>(values.size() - 1));
 }
 
 }  // namespace
 
-Rollout::Rollout(std::vector<Episode> episodes, int64_t group_size)
+Rollout::Rollout(std::vector<Episode> episodes, int64_t group_size, bool scales_rewards)
     : episodes_(std::move(episodes)), group_size_(group_size) {
   check(group_size > 1 && std::ssize(episodes_) % group_size == 0, "a rollout has a broken group");
   for (int64_t first = 0; first < std::ssize(episodes_); first += group_size) {
     const auto group = std::span(episodes_).subspan(first, group_size);
-    double sum = 0;
-    for (const Episode& episode : group) sum += episode.reward;
-    const double mean = sum / static_cast<double>(group_size);
-    double squares = 0;
-    for (const Episode& episode : group) squares += std::pow(episode.reward - mean, 2);
-    const double deviation = std::sqrt(squares / static_cast<double>(group_size - 1));
-
-    const bool flat = std::ranges::count(group, group[0].reward, &Episode::reward) == group_size;
+    const std::vector<double> rewards = rewards_of(group);
+    const bool flat = std::ranges::adjacent_find(rewards, std::not_equal_to()) == rewards.end();
     flat_groups_ += flat ? 1 : 0;
+    const double mean = mean_of(rewards);
+    const double unit = scales_rewards && !flat ? sample_deviation(rewards) + kLeastDeviation : 1;
     for (const Episode& episode : group) {
-      advantages_.push_back(flat ? 0 : (episode.reward - mean) / (deviation + kLeastDeviation));
+      const bool is_neutral = flat || std::isnan(episode.reward);
+      advantages_.push_back(is_neutral ? 0 : (episode.reward - mean) / unit);
       starts_.push_back(starts_.back() + std::ssize(episode.completion.tokens));
     }
   }
@@ -67,11 +85,12 @@ Metrics Rollout::metrics() const {
 
 void Rollout::save_to(const std::filesystem::path& folder) const {
   Json list = Json::array();
-  for (const auto& [prompt, completion, reward] : episodes_) {
+  for (const auto& [prompt, completion, reward, score] : episodes_) {
     list.push_back({{"prompt", prompt},
                     {"completion", completion.tokens},
                     {"truncated", completion.truncated},
-                    {"reward", reward}});
+                    {"reward", reward},
+                    {"score", score.to_json()}});
   }
   replace_file(folder / kRolloutFile, to_text({{"group_size", group_size_},
                                                {"episodes", list},
@@ -79,32 +98,38 @@ void Rollout::save_to(const std::filesystem::path& folder) const {
                                                {"reference", reference}}));
 }
 
-std::optional<Rollout> Rollout::find(const std::filesystem::path& folder) {
+std::optional<Rollout> Rollout::find(const std::filesystem::path& folder, bool scales_rewards) {
   if (!std::filesystem::exists(folder / kRolloutFile)) return std::nullopt;
   const Json saved = Json::parse(read_file(folder / kRolloutFile, kMaxRolloutBytes));
   std::vector<Episode> episodes;
   for (const Json& item : saved.at("episodes")) {
-    episodes.push_back(
-        {item.at("prompt"), {item.at("completion"), item.at("truncated")}, item.at("reward")});
+    episodes.push_back({item.at("prompt"),
+                        {item.at("completion"), item.at("truncated")},
+                        number_in(item.at("reward")),
+                        item.contains("score") ? Score::from_json(item["score"]) : Score()});
   }
-  Rollout rollout(std::move(episodes), saved.at("group_size"));
+  Rollout rollout(std::move(episodes), saved.at("group_size"), scales_rewards);
   rollout.sampled_from = numbers_in(saved.at("sampled_from"));
   rollout.reference = numbers_in(saved.at("reference"));
   return rollout;
 }
 
 Metrics describe_episodes(const std::vector<Rollout::Episode>& episodes) {
-  double rewards = 0;
-  double tokens = 0;
-  double truncated = 0;
-  for (const Rollout::Episode& episode : episodes) {
-    rewards += episode.reward;
-    tokens += static_cast<double>(episode.completion.tokens.size());
-    truncated += episode.completion.truncated ? 1 : 0;
+  std::vector<double> lengths;
+  std::vector<double> truncated;
+  std::map<std::string, std::vector<double>> named;
+  for (const auto& [prompt, completion, reward, score] : episodes) {
+    lengths.push_back(static_cast<double>(completion.tokens.size()));
+    truncated.push_back(completion.truncated ? 1 : 0);
+    for (const auto& [name, value] : score.rewards) named["rewards/" + name].push_back(value);
+    for (const auto& [name, value] : score.logged) named["logged/" + name].push_back(value);
   }
-  const auto count = static_cast<double>(episodes.size());
-  return {
-      {"reward", rewards / count}, {"length", tokens / count}, {"truncated", truncated / count}};
+  Metrics metrics{{"reward", mean_of(rewards_of(episodes))},
+                  {"length", mean_of(lengths)},
+                  {"truncated", mean_of(truncated)}};
+  for (const auto& [name, values] : named)
+    metrics.emplace_back(name, mean_of(without_nans(values)));
+  return metrics;
 }
 
 }  // namespace sluice::objectives

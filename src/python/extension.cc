@@ -108,25 +108,20 @@ void bind_module(py::module_& module) {
       .def_property_readonly("memory_table", &Module::memory_table);
 }
 
-using Reward = std::function<std::vector<double>(const Strings& prompts, const Strings& completions,
-                                                 const Strings& answers)>;
+// Both texts are JSON: a RewardRequest, and its scores.
+using Reward = std::function<std::string(const std::string& request)>;
 
 // Returns whether it has finished, and the signal that it has caught.
 std::pair<bool, std::optional<std::string>> train(Job& job, const std::filesystem::path& config,
                                                   const Strings& overrides, const Reward& reward) {
   job.meet("sluice.train()");
   job.drop_unused_modules();
-  const auto by_attempts = [&](std::span<const Attempt> attempts) {
-    const auto column = [&](std::string Attempt::* member) {
-      Strings texts;
-      for (const Attempt& attempt : attempts) texts.push_back(attempt.*member);
-      return texts;
-    };
-    return reward(column(&Attempt::prompt), column(&Attempt::completion), column(&Attempt::answer));
+  const auto judge = [&](const objectives::RewardRequest& request) {
+    return objectives::parse_scores(in_python([&] { return reward(to_text(request.to_json())); }));
   };
   StopSignals signals(StopSignals::Catches::kUserSignal);
   const bool has_finished = api::fine_tune(job.world(), config, overrides,
-                                           reward ? by_attempts : RewardFunction(), &signals);
+                                           reward ? judge : objectives::Judge(), &signals);
   return {has_finished, std::optional<std::string>(signals.caught())};
 }
 

@@ -89,9 +89,9 @@ std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan
 void announce_data(const data::Corpus& corpus, const config::Config& config,
                    int64_t sequence_length) {
   constexpr std::array kRowNames{" rows of up to ", " pairs, each side of up to ",
-                                 " prompts in rows of "};
+                                 " prompts in rows of ", " answers in rows of "};
   const config::TrainSettings& train = config.train;
-  const auto type = static_cast<size_t>(config.objective.type);
+  const auto type = static_cast<size_t>(config.objective.record_use());
   const data::DatasetCounts counts = corpus.train->counts();
   const int64_t dropped = corpus.dropped_records();
   log::info("Data: ", format_count(counts.records), " record(s)",
@@ -100,7 +100,7 @@ void announce_data(const data::Corpus& corpus, const config::Config& config,
             kRowNames.at(type), format_count(sequence_length), " -> ",
             format_count(steps_per_epoch(config, *corpus.train)), " steps an epoch at ",
             format_count(train.global_batch), " ",
-            std::array{"rows", "pairs", "completions"}.at(type), " a step");
+            std::array{"rows", "pairs", "completions", "answers"}.at(type), " a step");
   if (corpus.eval) log::info("Evaluation: ", format_count(corpus.eval->counts().rows), " rows");
   if (corpus.holds_nothing_out) {
     log::warning("data.eval is data.train itself, so it says nothing of unseen data. To hold some ",

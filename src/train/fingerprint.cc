@@ -24,6 +24,7 @@ constexpr auto kFree = std::to_array<std::string_view>({"output",
                                                         "train.sequence_parallel",
                                                         "objective.reward_timeout",
                                                         "objective.reward_secrets",
+                                                        "objective.log_completions",
                                                         "samples.",
                                                         "train.deterministic",
                                                         "train.eval_every",
@@ -45,6 +46,7 @@ Json migrated(Json fingerprint) {
   if (!is_of_first_release(fingerprint)) return fingerprint;
   fingerprint["data.skip_bad_records"] = true;
   if (fingerprint["data.overlong"] == "auto") fingerprint["data.overlong"] = "drop";
+  if (fingerprint.value("objective.type", Json()) == "grpo") fingerprint["objective.loss"] = "dapo";
   if (fingerprint["lora"].is_object()) fingerprint["lora.train_tokens"] = Json::array();
   // Its checksum covered the saved chat template, which is written in another way now.
   if (fingerprint["model.tokenizer"] != "auto") fingerprint["model.tokenizer"] = "content";
@@ -57,6 +59,7 @@ bool may_change(const config::Config& config, const std::string& key) {
 
 Json settings_of(config::Config config) {
   Json settings = Json::object();
+  config.objective.given_loss = config.objective.loss();
   const Fields fields = config.fields();
   for (const Fields::Field& field : fields.all()) {
     const auto covers = [&](std::string_view name) {
@@ -110,7 +113,7 @@ bool same_identity(const Json& one, const Json& other) {
 Json fingerprint_of(World& world, const Workload& work,
                     const std::optional<std::string>& base_digest) {
   Json fingerprint = settings_of(work.config);
-  fingerprint["data.sequence_length"] = work.layout().sequence_length;
+  if (!work.rows_follow_data) fingerprint["data.sequence_length"] = work.layout().sequence_length;
   fingerprint["model.path"] =
       world.on_first_rank([&] { return model_identity(work.model, base_digest); });
   const std::string tokenizer = world.on_first_rank([&] {

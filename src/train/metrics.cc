@@ -24,6 +24,7 @@ Json event_of(const char* kind, int64_t step, const objectives::Metrics& values)
 std::string headline(const objectives::Metrics& values) {
   std::string text;
   for (const auto& [name, value] : values) {
+    if (std::isnan(value)) continue;
     if (name == "margin" || name == "accuracy" || name == "reward" || name == "length" ||
         name == "kl") {
       text += str("  ", name, " ", right(6, format_fixed(value, name == "length" ? 1 : 3)));
@@ -37,6 +38,7 @@ std::string headline(const objectives::Metrics& values) {
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t steps_done, int64_t total_steps)
     : file_(path, File::Mode::kUpdate),
       tensorboard_(path.parent_path() / "tensorboard", steps_done),
+      completions_(path.parent_path()),
       total_steps_(total_steps) {
   std::ifstream lines(path);
   int64_t read = 0;

@@ -9,6 +9,7 @@
 #include "sluice/core/file.h"
 #include "src/engine/timeline.h"
 #include "src/objectives/algorithm.h"
+#include "src/train/completion_log.h"
 #include "src/train/report/tensorboard.h"
 
 namespace sluice::train {
@@ -41,6 +42,7 @@ class MetricsLog {
   std::optional<double> last_lr() const { return last_lr_; }
 
   void step(const StepMetrics& metrics);
+  void completions(int64_t step, const std::vector<Json>& some) { completions_.add(step, some); }
   void evaluation(int64_t step, const objectives::Metrics& values);
   void sample(int64_t step, const std::string& prompt, const std::string& completion);
   void sync() const {
@@ -56,6 +58,7 @@ class MetricsLog {
   bool ends_unevaluated_ = false;
   std::optional<double> last_lr_;
   TensorBoardLog tensorboard_;
+  CompletionLog completions_;
   int64_t total_steps_;
   int64_t steps_seen_ = 0;
   double typical_seconds_ = 0;

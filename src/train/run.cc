@@ -21,7 +21,7 @@ struct Run::Start {
   int64_t steps_done() const { return point.checkpoint ? point.checkpoint->manifest().step : 0; }
 };
 
-Run::Run(World& world, config::Config config, RewardFunction reward)
+Run::Run(World& world, config::Config config, objectives::Judge reward)
     : world_(world), config_(std::move(config)), reward_(std::move(reward)) {}
 
 Run::~Run() = default;

@@ -7,7 +7,7 @@
 
 #include "dist/stop_signals.h"
 #include "sluice/dist/world.h"
-#include "sluice/train/reward_function.h"
+#include "src/objectives/judge.h"
 #include "src/train/trainer.h"
 
 namespace sluice::train {
@@ -16,7 +16,7 @@ namespace sluice::train {
 class Run {
  public:
   // `reward`, if given, stands in for objective.reward.
-  Run(World& world, config::Config config, RewardFunction reward = {});
+  Run(World& world, config::Config config, objectives::Judge reward = {});
   // After a failure that the other ranks do not know of, abort instead: this would wait for them.
   ~Run();
 
@@ -42,7 +42,7 @@ class Run {
 
   World& world_;
   config::Config config_;  // as it was given; the setup has the run's
-  RewardFunction reward_;
+  objectives::Judge reward_;
   std::unique_ptr<OutputFolder> output_;  // on the first rank
   std::unique_ptr<Device> device_;
   std::optional<Setup> setup_;

@@ -135,15 +135,15 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
       corpus_context(config, model.source, model.architecture, options.sequence_length);
   const std::string ticket =
       world.on_first_rank([&] { return data::prepare_corpus(config.data, context); });
+  bool rows_follow_data = false;
   if (!config.data.sequence_length) {
     const int64_t needed =
         runtime::on_first_rank(world, [&] { return data::needed_row_length(context, ticket); });
-    const int64_t wanted =
-        data::automatic_sequence_length(needed, model.architecture.max_positions);
-    if (wanted > options.sequence_length) {
-      context.sequence_length = options.sequence_length =
-          machine != nullptr ? fitting_row_length(config, model, *machine, wanted) : wanted;
-    }
+    const int64_t wanted = automatic_row_length(config, model.architecture, needed);
+    const bool may_not_fit = machine != nullptr && wanted > options.sequence_length;
+    context.sequence_length = options.sequence_length =
+        may_not_fit ? fitting_row_length(config, model, *machine, wanted) : wanted;
+    rows_follow_data = config.objective.makes_rows() && options.sequence_length == wanted;
   }
   std::string dropped;
   runtime::on_first_rank(world,
@@ -169,7 +169,7 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
   runtime::TrainingData data = in_batches(config, std::move(corpus));
   data.dropped = std::move(dropped);
   return {std::move(config), runtime::with_options(world, std::move(model), options),
-          std::move(data), total_steps};
+          std::move(data), total_steps, rows_follow_data};
 }
 
 Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
@@ -193,8 +193,7 @@ Setup set_up(World& world, const Device& device, config::Config config, runtime:
 plan::PlanRequest with_data(World& world, plan::PlanRequest request, const config::Config& config,
                             const plan::ModelLayout& model, const runtime::TrainingData& data,
                             int64_t batches, int ranks) {
-  // GRPO makes its rows as it goes.
-  if (config.objective.type != objectives::ObjectiveType::kGrpo) {
+  if (!config.objective.makes_rows()) {
     request.data = runtime::measure_steps(world, data, batches, model, request, ranks);
   }
   return request;
@@ -217,6 +216,7 @@ data::CorpusContext corpus_context(const config::Config& config, const runtime::
                                    const models::Architecture& architecture,
                                    int64_t sequence_length) {
   constexpr int64_t kRandomStepsPerEpoch = 100;  // `random` has no size of its own
+  using RewardKind = objectives::RewardConfig::Kind;
   const config::TrainSettings& train = config.train;
   return {.tokenizer = source.tokenizer,
           .vocabulary = architecture.embedding.vocabulary,
@@ -228,8 +228,21 @@ data::CorpusContext corpus_context(const config::Config& config, const runtime::
           .answer_tokens = config.objective.type == objectives::ObjectiveType::kGrpo
                                ? config.objective.sampling.max_new_tokens
                                : 0,
-          .answer_problem = std::bind_front(objectives::answer_problem, config.objective.reward),
-          .takes_images = architecture.takes_images};
+          .answer_problem = std::bind_front(objectives::answer_problem, config.objective),
+          .takes_images = architecture.takes_images,
+          .keeps_columns = config.objective.has_reward(RewardKind::kFunction) ||
+                           config.objective.has_reward(RewardKind::kProgram)};
+}
+
+int64_t automatic_row_length(const config::Config& config, const models::Architecture& architecture,
+                             int64_t needed) {
+  const int64_t usual = data::automatic_sequence_length(needed, architecture.max_positions);
+  const objectives::ObjectiveConfig& objective = config.objective;
+  if (!objective.makes_rows() || !config.samples.prompts.empty()) return usual;
+  // The plan provides for full rows there, so they are no longer than they can get. KTO puts one
+  // chat's prompt before another's answer.
+  const int64_t longest = objective.loss() == objectives::Loss::kKto ? 2 * needed : needed;
+  return longest > 0 ? std::min(usual, longest) : usual;
 }
 
 runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus) {

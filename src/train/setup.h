@@ -16,6 +16,8 @@ struct Workload {
   runtime::LoadedModel model;
   runtime::TrainingData data;
   int64_t total_steps;
+  // Whether the length of a row is only what the data needs, and so may change with that.
+  bool rows_follow_data = false;
 
   const plan::ModelLayout& layout() const { return model.layout(); }
 };
@@ -56,6 +58,9 @@ nn::DecoderOptions with_fewest_tiles(const models::Architecture& architecture,
 data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
                                    const models::Architecture& architecture,
                                    int64_t sequence_length);
+// What data.sequence_length=auto stands for. `needed` is from data::needed_row_length().
+int64_t automatic_row_length(const config::Config& config, const models::Architecture& architecture,
+                             int64_t needed);
 runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus);
 int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data);
 int64_t count_steps(const config::Config& config, const data::Dataset& data);  // of the whole run

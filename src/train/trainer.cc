@@ -9,6 +9,7 @@
 #include "src/checkpoint/writer.h"
 #include "src/objectives/dpo.h"
 #include "src/objectives/grpo.h"
+#include "src/objectives/kto.h"
 #include "src/objectives/next_token.h"
 #include "src/optim/learning_rate.h"
 #include "src/plan/step_time.h"
@@ -20,19 +21,26 @@ namespace sluice::train {
 
 std::unique_ptr<objectives::Algorithm> make_algorithm(runtime::ModelRunner& runner,
                                                       const Workload& work,
-                                                      const RewardFunction& reward) {
+                                                      const objectives::Judge& reward) {
   const objectives::ObjectiveConfig& objective = work.config.objective;
   if (objective.type == objectives::ObjectiveType::kLm)
     return objectives::make_next_token(runner, work.data);
+  if (objective.loss() == objectives::Loss::kKto)
+    return objectives::make_kto(runner, work.data, objective);
   if (objective.type == objectives::ObjectiveType::kDpo)
     return objectives::make_dpo(runner, work.data, objective);
-  const data::Prompting prompting = generate::tokenize_for(
-      runner.world(), work.model, work.config.data, Json::array(), /*as_chat=*/true);
-  return objectives::make_grpo(runner, work.data, objective, prompting, reward);
+  const config::Config& config = work.config;
+  return objectives::make_grpo(
+      runner, work.data, objective,
+      {.prompting = generate::tokenize_for(runner.world(), work.model, config.data, Json::array(),
+                                           /*as_chat=*/true),
+       .reward = reward,
+       .total_steps = work.total_steps,
+       .has_dropout = config.model.dropout > 0 || config.lora.dropout > 0});
 }
 
 Trainer::Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder* output,
-                 const RewardFunction& reward)
+                 const objectives::Judge& reward)
     : setup_(setup),
       runner_(runner),
       config_(setup.config),
@@ -244,7 +252,7 @@ void Trainer::take_step(const Pacing& pacing) {
 }
 
 void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale) {
-  const auto& [batch, result, of_objective] = outcome;
+  const auto& [batch, result, of_objective, completions] = outcome;
   objectives::Metrics metrics = of_objective;
   if (const std::optional<nn::RouterStatistics> routing = runner_.routing()) {
     metrics[0].second += setup_.model.options.router_loss * routing->loss;
@@ -257,6 +265,7 @@ void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr,
   // A peak that was measured on a busy machine is too low, which a faster step shows.
   peak_flops_ = std::max(peak_flops_, batch.flops / seconds);
   if (metrics_) {
+    metrics_->completions(step_, completions);
     metrics_->step({.step = step_,
                     .objective = metrics,
                     .grad_norm = result.grad_norm,

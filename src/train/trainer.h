@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "src/generate/generator.h"
+#include "src/objectives/judge.h"
 #include "src/train/divergence.h"
 #include "src/train/metrics.h"
 #include "src/train/saving.h"
@@ -20,14 +21,14 @@ enum class Ending : uint8_t {
 // objective.type's. Bad input is refused here. `reward`, if given, stands in for objective.reward.
 std::unique_ptr<objectives::Algorithm> make_algorithm(runtime::ModelRunner& runner,
                                                       const Workload& work,
-                                                      const RewardFunction& reward);
+                                                      const objectives::Judge& reward);
 
 // The training loop. Every rank has one, and all of it is collective.
 class Trainer {
  public:
   // Only the first rank has an `output`.
   Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder* output,
-          const RewardFunction& reward);
+          const objectives::Judge& reward);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;
   ~Trainer();

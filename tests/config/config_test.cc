@@ -43,6 +43,32 @@ TEST_F(ConfigTest, PreferencesGetASmallerRateUnlessOneIsGiven) {
   EXPECT_EQ(load({"objective.type=dpo", str("optimizer.lr=", usual)}).optimizer.lr, usual);
 }
 
+TEST_F(ConfigTest, WritesAListOfRewardsAsItWasGivenAndNamesEach) {
+  const Json rewards = Json::parse(R"(["number", {"function": "a.py:f", "weight": 0.5},
+      {"function": "b:f"}, {"command": ["x", "y"], "name": "tests"}])");
+  const Config config = load({"objective.type=grpo", "objective.reward=" + to_text(rewards)});
+  EXPECT_EQ(config.to_json()["objective"]["reward"], rewards);
+  EXPECT_THAT(config.objective.reward_names(), testing::ElementsAre("number", "f", "f_2", "tests"));
+  for (const char* bad : {"[]", R"({"function": "f"})", R"({"function": "a.py:f", "wieght": 2})"}) {
+    EXPECT_THAT([&] { load({"objective.type=grpo", str("objective.reward=", bad)}); },
+                throws<InputError>("FILE.py:NAME"));
+  }
+}
+
+TEST_F(ConfigTest, ALossBelongsToOneTypeOfObjective) {
+  EXPECT_THAT([&] { load({"objective.loss=kto"}); }, throws<InputError>("Set that to dpo"));
+  EXPECT_THAT([&] { load({"objective.type=dpo", "objective.loss=gspo"}); },
+              throws<InputError>("Set that to grpo"));
+  EXPECT_THAT([&] { load({"objective.type=dpo", "objective.simpo_gamma=1"}); },
+              throws<InputError>("the sigmoid loss has none"));
+  EXPECT_THAT(
+      [&] { load({"objective.type=dpo", "objective.loss=orpo", "objective.mixup_alpha=0.1"}); },
+      throws<InputError>("no reference model"));
+  // As in the config.json that 0.1.0 left.
+  EXPECT_EQ(load({"objective.type=grpo", "objective.loss=sigmoid"}).objective.loss(),
+            objectives::Loss::kDapo);
+}
+
 TEST_F(ConfigTest, RefusesWithTheRemedy) {
   EXPECT_THAT([&] { load({}, "{}"); }, throws<InputError>("model.path is not set"));
   EXPECT_THAT([&] { load({"train.eval_every=5"}); }, throws<InputError>("data.eval"));

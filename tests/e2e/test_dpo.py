@@ -1,6 +1,7 @@
 """DPO trains as plain PyTorch does."""
 
 import csv
+import itertools
 import json
 import math
 import re
@@ -155,6 +156,48 @@ def test_whole_chats_are_trained_from_where_they_differ(sluice, name):
     sides = list(map(json.loads, done.stdout.splitlines()))
     assert [bytes(side["input_ids"]) for side in sides] == [b"qarBsc", b"qarD"]
     assert [bytes(it for it in side["labels"] if it > 0) for side in sides] == [b"Bc", b"D"]
+
+
+@pytest.mark.long
+def test_kto_reads_each_spelling_of_a_verdict_and_trains_the_last_answer(sluice):
+    records = [
+        {"messages": chat("q", "a", "r", "B"), "label": False},
+        {"messages": chat("s", "C"), "kto_tag": 1},
+        {"messages": chat("t", "D"), "label": "0"},
+    ]
+    settings = dpo_settings(sluice) | sluice.records(records) | {"objective.loss": "kto"}
+    done = sluice.call(sluice.command("prepare", settings, flags=["--show=9", "--json"]))
+    shown = [
+        (bytes(it for it in line["labels"] if it > 0), line["answer"])
+        for line in map(json.loads, done.stdout.splitlines())
+    ]
+    assert shown == [(b"B", "bad"), (b"C", "good"), (b"D", "bad")]
+    unlabelled = sluice.records([*records, {"messages": chat("u", "E")}])
+    assert re.search("line 4 .* has no label", sluice.refusal(settings | unlabelled))
+
+
+@pytest.mark.long
+def test_kto_holds_pairs_out_whole_and_may_then_be_evaluated_on_longer_ones(sluice):
+    settings = dpo_settings(sluice) | {"objective.loss": "kto", "data.sequence_length": "auto"}
+    settings = sluice.with_output(settings | {"train.global_batch": 64, "train.steps": 2})
+    run = sluice.train(settings | {"data.eval": 0.15, "train.stop_after": 1})
+    assert "Evaluation: 6 rows" in run.done.stdout
+    lengths = [len(2 * it["prompt"] + it["chosen"] + it["rejected"]) for it in PAIRS]
+    assert sum(lengths) - run.series("tokens")[0] in map(sum, itertools.combinations(lengths, 3))
+    longer = sluice.records([PAIRS[0] | {"chosen": "x" * 100}], "longer.jsonl")["data.train"]
+    sluice.train(settings | {"data.eval": longer, "checkpoint.allow_changes": "data.train"})
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("loss", ["kto", "orpo"])
+def test_an_evaluation_gives_what_a_step_on_the_same_rows_does(sluice, loss):
+    settings = dpo_settings(sluice) | sluice.records(PAIRS[:3]) | {"objective.loss": loss}
+    settings |= {"train.global_batch": 6, "train.steps": 5, "train.eval_every": 1}
+    run = sluice.train(settings | {"data.eval": settings["data.train"]})
+    for evaluation, step in zip(run.events("eval"), run.events("step")[1:], strict=False):
+        del evaluation["event"], evaluation["step"]
+        assert evaluation == pytest.approx({key: step[key] for key in evaluation}, abs=1e-6)
+    assert run.series("margin")[-1] > run.series("margin")[0] + 0.01
 
 
 @pytest.mark.long

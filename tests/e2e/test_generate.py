@@ -38,6 +38,20 @@ def test_greedy_completions_of_every_family(sluice, family):
     compare()
 
 
+@pytest.mark.long_except("phi3-long-3")
+@pytest.mark.parametrize(("family", "slots"), [("phi3-long", 3), ("gemma3_text", 20)])
+def test_copies_of_a_prompt_go_on_as_if_each_had_run_it(sluice, family, slots):
+    """With few slots a copy finds its source at any stage, even once LongRoPE has remade it."""
+    folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
+    copies = [it for it in (PROMPTS[0], PROMPTS[1], PROMPTS[2]) for _ in range(6)]
+    flags = ["--temperature=1", "--max-tokens=15", "--stop", "0,1,2,3,4,5,6,7"]
+    shared = completions(sluice.generate(folder, copies, *flags, f"train.generation_batch={slots}"))
+    assert len(set(map(len, shared))) > 3
+    assert shared == completions(
+        sluice.generate(folder, copies, *flags, "train.generation_batch=1")
+    )
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_pretrained_model_with_a_rank_that_stops_at_its_first_token(sluice, ranks):

@@ -14,6 +14,7 @@ import oracle
 from harness import OFFLOADED, assert_same_bits, completions, read_until
 from objectives import (
     MODEL,
+    PROMPTS,
     Grpo,
     assert_same_figures,
     grpo_settings,
@@ -88,6 +89,16 @@ def test_resuming_and_offloading_keep_the_bits(sluice, changes):
     sluice.train(broken | on_disk | {"train.stop_after": 8}, chaos=1)
     assert_same_bits(sluice.train(broken | OFFLOADED, chaos=2), unbroken)
     assert unbroken.series("ratio")[::2] == [1] * 6
+
+
+@pytest.mark.long
+def test_automatic_rows_are_as_long_as_needed_also_after_a_change(sluice):
+    settings = sluice.with_output(grpo_settings(sluice) | {"data.sequence_length": "auto"})
+    longest = max(map(len, PROMPTS))
+    first = sluice.train(settings | {"train.stop_after": 1})
+    assert f"in rows of {longest + 9} " in first.done.stdout
+    more = {"objective.max_new_tokens": 30, "checkpoint.allow_changes": "objective.max_new_tokens"}
+    assert f"in rows of {longest + 30} " in sluice.train(settings | more).done.stdout
 
 
 @pytest.mark.long

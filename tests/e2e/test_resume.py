@@ -116,6 +116,19 @@ def test_a_run_of_the_first_release_goes_on_with_the_settings_that_it_had(sluice
 
 
 @pytest.mark.long
+def test_grpo_of_the_first_release_goes_on_within_its_rollout_as_that_release_did(sluice):
+    """The fixture must never be made again. Its own config.json is the config."""
+    shutil.copytree(FIXTURE / "run-v1", sluice.folder, dirs_exist_ok=True)
+    sluice.config = sluice.folder / "rolling/config.json"
+    run = sluice.train({"output": sluice.folder / "rolling", "train.stop_after": None})
+    expected = list(
+        map(json.loads, (sluice.folder / "grpo-metrics.jsonl").read_text().splitlines())
+    )
+    for key in ("loss", "kl", "ratio", "grad_norm"):
+        assert run.series(key) == pytest.approx([it[key] for it in expected], abs=1e-5)
+
+
+@pytest.mark.long
 def test_a_run_of_the_first_release_is_told_why_its_data_may_differ(sluice):
     shutil.copytree(FIXTURE / "run-v1", sluice.folder, dirs_exist_ok=True)
     sluice.config = sluice.folder / "run.json"

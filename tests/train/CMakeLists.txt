@@ -1,1 +1,1 @@
-sluice_test(train SOURCES pacing_test.cc)
+sluice_test(train SOURCES fingerprint_test.cc pacing_test.cc LIBRARIES Sluice::torch)

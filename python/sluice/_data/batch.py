@@ -29,12 +29,14 @@ class EncodeStats:
     pairs: int = 0
     turn_end: int | None = None
     markers: list[int] = dataclasses.field(default_factory=list)
+    columns: list[str] = dataclasses.field(default_factory=list)
 
     def extend(self, later: "EncodeStats") -> None:
         """Adds those of later records."""
         self.chats += later.chats
         self.pairs += later.pairs
         self.markers = sorted({*self.markers, *later.markers})
+        self.columns = sorted({*self.columns, *later.columns})
         if self.turn_end is None:
             self.turn_end = later.turn_end
 

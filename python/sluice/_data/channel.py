@@ -32,6 +32,12 @@ def end_with_parent() -> None:
     ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
 
 
+def keep_to_itself() -> None:
+    """Lets no process that this one starts hold the channel, which would hide this one's end."""
+    os.set_inheritable(REPLY_DESCRIPTOR, False)
+    os.register_at_fork(after_in_child=lambda: os.dup2(0, REPLY_DESCRIPTOR))
+
+
 def is_closed() -> bool:
     """Whether the trainer is gone."""
     poll = select.poll()

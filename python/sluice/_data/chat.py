@@ -54,6 +54,26 @@ def pair_from_record(format_name: str, values: Values) -> list[Chat]:
     return [_completed(side, values) for side in sides]
 
 
+def verdicts_from_record(format_name: str, values: Values) -> list[tuple[Chat, bool]]:
+    """The conversation in a record, or the two of a pair, and whether each one's answer is good."""
+    if format_name == "preference":
+        return list(zip(pair_from_record(format_name, values), (True, False), strict=True))
+    said = READERS[format_name](values)
+    asked = max((at + 1 for at, it in enumerate(said) if it.role == "user"), default=0)
+    conversation = _completed(_as_context(said[:asked]) + said[asked:], values)
+    return [(dataclasses.replace(conversation, doubt=None), kto.verdict(values))]
+
+
+def as_given(values: Values, prompt: Chat) -> object:
+    """A prompt for a reward function: the record's own text or messages, or else plain messages."""
+    given = values.get("prompt")
+    if _is_chat(own := decoded(given)):
+        return own if isinstance(own, list) else [own]
+    if given is not None:
+        return as_text(given, "prompt")
+    return [{"role": message.role, "content": message.content} for message in prompt.messages]
+
+
 def prompt_from_record(format_name: str, values: Values) -> tuple[Chat, str]:
     """A conversation that awaits an answer, and the answer that the record gives, if any."""
     if format_name == "completion":

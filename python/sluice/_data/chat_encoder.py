@@ -46,6 +46,10 @@ class ChatEncoder:
         """As few as are exact."""
         return self._labelled(chat, self._transcripts(chat))
 
+    def answer(self, chat: Chat) -> Labelled:
+        """One record, for a loss that takes an answer as a whole."""
+        return self._whole(chat, self._transcripts(chat))
+
     def pair(self, chosen: Chat, rejected: Chat) -> list[Labelled]:
         """A record for each side."""
         sides = [self._transcripts(chat) for chat in (chosen, rejected)]
@@ -58,13 +62,7 @@ class ChatEncoder:
                 start = turns[0].start - 1
                 trained = [(start, start + 1), *turns[0].trained]
                 turns[0] = turns[0]._replace(start=start, trained=trained)
-        records = self._labelled(chosen, sides[0]) + self._labelled(rejected, sides[1])
-        if len(records) > 2:
-            raise RecordError(
-                "has a side with several answers, which the chat template renders differently once "
-                "another follows, so that no one sequence holds them. End each side at its first "
-                "answer, or set data.train_on=last"
-            )
+        records = [self._whole(chosen, sides[0]), self._whole(rejected, sides[1])]
         if records[0].ids == records[1].ids:
             raise UnusableRecordError("has the same chosen and rejected answer")
         return records
@@ -78,6 +76,16 @@ class ChatEncoder:
         render = self._prefilled if chat.messages[-1].prefill else self._text
         (text, _), shown = self._expanded(Transcript(self._with_advice(render, chat), []), chat)
         return list(self._tokenizer.encode(text).ids), images.attachment_of(shown)
+
+    def _whole(self, chat: Chat, transcripts: list[Transcript]) -> Labelled:
+        record, *others = self._labelled(chat, transcripts)
+        if others:
+            raise RecordError(
+                "has a side with several answers, which the chat template renders differently once "
+                "another follows, so that no one sequence holds them. End each side at its first "
+                "answer, or set data.train_on=last"
+            )
+        return record
 
     def _expanded(
         self, transcript: Transcript, chat: Chat

@@ -54,6 +54,8 @@ FORMATS_BY_USE = {
         "messages": Format(("messages", "rejected_response"), SETTING),
         "completion": Format(("prompt", "completion", "rejected_response"), ("history", *SETTING)),
     },
+    # KTO's: a chat with a label, or a pair, which gives one of each.
+    "verdicts": {name: it for name, it in FORMATS.items() if name not in ("tokens", "text")},
     # A prompt needs no answer if a command gives its reward.
     "prompts": {
         "messages": Format(("messages",), SETTING),
@@ -88,11 +90,13 @@ class Columns:
         known: Mapping[str, Format] = FORMATS,
         *,
         takes_images: bool = False,
+        keeps_all: bool = False,
     ) -> None:
         if format_name is not None and format_name not in known:
             raise InputError(
                 f"data.format is {format_name}, but this objective.type reads {', '.join(known)}"
             )
+        self.keeps_all = keeps_all  # even those that play no role
         self._names = names
         self._known = known
         # Tables of text often have a picture beside it, which a text model has never needed.

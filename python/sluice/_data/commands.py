@@ -4,6 +4,7 @@ Each imports its own library, so that it starts sooner and needs only that one i
 """
 
 import functools
+import gc
 import json
 import os
 import signal
@@ -45,7 +46,11 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
         )
     formats = FORMATS_BY_USE[encoder.use]
     columns = Columns(
-        request["format"], request["columns"], formats, takes_images=encoder.takes_images
+        request["format"],
+        request["columns"],
+        formats,
+        takes_images=encoder.takes_images,
+        keeps_all=encoder.keeps_columns,
     )
     pipeline = Pipeline(encoder, columns, request["format"], request["skip_bad_records"])
     stats = EncodeStats(**request["notes"])
@@ -104,16 +109,17 @@ def final_values(*texts: str) -> None:
         channel.send(Reply.RESULT, number_reward.final_value(text) or "")
 
 
-def judge_numbers() -> None:
-    """Says that it is ready, and then whether each [completion, answer] is right: 1 or 0."""
-    # A job's stop signals reach all its processes, and the step must still end to be saved.
-    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(stop, signal.SIG_IGN)
-    from sluice._data import number_reward
+def rewards(functions_json: str) -> None:
+    """Loads the reward functions, which are given by name, and then answers each request."""
+    from sluice._data.rewards import Judge, load
+    from sluice._data.stop_signals import StopSignals
 
-    channel.send(Reply.RESULT, "ready")
+    signals = StopSignals()
+    channel.keep_to_itself()
+    sys.stdout = sys.stderr  # the same place, but with no buffer that a failure would lose
+    judge = Judge({name: load(place) for name, place in json.loads(functions_json).items()})
     for request in channel.requests():
-        channel.send(Reply.RESULT, str(int(number_reward.is_right(*json.loads(request)))))
+        channel.send(Reply.RESULT, signals.undisturbed(functools.partial(judge, request)))
 
 
 def fetch(name: str, *patterns: str, weights: bool) -> None:
@@ -128,7 +134,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "decode": decode,
     "prompts": prompts,
     "final-values": final_values,
-    "judge-numbers": judge_numbers,
+    "rewards": rewards,
     "fetch": functools.partial(fetch, weights=False),
     "fetch-model": functools.partial(fetch, weights=True),
 }
@@ -141,6 +147,7 @@ def main(command: str) -> None:
         sys.exit(1)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C needs no traceback
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # its threads would not survive a fork
+    gc.set_threshold(50_000)  # else a third of the time of an import goes into collecting
     try:
         COMMANDS[command](*channel.arguments())
     except InputError as problem:

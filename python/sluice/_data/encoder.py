@@ -14,9 +14,12 @@ from sluice._data.batch import Batch, Part
 from sluice._data.chat import Chat
 from sluice._data.chat_encoder import ChatEncoder
 from sluice._data.errors import InputError, RecordError, UnusableRecordError
+from sluice._data.labels import UNTRAINED
 from sluice._data.records import Example
 from sluice._data.template import ChatTemplate
 from sluice._data.tokenizer import TextTokenizer
+
+BAD, GOOD, REJECTED = range(3)  # Verdict, in src/data/rows/datasets.cc
 
 
 @dataclasses.dataclass
@@ -29,8 +32,9 @@ class Encoder:
     template_args: dict[str, Any]
     leave_out: list[str]
     train_on: str
-    use: str = "sequences"  # or "pairs" or "prompts": see RecordUse in src/data/config.h
+    use: str = "sequences"  # see RecordUse in src/data/config.h
     takes_images: bool = False
+    keeps_columns: bool = False  # of a prompt, for reward functions
 
     def __post_init__(self) -> None:
         if self.takes_images:  # processors need it, and transformers looks for it only once
@@ -62,6 +66,8 @@ class Encoder:
         """Adds all of the example's tokens, or none and raises the reason."""
         if self.use == "prompts":
             self._add_prompt(batch, example)
+        elif self.use == "verdicts":
+            self._add_verdicts(batch, example)
         elif example.format == "tokens":
             batch.add_token_record(example.line, _token_record(example))
         elif example.format == "text":
@@ -77,17 +83,44 @@ class Encoder:
 
     def _add_prompt(self, batch: Batch, example: Example) -> None:
         conversation, answer = chat.prompt_from_record(example.format, example.values)
-        if _has_images(pieces.without(conversation, self.leave_out)):
-            raise RecordError(
-                "has an image, and GRPO's prompts can have none. To do without it, set "
-                "data.leave_out=media"
-            )
+        self._require_no_images(conversation, "GRPO's prompts")
         ids, _, end_id = self.prompt(conversation)
         if not ids:
             raise UnusableRecordError("has no prompt left once the chat template is applied")
         batch.add(Part.IDS, example.line, ids)
-        batch.add(Part.IDS, example.line, list(answer.encode(errors="replace")), [0])
+        spelled = [*answer.encode(errors="replace"), 0]
+        if self.keeps_columns:
+            prompt = chat.as_given(example.values, conversation)
+            record = json.dumps({"prompt": prompt, "columns": example.columns}, default=str)
+            # Only an attachment's first line tells records apart, and an id must not hide a copy.
+            batch.attach(example.line, "\n" + record)
+            batch.add(Part.LABELLED, example.line, spelled, [UNTRAINED] * len(spelled))
+            batch.notes.columns = sorted({*batch.notes.columns, *example.columns})
+        else:
+            batch.add(Part.IDS, example.line, spelled)
         self._note_chat(batch, [ids], end_id)
+
+    def _add_verdicts(self, batch: Batch, example: Example) -> None:
+        judged = chat.verdicts_from_record(example.format, example.values)
+        for conversation, _ in judged:
+            self._require_no_images(conversation, "KTO's chats")
+        chats = [self._reduced(conversation, Path()) for conversation, _ in judged]
+        encoder = self._encoder_for(chats[0])
+        records = encoder.pair(*chats) if len(chats) == 2 else [encoder.answer(*chats)]
+        verdicts = (GOOD, REJECTED) if len(chats) == 2 else (GOOD if judged[0][1] else BAD,)
+        for (ids, labels, _), verdict in zip(records, verdicts, strict=True):
+            batch.begin_record()
+            batch.add(Part.LABELLED, example.line, ids, labels)
+            batch.add(Part.IDS, example.line, [verdict])
+        batch.notes.pairs += len(chats) == 2
+        self._note_chat(batch, (record.ids for record in records), encoder.end_id)
+
+    def _require_no_images(self, conversation: Chat, what: str) -> None:
+        if _has_images(pieces.without(conversation, self.leave_out)):
+            raise RecordError(
+                f"has an image, and {what} can have none. To do without it, set "
+                "data.leave_out=media"
+            )
 
     def _add_text(self, batch: Batch, example: Example) -> None:
         content = values.as_text(example.values["text"], "text")

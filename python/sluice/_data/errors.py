@@ -14,7 +14,7 @@ class UnusableRecordError(Exception):
 
 
 class WorkerError(Exception):
-    """A worker process has died. The message is all that the user sees."""
+    """A worker process or a reward function has failed. The message is all that the user sees."""
 
 
 def summary(problem: BaseException) -> str:

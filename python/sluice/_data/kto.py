@@ -40,3 +40,16 @@ def doubt(values: Values, answer: str) -> Doubt | None:
     if str(label).strip().lower() == "false":
         return Doubt("label", label, is_certain=answer.strip().lower() != "false")
     return None if is_the_answer else Doubt("label", label, is_certain=False)
+
+
+def verdict(values: Values) -> bool:
+    """Whether the record's answer is good, for the loss that learns from both kinds."""
+    role = "label" if is_absent(values.get("kto_tag")) else "kto_tag"
+    is_good = as_flag(values.get(role))
+    if is_good is not None:
+        return is_good
+    given = "no label" if is_absent(values.get(role)) else f"the {role} {excerpt(values[role])}"
+    raise RecordError(
+        f"has {given}; the kto loss needs true, false, 1 or 0 in the column label or kto_tag. For "
+        "another column, set data.columns.kto_tag"
+    )

@@ -31,7 +31,7 @@ def read(
                 continue
             for values in batch.to_pylist():
                 row += 1
-                yield Record(row, size, {name: _unpadded(it) for name, it in values.items()})
+                yield Record(row, size, values)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as problem:
         raise InputError(
             f'cannot read "{source.path}" as Parquet: {summary(problem)} '
@@ -39,16 +39,16 @@ def read(
         ) from problem
 
 
-def _unpadded(value: Any, *, is_outermost: bool = True) -> Any:
+def unpadded(value: Any, *, is_outermost: bool = True) -> Any:
     """Without the nulls that give each object every key of its column.
 
     A message keeps its own, since a null content is not a missing one.
     """
     if isinstance(value, list) and isinstance(next(iter(value), None), dict | list):
-        return [_unpadded(item, is_outermost=is_outermost) for item in value]
+        return [unpadded(item, is_outermost=is_outermost) for item in value]
     if isinstance(value, dict):
         kept = ((key, item) for key, item in value.items() if is_outermost or item is not None)
-        return {key: _unpadded(item, is_outermost=False) for key, item in kept}
+        return {key: unpadded(item, is_outermost=False) for key, item in kept}
     return value
 
 

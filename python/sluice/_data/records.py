@@ -2,7 +2,7 @@
 
 import functools
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sluice._data import csv_file, json_file
@@ -19,6 +19,7 @@ class Example(NamedTuple):
     size: int
     format: str
     values: dict[str, Any]  # by role
+    columns: Mapping[str, Any] = {}  # by name, if all are kept
 
 
 Examples = Iterator[Example | BadRecord]
@@ -42,7 +43,7 @@ def read_parquet(source: Source, file: io.BufferedReader, columns: Columns) -> E
     from sluice._data import parquet_file
 
     choose = functools.partial(_columns_of_table, source, columns, 1)
-    return _examples(parquet_file.read(source, file, choose), columns)
+    return _examples(parquet_file.read(source, file, choose), columns, parquet_file.unpadded)
 
 
 def _columns_of_table(
@@ -51,12 +52,17 @@ def _columns_of_table(
     """Those that play a role. A header that fits no format is the file's fault, not a row's."""
     try:
         columns.require_named(names)
-        return list(columns.bind(columns.detect(names), names).values())
+        bound = columns.bind(columns.detect(names), names)
+        return list(names if columns.keeps_all else bound.values())
     except RecordError as problem:
         raise source.error(line, str(problem)) from problem
 
 
-def _examples(records: Iterator[Record | BadRecord], columns: Columns) -> Examples:
+def _examples(
+    records: Iterator[Record | BadRecord],
+    columns: Columns,
+    cleaned: Callable[[Any], Any] = lambda value: value,
+) -> Examples:
     """The first sound record decides the format of all, so that a stray one is noticed."""
     bind = functools.lru_cache(maxsize=64)(columns.bind)
     format_name = None
@@ -74,4 +80,5 @@ def _examples(records: Iterator[Record | BadRecord], columns: Columns) -> Exampl
         except RecordError as problem:
             yield BadRecord(line, str(problem))
             continue
-        yield Example(line, size, format_name, {role: values[name] for role, name in roles.items()})
+        by_role = {role: cleaned(values[name]) for role, name in roles.items()}
+        yield Example(line, size, format_name, by_role, dict(values) if columns.keeps_all else {})

@@ -240,12 +240,13 @@ constexpr int kRevision = 5;
 constexpr int64_t kAnnouncedBytes = 8 * kMiB;  // less is done too soon to need a word
 
 Json request_for(const DataConfig& config, const std::optional<std::string>& chat_template,
-                 int64_t vocabulary, RecordUse use, bool takes_images = false) {
+                 const CorpusContext& context) {
   Json request{{"format", config.format ? Json(name_of(*config.format)) : Json()},
                {"columns", config.columns},
-               {"encoder", encoder_settings(config, chat_template, vocabulary)}};
-  if (use != RecordUse::kSequences) request["encoder"]["use"] = name_of(use);
-  if (takes_images) request["encoder"]["takes_images"] = true;
+               {"encoder", encoder_settings(config, chat_template, context.vocabulary)}};
+  if (context.use != RecordUse::kSequences) request["encoder"]["use"] = name_of(context.use);
+  if (context.takes_images) request["encoder"]["takes_images"] = true;
+  if (context.keeps_columns) request["encoder"]["keeps_columns"] = true;
   return request;
 }
 
@@ -282,23 +283,23 @@ Json encoder_settings(const DataConfig& config, const std::optional<std::string>
 }
 
 Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
-                 const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use,
-                 bool takes_images)
+                 const CorpusContext& context)
     : sources_(std::move(sources)),
-      vocabulary_(vocabulary),
-      use_(use),
-      is_bytes_(tokenizer == kByteTokenizer),
+      vocabulary_(context.vocabulary),
+      use_(context.use),
+      is_bytes_(context.tokenizer == kByteTokenizer),
       skips_bad_records_(config.skip_bad_records) {
+  const std::optional<std::string>& tokenizer = context.tokenizer;
   bool uses_python = false;
   bool may_have_records = false;
   for (const SourceFile& source : sources_) {
-    if (use != RecordUse::kSequences && (source.format.is_plain_text() || !needs_python(source))) {
+    if (use_ != RecordUse::kSequences && (source.format.is_plain_text() || !needs_python(source))) {
       throw InputError(str(source.path),
-                       " holds plain text or token ids, but objective.type needs ", name_of(use),
+                       " holds plain text or token ids, but objective.type needs ", name_of(use_),
                        ". Give it records in JSON, CSV or Parquet");
     }
     if (!uses_python && source.format.is_plain_text()) {
-      require_tokenizer(tokenizer, vocabulary, str("the text in ", source.path));
+      require_tokenizer(tokenizer, vocabulary_, str("the text in ", source.path));
     }
     uses_python |= needs_python(source);
     may_have_records |= needs_python(source) && !source.format.is_plain_text();
@@ -307,9 +308,9 @@ Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
   // Plain text is not tokenized again for settings that have no bearing on it.
   DataConfig for_text;
   for_text.format = DataFormat::kText;
-  request_ = to_text(may_have_records ? request_for(config, chosen_chat_template(config, tokenizer),
-                                                    vocabulary, use, takes_images)
-                                      : request_for(for_text, std::nullopt, vocabulary, use));
+  request_ = to_text(may_have_records
+                         ? request_for(config, chosen_chat_template(config, tokenizer), context)
+                         : request_for(for_text, std::nullopt, {.vocabulary = vocabulary_}));
 }
 
 int64_t Encoder::id_limit() const {

@@ -8,6 +8,7 @@
 
 #include "sluice/core/json.h"
 #include "src/data/config.h"
+#include "src/data/corpus.h"
 #include "src/data/encode/cache.h"
 #include "src/data/sources/files.h"
 
@@ -25,10 +26,7 @@ Json encoder_settings(const DataConfig& config, const std::optional<std::string>
 // file to Python.
 class Encoder {
  public:
-  // `tokenizer` is as in CorpusContext. Only text needs one.
-  Encoder(std::vector<SourceFile> sources, const DataConfig& config,
-          const std::optional<std::string>& tokenizer, int64_t vocabulary, RecordUse use,
-          bool takes_images);
+  Encoder(std::vector<SourceFile> sources, const DataConfig& config, const CorpusContext& context);
 
   // Together, these two decide every byte that write() writes.
   std::vector<std::filesystem::path> inputs() const;

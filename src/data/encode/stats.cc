@@ -18,6 +18,7 @@ EncodeStats EncodeStats::parse(const std::string& json) {
     stats.pairs = object.at("pairs");
     if (const Json& id = object.at("turn_end"); !id.is_null()) stats.turn_end = id.get<int32_t>();
     stats.markers = object.value("markers", stats.markers);
+    stats.columns = object.value("columns", stats.columns);
   } catch (const Json::exception& problem) {
     throw InputError("a token file's encode stats are damaged (", problem.what(), ")");
   }

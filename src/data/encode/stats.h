@@ -16,10 +16,11 @@ struct EncodeStats {
   // Empty text gives the defaults.
   static EncodeStats parse(const std::string& json);
 
-  int64_t chats = 0;                // records that went through a chat template
-  int64_t pairs = 0;                // those of them that were preference pairs
-  std::optional<int32_t> turn_end;  // the token with which that template ends an answer
-  std::vector<int32_t> markers;     // the tokenizer's added tokens that those chats hold, sorted
+  int64_t chats = 0;                 // records that went through a chat template
+  int64_t pairs = 0;                 // those of them that were preference pairs
+  std::optional<int32_t> turn_end;   // the token with which that template ends an answer
+  std::vector<int32_t> markers;      // the tokenizer's added tokens that those chats hold, sorted
+  std::vector<std::string> columns;  // of any record, if they are kept for reward functions
 };
 
 struct DroppedRecord {

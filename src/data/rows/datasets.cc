@@ -58,6 +58,9 @@ std::vector<Segment> Rows::segments_of(int64_t index) const {
 
 namespace {
 
+// kRejected is the bad side of a pair, whose good side comes just before it.
+enum class Verdict : uint8_t { kBad, kGood, kRejected };
+
 // For the segment that the row is about to get.
 void attach(const formats::TokenFile& file, int64_t record, Row& row) {
   if (!file.record(record).has_attachment) return;
@@ -115,8 +118,8 @@ TokenRecord PairDataset::read(int64_t record) const {
   const formats::TokenFile& file = selection_->file();
   const int64_t kept = kept_tokens(record);
   TokenRecord sequence{std::vector<int32_t>(kept), std::vector<int32_t>(kept, kUntrained)};
-  file.read_ids(record, has_pairs() ? 0 : file.record(record).tokens - kept, sequence.ids);
-  if (has_pairs()) file.read_labels(record, 0, sequence.labels);
+  file.read_ids(record, has_prompts() ? file.record(record).tokens - kept : 0, sequence.ids);
+  if (!has_prompts()) file.read_labels(record, 0, sequence.labels);
   return sequence;
 }
 
@@ -165,7 +168,17 @@ HeldOut<PairDataset> PairDataset::hold_out(double share) {
   const std::vector<int64_t> all = std::exchange(firsts_, {});
   std::vector<bool> is_original(all.size());
   for (size_t i = 0; i < all.size(); ++i) is_original[i] = copies.original(all[i]) == all[i];
-  const std::vector<bool> is_drawn = draw_held_out(is_original, share);
+  // The sides of a pair share their prompt, so the second goes where the first does.
+  const auto follows = [&](size_t i) {
+    return selection_->use() == RecordUse::kVerdicts && i > 0 && all[i - 1] + 2 == all[i] &&
+           read(all[i] + 1).ids[0] == static_cast<int32_t>(Verdict::kRejected);
+  };
+  std::vector<bool> is_candidate = is_original;
+  for (size_t i = 0; i < all.size(); ++i) is_candidate[i] = is_original[i] && !follows(i);
+  std::vector<bool> is_drawn = draw_held_out(is_candidate, share);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (is_original[i] && follows(i)) is_drawn[i] = is_drawn[i - 1];
+  }
 
   counts_ = {};
   HeldOut<PairDataset> held{*this};
@@ -184,7 +197,15 @@ HeldOut<PairDataset> PairDataset::hold_out(double share) {
 
 Prompt::Prompt(const Row& row)
     : tokens(row.tokens.begin(), row.tokens.begin() + row.segment_lengths.at(0)),
-      answer(row.tokens.begin() + std::ssize(tokens), row.tokens.end() - 1) {}
+      answer(row.tokens.begin() + std::ssize(tokens), row.tokens.end() - 1),
+      record(row.attachments.empty() ? "" : row.attachments.at(1)) {}
+
+JudgedChat::JudgedChat(Row row)
+    : chat(std::move(row)), is_good(chat.tokens.back() == static_cast<int32_t>(Verdict::kGood)) {
+  chat.tokens.pop_back();
+  chat.targets.pop_back();
+  chat.segment_lengths.pop_back();
+}
 
 DatasetCounts RandomRows::counts() const {
   return {.records = shape_.rows,

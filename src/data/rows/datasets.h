@@ -46,10 +46,10 @@ class Rows final : public Dataset {
   DatasetCounts counts_;  // a text that both sides have a part of counts in both
 };
 
-// Rows of two segments, from a token file of pairs or of prompts: see RecordUse.
+// Rows of two segments, from a token file of pairs, prompts or verdicts: see RecordUse.
 //
-// The packing's length bounds each side of a pair, or a prompt. Truncating keeps the start of a
-// pair, and the end of a prompt.
+// The packing's length bounds each chat, or a prompt. Truncating keeps the start of a chat, and the
+// end of a prompt.
 class PairDataset final : public Dataset {
  public:
   explicit PairDataset(std::shared_ptr<const Selection> selection);
@@ -65,6 +65,7 @@ class PairDataset final : public Dataset {
 
  private:
   bool has_pairs() const { return selection_->use() == RecordUse::kPairs; }
+  bool has_prompts() const { return selection_->use() == RecordUse::kPrompts; }
   int64_t kept_tokens(int64_t record) const;
   TokenRecord read(int64_t record) const;
   void keep(int64_t first);
@@ -80,6 +81,15 @@ struct Prompt {
 
   std::vector<int32_t> tokens;
   std::string answer;  // empty if the record has none
+  std::string record;  // JSON for Python's reward functions, if CorpusContext::keeps_columns
+};
+
+// A row of PairDataset of verdicts.
+struct JudgedChat {
+  explicit JudgedChat(Row row);
+
+  Row chat;
+  bool is_good;
 };
 
 // Full rows of uniformly drawn tokens, every one of them trained. For benchmarks.

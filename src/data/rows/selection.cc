@@ -89,7 +89,9 @@ void Selection::select(Group group) {
   if (overlongs_.count++ == 0) overlongs_.first = file_->record(group.first).origin;
   overlongs_.longest = std::max(overlongs_.longest, tokens);
   // A cut could go through an image.
-  if (packing_.overlong != Overlong::kTruncate || file_->record(group.end - 1).has_attachment) {
+  const bool has_images =
+      use_ != RecordUse::kPrompts && file_->record(group.end - 1).has_attachment;
+  if (packing_.overlong != Overlong::kTruncate || has_images) {
     drop(group, Drop::Cause::kOverlong);
     return;
   }
@@ -98,8 +100,8 @@ void Selection::select(Group group) {
     is_included_[record] = trains_once_cut(record);
     if (includes(record)) ++kept;
   }
-  const bool is_usable =
-      use_ == RecordUse::kPairs ? kept == 2 && differs_once_cut(group) : kept > 0;
+  const bool needs_both = use_ == RecordUse::kPairs || use_ == RecordUse::kVerdicts;
+  const bool is_usable = needs_both ? kept == 2 && differs_once_cut(group) : kept > 0;
   if (!is_usable) drop(group, Drop::Cause::kCutToNothing);
 }
 

@@ -7,6 +7,7 @@
 
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
+#include "src/train/completion_log.h"
 
 namespace sluice::train {
 
@@ -64,6 +65,8 @@ History History::read(const std::filesystem::path& output) {
   History history;
   history.config = read_json_object(output / "config.json");
   history.series = read_series(output / "metrics.jsonl");
+  constexpr size_t kStepsShown = 4;
+  history.completions = CompletionLog::read_some(output, kStepsShown);
   if (std::filesystem::exists(output / "summary.json")) {
     history.summary = read_json_object(output / "summary.json");
   }

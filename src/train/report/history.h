@@ -36,6 +36,7 @@ struct History {
   Json config;
   Json summary = Json::object();  // empty while a job runs, and after it is killed
   std::map<std::string, Series> series;
+  std::vector<std::vector<Json>> completions;  // lines of completions.jsonl, for a few steps
 };
 
 }  // namespace sluice::train

@@ -89,10 +89,26 @@ Html objective_charts(const History& run) {
   return all;
 }
 
+// Where there are several.
+Html reward_charts(const History& run) {
+  constexpr std::string_view kRewards = "train/rewards/";
+  Html all;
+  int count = 0;
+  for (const auto& [name, training] : run.series) {
+    if (!name.starts_with(kRewards)) continue;
+    const std::string own = name.substr(kRewards.size());
+    all += line_chart("Reward: " + own,
+                      {{"training", training}, {"evaluation", run["eval/rewards/" + own]}},
+                      Scale::kLinear);
+    ++count;
+  }
+  return count > 1 ? all : Html();
+}
+
 Html charts(const History& run) {
   return line_chart("Loss", {{"training", run["train/loss"]}, {"evaluation", run["eval/loss"]}},
                     Scale::kLinear) +
-         objective_charts(run) +
+         objective_charts(run) + reward_charts(run) +
          line_chart("Gradient norm", {{"before clipping", run["train/grad_norm"]}},
                     Scale::kFromZero) +
          line_chart("Learning rate", {{"rate", run["train/lr"]}}, Scale::kFromZero) +
@@ -187,6 +203,26 @@ Html plan_of(const History& run) {
                                    " micro-batch(es) of ", choice("micro_batch"), " row(s).")));
 }
 
+Html completions_of_step(const std::vector<Json>& lines) {
+  const auto text = [](const Json& line, const char* key) {
+    return tag("pre", plain(line.value(key, Json(""))));
+  };
+  const auto number = [](const Json& value) {
+    return value.is_number() ? format_value(value) : "";
+  };
+  Html rows = table_row("th", {"Completion", "Reward", "Advantage"});
+  Json prompt;
+  for (const Json& line : lines) {
+    if (const Json own = line.value("prompt", Json()); std::exchange(prompt, own) != own)
+      rows += tag("tr", Html::element("th", {{"colspan", "3"}}, text(line, "prompt")));
+    rows += table_row("td", {text(line, "completion"), number(lookup(line, "/reward")),
+                             number(lookup(line, "/advantage"))});
+  }
+  return tag(
+      "details", "completions",
+      tag("summary", "Completions at step " + plain(lines.front()["step"])) + tag("table", rows));
+}
+
 // A row for each member, and for each member of those that are sections.
 Html settings_table(const Json& object) {
   Html rows;
@@ -214,6 +250,7 @@ Html page_of(const std::string& name, const History& run) {
   Html body = heading(name, run) + key_figures(run);
   if (run.summary.contains("error")) body += tag("p", "error", plain(run.summary["error"]));
   body += tag("main", charts(run) + time_of_a_step(run) + memory_by_tier(run) + plan_of(run));
+  for (const std::vector<Json>& lines : run.completions) body += completions_of_step(lines);
   body += tag("details", tag("summary", "Settings") + settings_table(run.config));
   return Html::verbatim("<!doctype html>\n") +
          Html::element("html", {{"lang", "en"}}, tag("head", head) + tag("body", body));

@@ -32,6 +32,8 @@ dt, th, figcaption, .note { color: var(--soft); font-weight: 400; }
 
 table { width: 100%; border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: 5px 12px 5px 0; border-bottom: 1px solid var(--rule); text-align: left; }
+pre { margin: 0; max-height: 16em; overflow-y: auto; white-space: pre-wrap; }
+.completions :is(td, th):not(:first-child) { width: 6em; vertical-align: top; white-space: nowrap; }
 figure td, figure th { white-space: nowrap; }
 td:has(.bar) { width: 45%; }
 .bar { height: 12px; border-radius: 2px; background: currentColor; }
