@@ -13,11 +13,11 @@ from functools import partial
 from pathlib import Path
 
 from runners import CHECKOUT, Result, RunError, Runner
-from workloads import WORKLOADS, Generation, Peer, Saving, Workload
+from workloads import GENERATIONS, WORKLOADS, Peer, Rollouts, Saving, Workload
 
 GIB = 2**30
 ADAM = "cpu-adam"
-GENERATE = "generate"
+GRPO = "grpo"
 ATTENTION = "attention"
 SAVES = {"save": Saving(), "save-no-room": Saving(host_budget="256MiB")}
 
@@ -61,11 +61,13 @@ def compare_two(
 def results_of(runner: Runner, name: str, with_peers: bool) -> Results:
     if name == ADAM:
         return compare_two(runner.adam, "DeepSpeed" if with_peers else None, runner.peer_adam)
-    if name == GENERATE:
-        task, peer = Generation(), "transformers" if with_peers else None
+    if name in GENERATIONS:
+        task, peer = GENERATIONS[name], "transformers" if with_peers else None
         return compare_two(
             lambda: runner.generate(task), peer, lambda _: runner.peer_generate(task)
         )
+    if name == GRPO:
+        return iter([("Sluice", attempt(partial(runner.grpo, Rollouts())))])
     if name == ATTENTION:
         return iter([("Sluice", attempt(runner.attention))])
     if name in SAVES:
@@ -102,6 +104,8 @@ def describe(result: Result) -> str:
             f"{result['tokens_per_second']:7,.0f} tokens/s  MFU {result['mfu']:5.1%}"
             f"  GPU {gpu:4.1f} GiB  host {host:5.1f} GiB  start {result['start_seconds']:5.1f} s"
         )
+    if "seconds" in result and "mfu" in result:
+        text += f"  step {result['seconds']:.2f} s"
     if result.get("max_expert_load"):
         text += f"  busiest expert {result['max_expert_load']:.1f}x"
     return text + (f"  Sluice: {result['ratio']:.2f}x" if "ratio" in result else "")
@@ -124,7 +128,8 @@ def compare(runner: Runner, names: list[str], with_peers: bool) -> bool:
 
 
 def main() -> int:
-    names = [*(workload.name for workload in WORKLOADS), *SAVES, ATTENTION, ADAM, GENERATE]
+    names = [*(workload.name for workload in WORKLOADS), *SAVES, ATTENTION, ADAM]
+    names += [*GENERATIONS, GRPO]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(names)}; all by default")
     parser.add_argument("--output", type=Path, default=Path("runs/bench"), help="a new folder")

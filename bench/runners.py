@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import statistics
+import string
 import subprocess
 import sys
 import threading
@@ -18,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from chats import write_chats
-from workloads import ChatPeer, Generation, Peer, Saving
+from workloads import ChatPeer, Generation, Peer, Rollouts, Saving
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 # The first step warms everything up, and the second is the first to follow an update.
@@ -137,6 +138,18 @@ class Runner:
             "bytes_per_second": size / manifest["run"]["save_seconds"],
             "disk_bytes_per_second": new_file_rate(self.folder / "new-file", size),
         }
+
+    def grpo(self, task: Rollouts) -> Result:
+        generator = random.Random(0)
+        with (self.folder / "tasks.jsonl").open("w") as file:
+            for _ in range(task.prompts):
+                text = "".join(generator.choices(string.ascii_letters, k=task.prompt_tokens))
+                print(json.dumps({"prompt": text}), file=file)
+        reward = self.folder / "reward.py"
+        reward.write_text("def place(completions):\n    return range(len(completions))\n")
+        overrides = [f"data.train={file.name}", f"objective.reward={reward}:place"]
+        result = self.sluice("grpo", CHECKOUT / task.config, *overrides)
+        return result | {"seconds": statistics.median(result["step_seconds"][WARM_UP_STEPS:])}
 
     def attention(self) -> Result:
         *_, (_, last) = self.call("attention", [self.programs / "attention_bench"])

@@ -100,6 +100,24 @@ class Generation:
     new_tokens: int = 512
 
 
+GENERATIONS = {
+    "generate": Generation(),
+    "generate-1": Generation(prompts=1),
+    "generate-512": Generation(prompts=512),
+    "generate-8b-1": Generation("configs/models/llama-8b.json", prompts=1),
+    "generate-8b-256": Generation("configs/models/llama-8b.json", prompts=256),
+}
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """GRPO on random prompts. No completion stops early, and no two get the same reward."""
+
+    config: str = "configs/bench/llama-1b-grpo.json"
+    prompts: int = 128
+    prompt_tokens: int = 128
+
+
 @dataclass(frozen=True)
 class Saving:
     """A run that saves once, halfway."""

@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from harness import CHECKOUT, PROGRAM
+from harness import CHECKOUT, PROGRAM, Run
 from oracle import LLAMA
 from runners import RunError, Runner, read_json
-from workloads import WORKLOADS, Generation, Saving
+from workloads import WORKLOADS, Generation, Rollouts, Saving
 
 
 @pytest.fixture
@@ -51,6 +51,17 @@ def test_the_rate_leaves_out_the_warm_up(sluice, runner):
 def test_generation_counts_the_new_tokens_alone(sluice, runner):
     task = Generation(str(sluice.bare_model(LLAMA)), prompts=70, prompt_tokens=3, new_tokens=15)
     assert runner.generate(task)["tokens"] == 70 * 15
+
+
+@pytest.mark.long
+def test_the_grpo_workload_trains_on_every_completion_whole(sluice, runner):
+    config = json.loads((CHECKOUT / Rollouts().config).read_text().partition("\n")[2])
+    config["model"]["path"] = str(sluice.bare_model(LLAMA | {"vocab_size": 256}))
+    config["objective"]["max_new_tokens"] = 5
+    config["train"] |= {"global_batch": 16, "device": "cpu"}
+    assert runner.grpo(Rollouts(str(sluice.bare_model(config, "tiny.json")), 4, 7))["seconds"] > 0
+    run = Run(sluice.folder / "grpo", None)
+    assert (set(run.series("trained_tokens")), set(run.series("flat_groups"))) == ({16 * 5}, {0})
 
 
 @pytest.mark.long
