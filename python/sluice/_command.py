@@ -1,5 +1,6 @@
 """The `sluice` command, in a process that has Python and so can run transformers' layers."""
 
+import gc
 import os
 import signal
 import sys
@@ -22,9 +23,15 @@ def main(*arguments: str) -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    import transformers
+    # These make a million lasting objects. Collecting among them would take a third of the time.
+    gc.disable()
+    import transformers.modeling_utils
 
+    import sluice._language.model  # noqa: F401
     from sluice import _engine
+
+    gc.freeze()
+    gc.enable()
 
     transformers.logging.set_verbosity_error()  # every rank would repeat its advice
     _engine.run_program(["sluice", *arguments])
