@@ -6,48 +6,11 @@ import awkward
 import numpy
 import pytest
 import torch
-from plain import ADAM, PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
-from safetensors.torch import load_file
+from chains import RANK, RANKS, assert_same_bits, chain, rows_of, squared, train
+from plain import PLACEMENTS, Plain, assert_steps_match, make_steps, one_by_one, settings
 from torch import nn
 
 import sluice
-
-RANK, RANKS = sluice.rank(), sluice.world_size()
-
-
-def chain(layers=3, width=16, dropout=0.0):
-    torch.manual_seed(0)
-    return nn.Sequential(
-        *(
-            nn.Sequential(
-                nn.Linear(width, 4 * width),
-                nn.GELU(),
-                nn.Dropout(dropout),
-                nn.Linear(4 * width, width),
-            )
-            for _ in range(layers)
-        )
-    )
-
-
-def squared(model, rows):
-    return (model(rows).float() - rows.flip(1)).square().mean()
-
-
-def rows_of(width=16, count=8):
-    return lambda step, rank, index: torch.randn(count, width)
-
-
-def train(model, optimizer, steps, loss_of=squared):
-    results = []
-    for by_rank in steps:
-        losses = sluice.backward(model, lambda it: loss_of(model, it), by_rank[RANK])
-        results.append(([it.item() for it in losses], optimizer.step()))
-    return results
-
-
-def assert_same_bits(one, other):
-    torch.testing.assert_close(one, other, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("backward", [one_by_one, sluice.backward])
@@ -323,27 +286,6 @@ def test_a_program_for_fp32_runs_in_bf16():
     assert not optimizer.step().skipped
 
 
-def test_a_resume_restores_extra_state_and_buffers_that_came_later(folder):
-    class Counting(nn.Linear):
-        count = 0
-
-        def __init__(self):
-            super().__init__(2, 2)
-            self.register_buffer("first", None)
-
-        def get_extra_state(self):
-            return {"count": self.count}
-
-        def set_extra_state(self, state):
-            self.count = state["count"]
-
-    saved, resumed = (sluice.shard(Counting(), settings())[0] for _ in range(2))
-    saved.count, saved.first = 3, torch.ones(2)
-    sluice.save(saved, folder)
-    sluice.resume(resumed, folder)
-    assert (resumed.count, resumed.first.tolist()) == (3, [1, 1])
-
-
 def test_a_micro_batch_that_raises_leaves_the_model_usable():
     def failing(batch):
         with torch.no_grad():
@@ -473,145 +415,3 @@ def test_two_models_train_side_by_side():
 
     steps = make_steps(lambda step, rank, index: torch.randn(4 + (rank + index) % 2, 16), 2)
     assert_steps_match(student, optimizer, plain, loss_of, steps)
-
-
-def test_a_resumed_run_has_the_same_bits_in_another_placement(folder):
-    def start(placement):
-        model = awkward.new_model()
-        model.features.append(nn.Dropout(0.2))
-        model, optimizer = sluice.shard(model, settings(placement, folder))
-        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
-
-    def go_on(model, optimizer, scheduler, first):
-        for step in range(first, 5):
-            train(model, optimizer, steps[step : step + 1], awkward.loss_of)
-            scheduler.step()
-            if step in (0, 1):  # the branch that is seldom taken has had no gradient yet
-                sluice.save(model, folder / "run", scheduler=scheduler)
-        return sluice.state_dict(model)
-
-    steps = make_steps(awkward.make_batch, 5)
-    model, optimizer, scheduler = start("device")
-    assert sluice.resume(model, folder / "run", scheduler=scheduler) == 0
-    torch.manual_seed(RANK)
-    unbroken = go_on(model, optimizer, scheduler, 0)
-    model, optimizer, scheduler = start("nvme")
-    assert sluice.resume(model, folder / "run", scheduler=scheduler) == 2
-    assert_same_bits(go_on(model, optimizer, scheduler, 2), unbroken)
-
-
-def test_a_checkpoint_of_another_model_or_state_is_refused(folder):
-    def sharded(model):
-        model[0].requires_grad_(False)
-        return sluice.shard(model, settings())
-
-    model, optimizer = sharded(chain())
-    train(model, optimizer, make_steps(rows_of(), 1))
-    sluice.save(model, folder)
-    other = chain()
-    other[0][0].weight.data[-1, -1] += 1
-    with pytest.raises(sluice.InputError, match="other frozen parameters"):
-        sluice.resume(sharded(other)[0], folder)
-    with pytest.raises(sluice.InputError, match=r"3\.0\.weight"):
-        sluice.resume(sharded(chain(4))[0], folder)
-    with pytest.raises(sluice.InputError, match="another run"):
-        sluice.save(sharded(chain())[0], folder)
-
-
-def test_an_export_loads_into_the_plain_model(folder):
-    model, optimizer = sluice.shard(awkward.new_model(), settings())
-    for _ in range(2):  # the first is set aside
-        train(model, optimizer, make_steps(awkward.make_batch, 1), awkward.loss_of)
-        sluice.export(model, folder / "model")
-    plain = awkward.new_model()
-    plain.load_state_dict(load_file(folder / "model/model.safetensors"))
-    assert_same_bits(dict(plain.state_dict()), sluice.state_dict(model))
-    assert len(list(folder.glob("*/model.safetensors"))) == 2
-    with pytest.raises(sluice.InputError, match="other files"):
-        sluice.export(model, folder)
-
-
-def change_data(model, optimizer):
-    model[0][0].weight.data.mul_(2)
-    optimizer.step()
-
-
-def step_before_backward(model, optimizer):
-    loss = squared(model, torch.ones(2, 16))
-    optimizer.step()
-    loss.backward()
-
-
-def thaw(model, optimizer):
-    model[2].requires_grad_(True)
-    model(torch.ones(2, 16))
-
-
-@pytest.mark.parametrize(
-    ("misuse", "message"),
-    [
-        (lambda model, _: model.load_state_dict(chain().state_dict()), "is sharded"),
-        (lambda model, _: model.half(), "is sharded"),
-        (
-            lambda model, _: setattr(model[0][0], "weight", nn.Parameter(torch.ones(1))),
-            "is sharded",
-        ),
-        (change_data, "is sharded"),
-        (lambda model, it: it.step(lambda: model.append(nn.Linear(2, 2))), "has been added"),
-        (lambda _, optimizer: optimizer.add_param_group({"params": []}), "no group can be added"),
-        (lambda model, _: copy.deepcopy(model), "cannot be copied"),
-        (lambda model, _: sluice.shard(model), "sharded already"),
-        (lambda model, _: sluice.save(model[0], "run"), "not what sluice.shard"),
-        (step_before_backward, "Call backward before"),
-        (thaw, "was frozen"),
-    ],
-)
-def test_what_would_be_lost_silently_is_refused(misuse, message):
-    model = chain()
-    model[2].requires_grad_(False)
-    model, optimizer = sluice.shard(model, settings())
-    assert model.to("cpu").float() is model
-    with pytest.raises(RuntimeError, match=message):
-        misuse(model, optimizer)
-    assert_same_bits(model[0][0].weight.detach(), chain()[0][0].weight.detach())
-
-
-def test_fp16_refuses_a_loss_that_is_not_scaled():
-    model, optimizer = sluice.shard(chain(), settings(**{"train.precision": "fp16"}))
-    with pytest.raises(sluice.InputError, match=r"optimizer\.scale"):
-        squared(model, torch.ones(2, 16)).backward()
-    optimizer.scale(1e6 * squared(model, torch.ones(2, 16))).backward()
-    assert optimizer.step().skipped
-    assert optimizer.scale(torch.ones(())) <= 65536
-
-
-@pytest.mark.parametrize(
-    ("given", "message"),
-    [
-        ({"optimizer": {"learning_rate": 1}}, r"optimizer\.learning_rate"),
-        ({"optimizer": {"lr": -1}}, r"optimizer\.lr"),
-        ({"schedule": {"type": "cosine"}}, "no bearing"),
-        ({"optimizer": {"lr": object()}}, "JSON"),
-        ({"memory.device_budget": "1KiB"}, "does not fit"),
-    ],
-)
-def test_bad_settings_are_refused_and_leave_the_model_as_it_was(given, message):
-    model = chain()
-    with pytest.raises(sluice.InputError, match=message):
-        sluice.shard(model, {"train.device": "cpu"} | given)
-    assert_same_bits(dict(model.state_dict()), dict(chain().state_dict()))
-    assert sluice.shard(model, settings())[1].defaults["lr"] == ADAM["lr"]
-
-
-@pytest.mark.skipif(RANKS == 1, reason="it takes two to disagree")
-def test_ranks_that_disagree_are_told_so():
-    with pytest.raises(sluice.InputError, match="rank 1: the model has"):
-        sluice.shard(chain(width=16 + RANK), settings())
-    model, optimizer = sluice.shard(chain(), settings())
-    with pytest.raises(
-        sluice.InputError, match=r"rank 0 has come to optimizer\.step\(\), but rank 1"
-    ):
-        optimizer.step() if RANK == 0 else sluice.state_dict(model)
-    optimizer.param_groups[0]["lr"] = RANK
-    with pytest.raises(sluice.InputError, match="differ"):
-        optimizer.step()

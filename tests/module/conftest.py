@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.register_assert_rewrite("plain", "plain_trainers")
+
 
 @pytest.fixture
 def folder(tmp_path):

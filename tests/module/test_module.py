@@ -42,10 +42,10 @@ def python_on(launcher, ranks):
     ],
 )
 def test_every_rank_passes_the_cases(sluice, cases, launcher, ranks, selection):
-    file = str(CHECKOUT / f"tests/module/cases_{cases}.py")
+    files = sorted(CHECKOUT.glob(f"tests/module/cases_{cases}*.py"))
     chaos = {"SLUICE_TEST_CHAOS": "1"} if cases == "shard" and launcher == "mpirun" else {}
     done = sluice.call(
-        [*python_on(launcher, ranks), *PYTEST, file, "-k", selection], chaos, timeout=900
+        [*python_on(launcher, ranks), *PYTEST, *files, "-k", selection], chaos, timeout=900
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(" passed") == ranks

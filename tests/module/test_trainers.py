@@ -1,4 +1,4 @@
-"""Starts the jobs that run cases_trainers.py, and the example."""
+"""Starts the jobs that run cases_trainers*.py, and the example."""
 
 import json
 import sys
@@ -8,7 +8,7 @@ import pytest
 from harness import CHECKOUT
 
 PYTEST = ["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
-CASES = CHECKOUT / "tests/module/cases_trainers.py"
+CASES = sorted(CHECKOUT.glob("tests/module/cases_trainers*.py"))
 # trl reports each trainer that is made to the hub.
 ENVIRONMENT = {
     "PYTHONPATH": str(CHECKOUT / "python"),
@@ -27,18 +27,18 @@ def run(sluice, *command):
 
 
 def test_one_rank_matches_the_plain_trainers(sluice):
-    assert " passed" in run(sluice, *ALONE, *PYTEST, CASES)
+    assert " passed" in run(sluice, *ALONE, *PYTEST, *CASES)
 
 
 @pytest.mark.long
 def test_three_ranks_match_them_under_mpirun(sluice):
-    assert run(sluice, *MPIRUN, *PYTEST, CASES).count(" passed") == 3
+    assert run(sluice, *MPIRUN, *PYTEST, *CASES).count(" passed") == 3
 
 
 @pytest.mark.long
 def test_two_ranks_match_them_under_torchrun(sluice):
     chosen = ["-k", "logs_metrics or sft_is_trls or resumed_run"]
-    assert run(sluice, *TORCHRUN, *PYTEST, CASES, *chosen).count(" passed") == 2
+    assert run(sluice, *TORCHRUN, *PYTEST, *CASES, *chosen).count(" passed") == 2
 
 
 @pytest.mark.long
