@@ -153,7 +153,8 @@ def test_a_function_that_fails_costs_no_step(sluice, mishap, words, ranks):
                 {mishap}
             return [text.count("a") for text in completions]
     """
-    settings = with_function(sluice, source) | {"objective.reward_timeout": "3s"}
+    settings = with_function(sluice, source)
+    settings["objective.reward_timeout"] = "3s" if "sleep" in mishap else "1m"
     broken = sluice.with_output(settings)
     (sluice.folder / "armed").touch()
     run = sluice.train(broken, ranks, status=1)
@@ -170,18 +171,20 @@ def test_a_function_that_fails_costs_no_step(sluice, mishap, words, ranks):
 @pytest.mark.long
 def test_a_stop_signal_to_every_process_changes_no_reward(sluice):
     source = """
-        import multiprocessing, os, signal, subprocess, time
-        log = open("unflushed", "w")
+        import multiprocessing, os, signal, subprocess
+        log, trainer = open("unflushed", "w"), os.getppid()
+
+        def work(step):
+            if step == 1 and not os.path.exists("signalled"):
+                open("signalled", "w").close()
+                os.kill(trainer, signal.SIGTERM)
+                os.killpg(0, signal.SIGTERM)
 
         def reward(completions, trainer_state):
-            test = subprocess.Popen(["sleep", "0.1"])
+            test = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
             with multiprocessing.Pool(1) as pool:
-                working = pool.apply_async(time.sleep, [0.1])
-                if trainer_state.global_step == 1 and not os.path.exists("signalled"):
-                    open("signalled", "w").close()
-                    os.kill(os.getppid(), signal.SIGTERM)
-                    os.killpg(0, signal.SIGTERM)
-                working.get()
+                pool.apply(work, [trainer_state.global_step])
+            test.stdin.close()
             print("printed")
             log.write("written")
             return [test.wait() == 0] * len(completions)
