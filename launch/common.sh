@@ -14,7 +14,12 @@ refuse() {
 [[ -x $sluice ]] || refuse "there is no program $sluice. Run make build, or set SLUICE_BINARY"
 
 # setting KEY CONFIG [key=value ...]
-setting() { "${PYTHON:-python3}" "$launch/setting.py" "$@"; }
+# It takes the interpreter that sluice takes, because that one has PyYAML.
+setting() {
+  local python=${launch%/*}/.venv/bin/python
+  [[ -x $python ]] || python=${PYTHON:-python3}
+  "${SLUICE_PYTHON:-$python}" "$launch/setting.py" "$@"
+}
 
 # Prints openmpi, mpich (Intel MPI and MVAPICH too), or nothing if the program does not tell.
 linked_mpi() {

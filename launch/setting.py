@@ -15,8 +15,23 @@ COMMENT = r"//[^\n]*|/\*.*?\*/"
 TRAILING_COMMA = r",(?=\s*[\]}])"
 
 
+def read_yaml(text):
+    import yaml  # a JSON config needs no package
+
+    class Loader(yaml.SafeLoader):
+        """Leaves scalars as text: in `output: 2024` it is a folder's name."""
+
+    for kind in ("bool", "int", "float", "timestamp"):
+        Loader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
+    with suppress(yaml.YAMLError):
+        return yaml.load(text, Loader)
+    return {}
+
+
 def read_config(path):
     text = Path(path).read_text(encoding="utf-8-sig")
+    if Path(path).suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(text)
     for extra in (COMMENT, TRAILING_COMMA):
         text = re.sub(f"{STRING}|{extra}", r"\1", text, flags=re.DOTALL)
     return json.loads(text)

@@ -80,6 +80,7 @@ case ${1:-} in
     need libspdlog-dev has_header spdlog/spdlog.h
     need liburing-dev has_header liburing.h
     need libxxhash-dev has_header xxhash.h
+    need libyaml-cpp-dev has_header yaml-cpp/yaml.h
     need nlohmann-json3-dev has_header nlohmann/json.hpp
     # It speeds up later builds, but is no reason to ask for root.
     ((${#missing[@]} == 0)) || need ccache has_program ccache

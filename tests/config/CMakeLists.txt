@@ -1,1 +1,1 @@
-sluice_test(config SOURCES config_test.cc deepspeed_test.cc)
+sluice_test(config SOURCES config_file_test.cc config_test.cc deepspeed_test.cc)

@@ -12,6 +12,8 @@ add_compile_definitions(_GLIBCXX_ASSERTIONS)  # ASan cannot see an overrun of a 
 add_link_options(-fsanitize=fuzzer,address,undefined)
 
 find_package(nlohmann_json 3.10 REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(yaml_cpp REQUIRED IMPORTED_TARGET yaml-cpp)
 find_path(SLUICE_XXHASH_INCLUDE xxhash.h REQUIRED)
 
 cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
@@ -23,13 +25,13 @@ file(GLOB sources CONFIGURE_DEPENDS
   ${root}/src/formats/*.cc)
 foreach(source IN ITEMS core/buffer core/fields core/file core/json core/text
                         src/checkpoint/checksum src/checkpoint/lora_config src/checkpoint/manifest
-                        src/optim/learning_rate)
+                        src/config/config_file src/config/other_names src/optim/learning_rate)
   list(APPEND sources ${root}/${source}.cc)
 endforeach()
 add_library(parsers STATIC ${sources})
 target_include_directories(parsers PUBLIC ${root} ${root}/include)
 target_include_directories(parsers SYSTEM PRIVATE ${SLUICE_XXHASH_INCLUDE})
-target_link_libraries(parsers PUBLIC nlohmann_json::nlohmann_json)
+target_link_libraries(parsers PUBLIC nlohmann_json::nlohmann_json PRIVATE PkgConfig::yaml_cpp)
 
 foreach(parser IN ITEMS config deepspeed manifest safetensors token_file)
   add_executable(${parser}_fuzzer ${parser}_fuzzer.cc)

@@ -21,11 +21,28 @@ OVERRIDES = [
     "data.eval=0.02",
     "lora.targets=q_proj,v_proj",
 ]
+YAML = b"""# YAML
+output: 2024
+model: {path: "m", freeze: ['*a*', b]}
+objective: &sampling
+  top_k: 1_000
+samples:
+  <<: *sampling
+  raw: yes
+  prompts:
+    - |
+      two
+      lines
+optimizer.lr: 2e-5
+lora:
+"""
 
 
 def config():
+    yield YAML
     for folder in ("recipes", "bench"):
         yield from (path.read_bytes() for path in sorted((CONFIGS / folder).glob("*.json")))
+        yield from (b"#\n" + path.read_bytes() for path in sorted(CONFIGS.glob(f"{folder}/*.yaml")))
     for override in OVERRIDES:
         yield f'\ufeff{{"model": {{"path": "m",}}, /* a */}} // b\0{override}'.encode()
 

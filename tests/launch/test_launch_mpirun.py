@@ -76,3 +76,14 @@ def test_the_scripts_find_the_output_as_sluice_does(tmp_path, config, overrides,
     file.write_text(config, encoding="utf-8")
     command = [sys.executable, CHECKOUT / "launch/setting.py", "output", file, *overrides]
     assert subprocess.check_output(command, text=True) == output + "\n"
+
+
+@pytest.mark.parametrize(
+    ("config", "output"),
+    [("output: 010 # no", "010"), ("\ufeffoutput: 'a: b'\r\n", "a: b"), ("a: [", "runs/tuned")],
+)
+def test_the_scripts_read_yaml_too(tmp_path, config, output):
+    file = tmp_path / "tuned.YML"
+    file.write_text(config, encoding="utf-8")
+    command = [sys.executable, CHECKOUT / "launch/setting.py", "output", file]
+    assert subprocess.check_output(command, text=True) == output + "\n"
