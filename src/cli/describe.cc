@@ -1,6 +1,9 @@
 // `sluice inspect`, `report` and `keys`, whose work is all in the layers below.
 #include <iostream>
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
 #include "src/checkpoint/inspect.h"
 #include "src/cli/command.h"
@@ -20,11 +23,18 @@ void add_inspect(CLI::App& app) {
 }
 
 void add_report(CLI::App& app) {
-  const auto output = std::make_shared<std::string>();
-  CLI::App* command =
-      app.add_subcommand("report", "Chart a run, finished or not, in OUTPUT/report.html");
-  command->add_option("OUTPUT", *output, "The run's output folder")->required();
-  command->callback([output] { log::info("Wrote ", train::write_report(*output).string()); });
+  CLI::App* command = app.add_subcommand("report", "Chart a run, or compare several, on one page");
+  const auto outputs = std::make_shared<std::vector<std::string>>();
+  command->add_option("OUTPUT", *outputs, "Each run's output folder; it may still be training")
+      ->required();
+  const auto file = std::make_shared<std::optional<std::string>>();
+  command
+      ->add_option("--output", *file,
+                   "The page; else OUTPUT/report.html, or comparison.html for several runs")
+      ->type_name("FILE");
+  command->callback([outputs, file] {
+    log::info("Wrote ", train::write_report({outputs->begin(), outputs->end()}, *file).string());
+  });
 }
 
 void add_keys(CLI::App& app) {

@@ -56,12 +56,16 @@ class Parser(HTMLParser):
         self.open[-1].children.append(text)
 
 
-def report(sluice, output):
-    assert "report.html" in sluice.tool("report", output)
+def page_at(path):
     parser = Parser()
-    parser.feed((output / "report.html").read_text())
+    parser.feed(path.read_text())
     (page,) = parser.open
     return page
+
+
+def report(sluice, output):
+    assert "report.html" in sluice.tool("report", output)
+    return page_at(output / "report.html")
 
 
 def made_up_output(folder, steps, summary=None):
@@ -71,6 +75,22 @@ def made_up_output(folder, steps, summary=None):
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     if summary:
         (folder / "summary.json").write_text(json.dumps(summary))
+    return folder
+
+
+def evaluated_output(folder, losses, config, **summary):
+    """It has an evaluation at step 0 and after every step, and two sources."""
+    lines = []
+    for step, loss in enumerate(losses):
+        trained = {"loss": loss + 1, "seconds": 1, "source_tokens": {MARKUP: 30, "b": 10}}
+        lines += [{"event": "step", "step": step} | trained] if step > 0 else []
+        by_source = {"source_loss": {MARKUP: loss - 1, "b": loss + 1}}
+        lines.append({"event": "eval", "step": step, "loss": loss, "data": "ab12"} | by_source)
+    folder.mkdir(parents=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (folder / "config.json").write_text(json.dumps(config | {"output": str(folder)}))
+    best = {"status": "finished", "best_step": losses.index(min(losses))}
+    (folder / "summary.json").write_text(json.dumps(best | summary))
     return folder
 
 
@@ -99,7 +119,7 @@ def test_the_page_shows_what_the_run_recorded(sluice):
     }.items():
         figure = page.figure(title)
         assert run.series(key) == read_off(figure, next(figure.all("polyline")).points()[:, 1])
-    assert f"evaluation, last {run.events('eval')[0]['loss']:.4g}" in page.figure("Loss").text
+    assert f"evaluation, last {run.events('eval')[-1]['loss']:.4g}" in page.figure("Loss").text
 
     peak = page.figure("Memory by tier").rows()["host"][1].split()
     unit = {"KiB": 2**10, "MiB": 2**20}[peak[1]]
@@ -128,6 +148,52 @@ def test_users_text_stays_text_and_nothing_is_fetched(sluice):
         assert element.name not in ("img", "script", "link")
         assert not {"src", "href", "onerror"} & set(element.attributes)
     assert "url(" not in page.text
+
+
+def test_the_best_step_is_marked_and_the_sources_are_told_apart(sluice):
+    output = evaluated_output(sluice.folder / "run", [5, 2, 3], {}, out_of_patience=True)
+    page = report(sluice, output)
+    loss = page.figure("Loss")
+    (ring,) = (it for it in loss.all("circle") if it.attributes["class"] == "best")
+    assert read_off(loss, [float(ring.attributes["cy"])]) == [2]
+    assert "best 2 at step 1" in loss.text
+    assert "out of patience" in page.text
+    assert f"{MARKUP}, last 2" in page.figure("Evaluation loss by source").text
+    assert page.figure("Tokens by source").rows()[MARKUP] == ["60", "75%", ""]
+
+
+def test_runs_are_compared_within_their_objective(sluice):
+    sft = {"objective": {"type": "lm"}, "optimizer": {"lr": 1, "eps": 2}, "lora": None}
+    changes = {
+        "a/sft": {},
+        "b/sft": {"optimizer": {"lr": 3, "eps": 2}},
+        f"b/{MARKUP}": {"objective": {"type": "dpo"}, "lora": {"start_from": MARKUP}},
+    }
+    for (name, change), losses in zip(changes.items(), [[5, 2, 3], [5, 4], [7, 6]], strict=True):
+        evaluated_output(sluice.folder / name, losses, sft | change)
+    assert "comparison.html" in sluice.tool("report", *changes)
+    page = page_at(sluice.folder / "comparison.html")
+
+    results = page.figure("Results").rows()
+    assert results[""] == list(changes)
+    assert results["Loss in evaluation"] == ["5 → 3", "5 → 4", "7 → 6"]
+    assert results["Best evaluation"][0] == "loss 2 at step 1"
+    absent = "\N{EN DASH}"
+    assert page.figure("Settings that differ").rows() == {
+        "": list(changes),
+        "objective.type": ["lm", "lm", "dpo"],
+        "optimizer.lr": ["1", "3", "1"],
+        "lora.start_from": [absent, absent, MARKUP],
+    }
+    next_token, dpo, _ = page.all("section")
+    for section, expected in ((next_token, [[5, 2, 3], [5, 4]]), (dpo, [[7, 6]])):
+        figure = section.figure("Loss in evaluation")
+        assert expected == [read_off(figure, it.points()[:, 1]) for it in figure.all("polyline")]
+    assert not list(page.all("img"))
+
+    assert "pages/two.html" in sluice.tool("report", "a/sft", "b/sft", "--output", "pages/two.html")
+    assert "2 runs compared" in page_at(sluice.folder / "pages/two.html").text
+    assert "is a folder" in sluice.tool("report", "a/sft", "--output", "pages", status=2)
 
 
 def test_a_long_run_makes_a_small_page_that_keeps_its_spike(sluice):

@@ -23,8 +23,13 @@ constexpr double kBottom = kHeight - 24;
 constexpr double kColumns = 220;
 constexpr size_t kMostDots = 30;
 constexpr double kTicks = 5;
+constexpr size_t kColors = 6;  // in the style sheet
 
 std::string units(double position) { return format_fixed(position, 1); }
+
+std::string describe_best(const Point& best) {
+  return str("best ", format_value(best.value), " at step ", format_value(best.step));
+}
 
 // The steps that fall in one column of the chart.
 struct Column {
@@ -136,6 +141,14 @@ class Plot {
     }
     for (const Column& column : std::views::reverse(columns))
       band += at(column.step(), column.least);
+    if (curve.best) {
+      marks += Html::element("circle",
+                             {{"class", "best"},
+                              {"cx", units(x_(curve.best->step))},
+                              {"cy", units(y_(height(curve.best->value)))},
+                              {"r", "6.5"}},
+                             tag("title", describe_best(*curve.best)));
+    }
     const bool merged = columns.size() < curve.points.size();
     return (merged ? Html::element("polygon", {{"points", band}}) : Html()) +
            Html::element("polyline", {{"points", line}}) + marks;
@@ -209,12 +222,11 @@ Html line_chart(const std::string& title, const std::vector<Curve>& curves, Scal
   const Plot plot(drawn, scale);
   Html picture = plot.grid();
   Html legend;
-  for (size_t i = 0; i < drawn.size(); ++i) {
-    const std::string color = str("color-", i);
-    picture += tag("g", color.c_str(), plot.draw(drawn[i]));
-    legend +=
-        tag("span", tag("i", color.c_str(), {}) +
-                        str(drawn[i].name, ", last ", format_value(drawn[i].points.back().value)));
+  for (const Curve& curve : drawn) {
+    picture += tag("g", color_classes(curve.color).c_str(), plot.draw(curve));
+    legend += tag("span", swatch(curve.color) +
+                              str(curve.name, ", last ", format_value(curve.points.back().value),
+                                  curve.best ? ", " + describe_best(*curve.best) : ""));
   }
   const Html svg = Html::element("svg",
                                  {{"viewBox", str("0 0 ", kWidth, " ", kHeight)},
@@ -223,6 +235,12 @@ Html line_chart(const std::string& title, const std::vector<Curve>& curves, Scal
                                  picture);
   return tag("figure", tag("h2", title) + svg + tag("figcaption", legend));
 }
+
+std::string color_classes(size_t color) {
+  return str("color-", color % kColors, color / kColors % 2 == 1 ? " dashed" : "");
+}
+
+Html swatch(size_t color) { return tag("i", color_classes(color).c_str(), {}); }
 
 std::string format_value(double value) {
   const bool is_count = std::abs(value) >= 1e3 && std::abs(value) < 1e15;

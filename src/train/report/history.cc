@@ -1,5 +1,6 @@
 #include "src/train/report/history.h"
 
+#include <algorithm>
 #include <fstream>
 #include <numeric>
 
@@ -8,6 +9,7 @@
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
 #include "src/train/completion_log.h"
+#include "src/train/report/parts.h"
 
 namespace sluice::train {
 
@@ -63,6 +65,7 @@ History History::read(const std::filesystem::path& output) {
     throw InputError(output, " has no ", name, "; expected the output folder of `sluice train`");
   }
   History history;
+  history.folder = std::filesystem::canonical(output);
   history.config = read_json_object(output / "config.json");
   history.series = read_series(output / "metrics.jsonl");
   constexpr size_t kStepsShown = 4;
@@ -83,6 +86,42 @@ double History::sum(const std::string& name) const {
   const Series& points = (*this)[name];
   return std::accumulate(points.begin(), points.end(), 0.0,
                          [](double total, const Point& point) { return total + point.value; });
+}
+
+std::vector<std::string> History::members(const std::string& group) const {
+  std::vector<std::string> names;
+  for (const auto& [name, points] : series) {
+    if (name.starts_with(group + "/")) names.push_back(name.substr(group.size() + 1));
+  }
+  return names;
+}
+
+std::string History::status() const {
+  if (summary.empty()) return "still running, or killed";
+  return plain(lookup(summary, "/status")) +
+         (lookup(summary, "/out_of_patience") == true ? " early, out of patience" : "");
+}
+
+std::string History::objective() const {
+  const Json type = lookup(config, "/objective/type");
+  if (type != "dpo" && type != "grpo") return "next token";
+  const std::string name = type == "dpo" ? "DPO" : "GRPO";
+  const Json loss = lookup(config, "/objective/loss");
+  const bool is_usual = !loss.is_string() || loss == "auto" || loss == "sigmoid";
+  // GRPO's losses differ, but all are judged by the same rewards.
+  return is_usual || type == "grpo" ? name : str(name, " (", plain(loss), ")");
+}
+
+std::string History::judged_by() const {
+  return lookup(config, "/objective/type") == "grpo" ? "reward" : "loss";
+}
+
+std::optional<Point> History::best() const {
+  const Json step = lookup(summary, "/best_step");
+  if (!step.is_number()) return std::nullopt;
+  const Series& points = (*this)["eval/" + judged_by()];
+  const auto found = std::ranges::find(points, step.get<double>(), &Point::step);
+  return found == points.end() ? std::nullopt : std::optional(*found);
 }
 
 }  // namespace sluice::train

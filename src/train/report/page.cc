@@ -8,48 +8,36 @@
 #include <vector>
 
 #include "sluice/core/buffer.h"
+#include "sluice/core/error.h"
 #include "sluice/core/file.h"
 #include "sluice/core/text.h"
 #include "src/train/report/chart.h"
+#include "src/train/report/comparison.h"
 #include "src/train/report/history.h"
 #include "src/train/report/html.h"
-#include "src/train/report/style.h"
+#include "src/train/report/parts.h"
 
 namespace sluice::train {
 namespace {
 
-// Null if there is none, so that a page can be made of any version's files.
-Json lookup(const Json& object, const std::string& pointer) {
-  const Json::json_pointer path(pointer);
-  return object.contains(path) ? object[path] : Json();
-}
-
-std::string plain(const Json& value) {
-  return value.is_string() ? value.get<std::string>() : to_text(value);
-}
-
-Html table_row(const char* cell, const std::vector<Html>& cells) {
-  Html row;
-  for (const Html& content : cells) row += tag(cell, content);
-  return tag("tr", row);
-}
-
 Html bar(double share, size_t color) {
-  return Html::element("div", {{"class", str("bar color-", color)},
+  return Html::element("div", {{"class", "bar " + color_classes(color)},
                                {"style", str("width:", format_fixed(100 * share, 1), "%")}});
+}
+
+std::string counted(const Json& count, const char* one, const char* several) {
+  return str(plain(count), " ", count == 1 ? one : several);
 }
 
 Html heading(const std::string& name, const History& run) {
   const Json& summary = run.summary;
   std::vector<std::string> words{plain(lookup(run.config, "/model/path"))};
-  if (summary.empty()) {
-    words.emplace_back("still running, or killed");
-  } else {
-    words.push_back(str(plain(lookup(summary, "/ranks")), " rank(s) on ",
+  if (!summary.empty()) {
+    words.push_back(str(counted(lookup(summary, "/ranks"), "rank", "ranks"), " on ",
                         plain(lookup(summary, "/device_name"))));
     words.push_back(plain(lookup(summary, "/plan/precision")));
-    words.push_back(plain(lookup(summary, "/status")));
   }
+  words.push_back(run.status());
   return tag("h1", name) + tag("p", "note", join(words, " · "));
 }
 
@@ -59,60 +47,85 @@ Html key_figures(const History& run) {
     list += tag("div", tag("dt", label) + tag("dd", value));
   };
   const double seconds = run.sum("train/seconds");
-  add("Steps", format_count(std::ssize(run["train/seconds"])));
+  add("Steps", format_count(run.steps()));
+  if (!run["train/epoch"].empty()) add("Epoch", format_fixed(run["train/epoch"].back().value, 2));
   if (run.sum("train/skipped") > 0) add("Skipped", format_value(run.sum("train/skipped")));
-  for (const auto& [label, name] :
-       {std::pair{"Loss", "train/loss"}, {"Evaluation loss", "eval/loss"}}) {
+  for (const auto& [label, name] : {Figure{"Loss", "train/loss"},
+                                    {"Evaluation loss", "eval/loss"},
+                                    {"Evaluation reward", "eval/reward"}}) {
     if (!run[name].empty()) add(label, format_value(run[name].back().value));
+  }
+  for (const auto& [label, key] :
+       {Figure{"Best step", "/best_step"}, {"Exported step", "/exported_step"}}) {
+    if (const Json step = lookup(run.summary, key); step.is_number())
+      add(label, format_value(step));
   }
   add("Tokens", format_value(run.sum("train/tokens")));
   if (seconds > 0) add("Tokens a second", format_value(run.sum("train/tokens") / seconds));
-  add("Time in steps", seconds < 60 ? format_fixed(seconds, 1) + "s" : format_duration(seconds));
+  add("Time in steps", format_seconds(seconds));
   const Json parameters = lookup(run.summary, "/parameters");
   if (parameters.is_number()) add("Parameters", format_value(parameters));
   return tag("dl", list);
 }
 
-// Those that the run's objective has.
+Html objective_chart(const History& run, const std::string& title, const std::string& name) {
+  const std::optional<Point> best = name == run.judged_by() ? run.best() : std::nullopt;
+  return line_chart(
+      title, {{"training", run["train/" + name]}, {"evaluation", run["eval/" + name], 1, best}},
+      Scale::kLinear);
+}
+
+// The loss, the figures that the run's objective has beside it, and each reward if it has several.
 Html objective_charts(const History& run) {
   Html all;
-  for (const auto& [title, name] : {std::pair{"Reward", "reward"},
-                                    {"Completion length", "length"},
-                                    {"KL divergence", "kl"},
-                                    {"Margin", "margin"},
-                                    {"Accuracy", "accuracy"}}) {
-    const Series& training = run[str("train/", name)];
-    if (training.empty()) continue;
-    all += line_chart(title, {{"training", training}, {"evaluation", run[str("eval/", name)]}},
-                      Scale::kLinear);
+  for (const auto& [title, name] : kObjectiveFigures) {
+    const bool has_it = !run[str("train/", name)].empty() || !run[str("eval/", name)].empty();
+    if (has_it || name == std::string_view("loss")) all += objective_chart(run, title, name);
+  }
+  if (const std::vector<std::string> rewards = run.members("train/rewards"); rewards.size() > 1) {
+    for (const std::string& name : rewards) {
+      all += objective_chart(run, "Reward: " + name, "rewards/" + name);
+    }
   }
   return all;
 }
 
-// Where there are several.
-Html reward_charts(const History& run) {
-  constexpr std::string_view kRewards = "train/rewards/";
+Html source_charts(const History& run) {
   Html all;
-  int count = 0;
-  for (const auto& [name, training] : run.series) {
-    if (!name.starts_with(kRewards)) continue;
-    const std::string own = name.substr(kRewards.size());
-    all += line_chart("Reward: " + own,
-                      {{"training", training}, {"evaluation", run["eval/rewards/" + own]}},
-                      Scale::kLinear);
-    ++count;
+  for (const auto& [title, group] : kSourceFigures) {
+    std::vector<Curve> curves;
+    for (const std::string& source : run.members(group)) {
+      curves.push_back({source, run[str(group, "/", source)], curves.size()});
+    }
+    if (!curves.empty()) all += line_chart(str(title, " by source"), curves, Scale::kLinear);
   }
-  return count > 1 ? all : Html();
+  return all;
+}
+
+Html tokens_by_source(const History& run) {
+  const std::vector<std::string> sources = run.members("source_tokens");
+  double total = 0;
+  for (const std::string& source : sources) total += run.sum("source_tokens/" + source);
+  if (total <= 0) return {};
+  Html rows;
+  for (size_t color = 0; const std::string& source : sources) {
+    const double tokens = run.sum("source_tokens/" + source);
+    rows +=
+        table_row("td", {source, format_value(tokens), format_fixed(100 * tokens / total, 0) + "%",
+                         bar(tokens / total, color++)});
+  }
+  return tag("figure", "sources", tag("h2", "Tokens by source") + tag("table", rows));
 }
 
 Html charts(const History& run) {
-  return line_chart("Loss", {{"training", run["train/loss"]}, {"evaluation", run["eval/loss"]}},
-                    Scale::kLinear) +
-         objective_charts(run) + reward_charts(run) +
+  // Only fp16 scales the loss.
+  const Series& scales = run["train/loss_scale"];
+  const bool is_scaled = std::ranges::any_of(scales, [](const Point& it) { return it.value != 1; });
+  return objective_charts(run) + source_charts(run) + tokens_by_source(run) +
          line_chart("Gradient norm", {{"before clipping", run["train/grad_norm"]}},
                     Scale::kFromZero) +
          line_chart("Learning rate", {{"rate", run["train/lr"]}}, Scale::kFromZero) +
-         line_chart("Loss scale", {{"scale", run["train/loss_scale"]}}, Scale::kLog2) +
+         (is_scaled ? line_chart("Loss scale", {{"scale", scales}}, Scale::kLog2) : Html()) +
          line_chart("Throughput", {{"tokens a second", run["train/tokens_per_second"]}},
                     Scale::kFromZero);
 }
@@ -127,17 +140,15 @@ Html time_of_a_step(const History& run) {
                                                   {"disk", "the disk"},
                                                   {"ranks", "other ranks"},
                                                   {"copies", "copies"}};
-  constexpr std::string_view kWaits = "wait_seconds/";
   std::vector<std::pair<std::string, double>> parts{{"Computing, and the rest", total}};
-  for (const auto& [name, points] : run.series) {
-    if (!name.starts_with(kWaits)) continue;
-    const std::string cause = name.substr(kWaits.size());
+  for (const std::string& cause : run.members("wait_seconds")) {
+    const double seconds = run.sum("wait_seconds/" + cause);
     parts.emplace_back("Waiting for " + (labels.contains(cause) ? labels.at(cause) : cause),
-                       run.sum(name));
-    parts[0].second -= run.sum(name);
+                       seconds);
+    parts[0].second -= seconds;
   }
 
-  const auto steps = static_cast<double>(run["train/seconds"].size());
+  const auto steps = static_cast<double>(run.steps());
   const auto in_a_step = [&](double seconds) {
     return format_fixed(1e3 * seconds / steps, 1) + " ms";
   };
@@ -190,17 +201,15 @@ std::string in_shares(const Json& choice) {
 
 Html plan_of(const History& run) {
   if (!run.summary.contains("plan")) return {};
-  const auto choice = [&](const char* key) {
-    return in_shares(lookup(run.summary, str("/plan/", key)));
-  };
+  const auto choice = [&](const char* key) { return lookup(run.summary, str("/plan/", key)); };
   Html rows;
   for (const char* role : {"weights", "gradients", "optimizer", "activations", "overlap"}) {
-    rows += table_row("td", {role, choice(role)});
+    rows += table_row("td", {role, in_shares(choice(role))});
   }
-  return tag("figure", tag("h2", "Plan") + tag("table", rows) +
-                           tag("p", "note",
-                               str(choice("sweeps"), " sweep(s) of ", choice("sweep"),
-                                   " micro-batch(es) of ", choice("micro_batch"), " row(s).")));
+  const std::string split = str(counted(choice("sweeps"), "sweep", "sweeps"), " of ",
+                                counted(choice("sweep"), "micro-batch", "micro-batches"), " of ",
+                                counted(choice("micro_batch"), "row", "rows"), ".");
+  return tag("figure", tag("h2", "Plan") + tag("table", rows) + tag("p", "note", split));
 }
 
 Html completions_of_step(const std::vector<Json>& lines) {
@@ -223,48 +232,39 @@ Html completions_of_step(const std::vector<Json>& lines) {
       tag("summary", "Completions at step " + plain(lines.front()["step"])) + tag("table", rows));
 }
 
-// A row for each member, and for each member of those that are sections.
-Html settings_table(const Json& object) {
+Html settings_table(const History& run) {
+  const Json settings = dotted_settings(run.config);
   Html rows;
-  for (const auto& [name, value] : object.items()) {
-    if (!value.is_object()) {
-      rows += table_row("td", {name, plain(value)});
-      continue;
-    }
-    for (const auto& [key, member] : value.items()) {
-      rows += table_row("td", {str(name, ".", key), plain(member)});
-    }
-  }
-  return tag("table", rows);
+  for (const auto& [key, value] : settings.items()) rows += table_row("td", {key, plain(value)});
+  return tag("table", "settings", rows);
 }
 
-Html page_of(const std::string& name, const History& run) {
-  // The policy forbids scripts and every fetch, should anything ever slip through unescaped.
-  const Html head =
-      Html::verbatim(R"(<meta charset="utf-8">)"
-                     R"(<meta name="viewport" content="width=device-width, initial-scale=1">)"
-                     R"(<meta http-equiv="Content-Security-Policy" )"
-                     R"(content="default-src 'none'; style-src 'unsafe-inline'">)") +
-      tag("title", name + " · Sluice") + tag("style", Html::verbatim(kReportStyle));
-
+Html page_of(const History& run) {
+  const std::string name = valid_utf8(run.folder.filename());
   Html body = heading(name, run) + key_figures(run);
   if (run.summary.contains("error")) body += tag("p", "error", plain(run.summary["error"]));
-  body += tag("main", charts(run) + time_of_a_step(run) + memory_by_tier(run) + plan_of(run));
+  body +=
+      tag("div", "charts", charts(run) + time_of_a_step(run) + memory_by_tier(run) + plan_of(run));
   for (const std::vector<Json>& lines : run.completions) body += completions_of_step(lines);
-  body += tag("details", tag("summary", "Settings") + settings_table(run.config));
-  return Html::verbatim("<!doctype html>\n") +
-         Html::element("html", {{"lang", "en"}}, tag("head", head) + tag("body", body));
+  body += tag("details", tag("summary", "Settings") + settings_table(run));
+  return document(name, body);
 }
 
 }  // namespace
 
-std::filesystem::path write_report(const std::filesystem::path& output) {
-  const History run = History::read(output);
-  // A folder's name may be any bytes, and the page is UTF-8.
-  const std::string name =
-      Json::parse(to_text(std::filesystem::canonical(output).filename().string()));
-  std::filesystem::path path = output / "report.html";
-  replace_file(path, page_of(name, run).markup() + "\n");
+std::filesystem::path write_report(const std::vector<std::filesystem::path>& outputs,
+                                   const std::optional<std::filesystem::path>& file) {
+  std::vector<History> runs;
+  runs.reserve(outputs.size());
+  for (const std::filesystem::path& output : outputs) runs.push_back(History::read(output));
+  const bool compares = runs.size() > 1;
+  std::filesystem::path path =
+      file.value_or(compares ? "comparison.html" : outputs.at(0) / "report.html");
+  if (!path.has_filename() || std::filesystem::is_directory(path)) {
+    throw InputError(path, " is a folder; expected a name for the page, such as report.html");
+  }
+  if (path.has_parent_path()) std::filesystem::create_directories(path.parent_path());
+  replace_file(path, (compares ? comparison_page(runs) : page_of(runs[0])).markup() + "\n");
   return path;
 }
 

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <vector>
 
 namespace sluice::train {
 
-// Writes `output`/report.html, and returns its path. The page has no script, and needs no other
-// file. The run may be finished, stopped, failed or still going.
-std::filesystem::path write_report(const std::filesystem::path& output);
+// Writes the page of one run, or one that compares several, and returns its path. That is `file`,
+// else report.html in the one run's folder, else comparison.html in the working folder. The page
+// has no script, and needs no other file. A run may be finished, stopped, failed or still going.
+std::filesystem::path write_report(const std::vector<std::filesystem::path>& outputs,
+                                   const std::optional<std::filesystem::path>& file);
 
 }  // namespace sluice::train
