@@ -1,0 +1,1 @@
+"""Sends a run to experiment trackers, from beside the trainer. src/train/tracking.cc starts it."""
