@@ -152,6 +152,13 @@ Codec<std::vector<std::string>> paths() {
   return {"a path or a list of paths", read, write_plain<Paths>};
 }
 
+Codec<std::string> object() {
+  const auto read = [](const Json& json) {
+    return json.is_object() ? std::optional(to_text(json)) : std::nullopt;
+  };
+  return {"an object", read, [](const std::string& content) { return Json::parse(content); }};
+}
+
 }  // namespace codec
 
 void Fields::add_optional_section(std::string key, bool& given, std::string help) {
@@ -255,9 +262,10 @@ void Fields::refuse_unknown(const std::string& key, const std::string& source) c
   }
   std::optional<std::string> guess = nearest(key.substr(0, 200), known);
   if (misplaced && (!guess || last_part(*guess) != last_part(key))) guess = misplaced;
-  throw InputError(
-      "unknown key ", excerpt(key), " in ", source, ". ",
-      guess ? str("Did you mean ", *guess, "?") : "`sluice train --help` lists the keys");
+  const std::string by_spelling =
+      guess ? str("Did you mean ", *guess, "?") : "`sluice keys` lists them all";
+  throw InputError("unknown key ", excerpt(key), " in ", source, ". ",
+                   (hint_ ? hint_(key) : std::nullopt).value_or(by_spelling));
 }
 
 }  // namespace sluice

@@ -44,6 +44,7 @@ Codec<int64_t> bytes();     // "24GiB", "500 MB", or a plain number
 Codec<double> duration();   // seconds above 0, written with units: "45s", "3h50m", "1.5d"
 Codec<std::string> text();  // not empty
 Codec<std::vector<std::string>> paths();  // one path serves for a list
+Codec<std::string> object();              // any, held as its text
 
 // One of an enum's names; of `allowed` alone, if given.
 template <class Enum>
@@ -133,6 +134,10 @@ class Fields {
   // A section that is null, and has its feature off, until it or one of its keys is given.
   void add_optional_section(std::string key, bool& given, std::string help);
 
+  // `hint` may know better than a key's spelling what was meant, and then gives a sentence.
+  using Hint = std::function<std::optional<std::string>(const std::string& key)>;
+  void explain_unknown_keys(Hint hint) { hint_ = std::move(hint); }
+
   // Sets the fields that a nested object names. `source` names it in messages.
   void read(const Json& object, const std::string& source);
   // Applies "dotted.key=value", where the value is JSON or a bare string. Returns the key.
@@ -150,6 +155,7 @@ class Fields {
   [[noreturn]] void refuse_unknown(const std::string& key, const std::string& source) const;
 
   std::vector<Field> fields_;
+  Hint hint_;
 };
 
 }  // namespace sluice

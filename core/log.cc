@@ -7,6 +7,8 @@
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
 
+#include "core/progress.h"
+
 namespace sluice::log {
 namespace {
 
@@ -49,12 +51,14 @@ std::string printable(std::string_view message) {
 void set_level(Level level) {
   loggers().progress.set_level(to_spdlog(level));
   loggers().problems.set_level(to_spdlog(level));
+  enable_live_line(level == Level::kInfo);
 }
 
 void write(Level level, std::string_view message) {
   spdlog::logger& logger = level == Level::kInfo ? loggers().progress : loggers().problems;
   const std::string text = printable(message);
-  logger.log(to_spdlog(level), spdlog::string_view_t(text.data(), text.size()));
+  above_live_line(
+      [&] { logger.log(to_spdlog(level), spdlog::string_view_t(text.data(), text.size())); });
 }
 
 }  // namespace sluice::log

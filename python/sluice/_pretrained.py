@@ -22,11 +22,15 @@ from sluice._weight_writer import Tensors
 
 
 def read_config(file: Path) -> Any:
-    """A model's own code is never run, so its type must be one that transformers has."""
     try:
-        settings = json.loads(file.read_bytes())
+        return parse_config(file.read_text(encoding="utf-8-sig"), str(file))
     except (OSError, ValueError) as problem:
         raise InputError(f"{file} cannot be read as a model's config: {problem}") from None
+
+
+def parse_config(text: str, file: str) -> Any:
+    """A model's own code is never run, so its type must be one that transformers has."""
+    settings = json.loads(text)
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         cause = (
@@ -40,7 +44,8 @@ def read_config(file: Path) -> Any:
     if settings.get("quantization_config"):
         raise InputError(f"{file}: the model is quantized. Use the model that it was made from")
     try:
-        return transformers.CONFIG_MAPPING[kind].from_pretrained(file)
+        family = transformers.CONFIG_MAPPING[kind]
+        return family.from_dict(family._decode_special_floats(settings))
     except Exception as problem:  # each family checks its config in its own way
         raise InputError(f"{file}: transformers refuses this config: {problem}") from None
 

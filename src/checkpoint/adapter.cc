@@ -53,10 +53,11 @@ void add_row_product(std::span<float> row, float scale, std::span<const float> f
   }
 }
 
-// PEFT keeps the rows of single tokens tied, and no other change to the embedding or the head.
-bool breaks_tie(const TensorMap& base, const std::string& saved) {
+// PEFT keeps the rows of single tokens tied, and a whole embedding if it is asked to.
+bool breaks_tie(const TensorMap& base, const AdapterConfig& config, const std::string& saved) {
   if (base.find(kHeadName) != nullptr) return false;
   const std::string subject = adapted_tensor(saved);
+  if (config.ties_head && saved == str(kAdapterPrefix, base.front().name)) return false;
   return subject == kHeadName ||
          (subject == base.front().name && !saved.ends_with(kAdapterTokenRows));
 }
@@ -78,8 +79,7 @@ std::string adapted_tensor(const std::string& saved) {
   return name;
 }
 
-Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
-                             const FileLayout& file_layout) {
+SavedAdapter SavedAdapter::in_folder(const fs::path& folder, const FileLayout& file_layout) {
   if (!fs::exists(folder / formats::kAdapterWeightsFile)) {
     throw InputError("the adapter ", folder, " has no ", formats::kAdapterWeightsFile,
                      ". Sluice never ",
@@ -88,7 +88,7 @@ Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
   }
   const auto file =
       std::make_shared<const formats::SafetensorsReader>(folder / formats::kAdapterWeightsFile);
-  Shapes saved;
+  SavedAdapter saved{folder};
   std::map<std::string, std::string> stored_names;
   for (const auto& [stored, tensor] : file->tensors()) {
     if (stored.ends_with(kAdapterAliasEnding)) continue;
@@ -101,38 +101,41 @@ Adapter Adapter::from_folder(const TensorMap& base, const fs::path& folder,
     // Under transformers 4, the modules had the names that the files still have.
     const std::string name =
         str(kAdapterPrefix, file_layout.module_name(without(stored, kAdapterPrefix)));
-    saved[name] = tensor.shape;
+    saved.shapes[name] = tensor.shape;
     stored_names[name] = stored;
   }
-  return {base, folder, saved,
-          [file, stored_names](const std::string& name, int64_t first, Buffer to) {
-            file->read(stored_names.at(name), first, to);
-          }};
+  saved.read = [file, stored_names](const std::string& name, int64_t first, Buffer to) {
+    file->read(stored_names.at(name), first, to);
+  };
+  return saved;
 }
 
-Adapter Adapter::from_checkpoint(const TensorMap& base,
-                                 const std::shared_ptr<const Checkpoint>& checkpoint) {
-  Shapes saved;
-  for (const auto& [name, tensor] : checkpoint->manifest().parameters) saved[name] = tensor.shape;
-  return {base, checkpoint->folder(), saved,
-          [checkpoint](const std::string& name, int64_t first, Buffer to) {
-            checkpoint->read(name, optim::StatePart::kMaster, first, to);
-          }};
+SavedAdapter SavedAdapter::in_checkpoint(const std::shared_ptr<const Checkpoint>& checkpoint) {
+  SavedAdapter saved{checkpoint->folder()};
+  for (const auto& [name, tensor] : checkpoint->manifest().parameters)
+    saved.shapes[name] = tensor.shape;
+  saved.read = [checkpoint](const std::string& name, int64_t first, Buffer to) {
+    checkpoint->read(name, optim::StatePart::kMaster, first, to);
+  };
+  return saved;
 }
 
-Adapter::Adapter(const TensorMap& base, const fs::path& folder, const Shapes& saved,
-                 TensorReader read)
-    : config_(AdapterConfig::find(folder).value()), read_(std::move(read)) {
+Adapter::Adapter(const TensorMap& base, const SavedAdapter& adapter)
+    : config_(AdapterConfig::find(adapter.folder).value()), read_(adapter.read) {
   const auto require = [&](bool holds, const std::string& name, const std::string& finding) {
     if (holds) return;
-    throw InputError("the adapter ", folder, " does not fit its base ", to_text(config_.base), ": ",
-                     name, " ", finding, ". Check base_model_name_or_path in its ",
-                     AdapterConfig::kFileName, ", or merge it with PEFT");
+    throw InputError("the adapter ", adapter.folder, " does not fit its base ",
+                     to_text(config_.base), ": ", name, " ", finding,
+                     ". Check base_model_name_or_path in its ", AdapterConfig::kFileName,
+                     ", or merge it with PEFT");
   };
-  require(!saved.empty(), formats::kAdapterWeightsFile, "is empty");
-  for (const auto& [name, shape] : saved) {
+  require(!adapter.shapes.empty(), formats::kAdapterWeightsFile, "is empty");
+  for (const auto& [name, shape] : adapter.shapes) {
     const std::string subject = subject_of(base, name);
-    require(!breaks_tie(base, name), name,
+    const bool is_tied_head = config_.ties_head && base.find(kHeadName) == nullptr &&
+                              name == str(kAdapterPrefix, kHeadName);
+    if (is_tied_head) continue;  // a copy of the embedding
+    require(!breaks_tie(base, config_, name), name,
             "would part the head from the embedding, which the base ties");
     const plan::NamedTensor* tensor = base.find(subject);
     require(tensor != nullptr, name, "belongs to none of its tensors");
@@ -228,7 +231,7 @@ void Adapter::add_product(const plan::NamedTensor& tensor, const Change& change,
 
   const auto size = static_cast<double>(rank);
   const auto scale =
-      static_cast<float>(change.alpha / (config_.rank_stabilized ? std::sqrt(size) : size));
+      static_cast<float>(change.alpha / (config_.lora.rank_stabilized ? std::sqrt(size) : size));
   for (int64_t at = first; at < end;) {
     const int64_t count = std::min(columns - (at % columns), end - at);
     add_row_product({values.as<float>() + (at - first), static_cast<size_t>(count)}, scale,

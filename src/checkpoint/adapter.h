@@ -18,15 +18,21 @@ namespace sluice::checkpoint {
 // The name of the base's tensor that one of an adapter's changes or replaces.
 std::string adapted_tensor(const std::string& saved);
 
+// An adapter's tensors as they were saved, by the names that PEFT gives them today.
+struct SavedAdapter {
+  static SavedAdapter in_folder(const std::filesystem::path& folder, const FileLayout& file_layout);
+  static SavedAdapter in_checkpoint(const std::shared_ptr<const Checkpoint>& checkpoint);
+
+  std::filesystem::path folder;
+  std::map<std::string, std::vector<int64_t>> shapes;
+  TensorReader read;
+};
+
 // A trained LoRA adapter, to be merged into a base model as that is read. It holds no weights
 // itself. One that does not fit the base is an InputError. Thread safe.
 class Adapter {
  public:
-  // As PEFT saves it.
-  static Adapter from_folder(const TensorMap& base, const std::filesystem::path& folder,
-                             const FileLayout& file_layout);
-  static Adapter from_checkpoint(const TensorMap& base,
-                                 const std::shared_ptr<const Checkpoint>& checkpoint);
+  Adapter(const TensorMap& base, const SavedAdapter& adapter);
 
   bool changes(const std::string& tensor) const { return changes_.contains(tensor); }
   // fp32 `values` are the base tensor's, from element `first` on. An element's result does not
@@ -34,8 +40,6 @@ class Adapter {
   void merge_into(const plan::NamedTensor& tensor, int64_t first, Buffer values) const;
 
  private:
-  using Shapes = std::map<std::string, std::vector<int64_t>>;
-
   // The names of the saved tensors that bear on one of the base's.
   struct Change {
     std::string replacement;
@@ -47,8 +51,6 @@ class Adapter {
     std::vector<int64_t> tokens;  // whose rows those are
   };
 
-  Adapter(const TensorMap& base, const std::filesystem::path& folder, const Shapes& saved,
-          TensorReader read);
   std::string subject_of(const TensorMap& base, const std::string& saved) const;
   // Likewise, within the matrix of one expert. A tensor of two dimensions is a single one.
   void add_product(const plan::NamedTensor& tensor, const Change& change, int64_t expert,

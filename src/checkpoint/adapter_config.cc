@@ -12,6 +12,7 @@ namespace sluice::checkpoint {
 namespace {
 
 constexpr const char* kQuantizationFile = "base_quantization.json";
+constexpr const char* kChangesFile = "base_config.json";
 
 // Keys that are read, that show in the saved tensors, or that matter only while PEFT trains. Any
 // other that is set asks for a variant of LoRA, perhaps one that is newer than this list.
@@ -31,6 +32,7 @@ constexpr auto kPlainKeys = std::to_array<std::string_view>({"alpha_pattern",
                                                              "lora_dropout",
                                                              "megatron_core",
                                                              "modules_to_save",
+                                                             "modules_to_tie",
                                                              "peft_type",
                                                              "peft_version",
                                                              "qalora_group_size",
@@ -109,14 +111,18 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
 
   AdapterConfig adapter{
       .base = config.need("base_model_name_or_path", codec::text()),
-      .lora = {.enabled = true,
-               .rank = config.need("r", codec::integer(1, LoraConfig::kMaxRank)),
-               .alpha = config.need("lora_alpha", codec::number({.max = 1e6})),
-               .dropout = config.find("lora_dropout", codec::number({.max = 1})).value_or(0),
-               .targets = config.find("target_modules", codec::paths())
-                              .value_or(std::vector<std::string>())},
+      .lora =
+          {.enabled = true,
+           .rank = config.need("r", codec::integer(1, LoraConfig::kMaxRank)),
+           .alpha = config.need("lora_alpha", codec::number({.max = 1e6})),
+           .dropout = config.find("lora_dropout", codec::number({.max = 1})).value_or(0),
+           .targets =
+               config.find("target_modules", codec::paths()).value_or(std::vector<std::string>()),
+           .rank_stabilized = config.flag("use_rslora"),
+           .train_also =
+               config.find("modules_to_save", codec::paths()).value_or(std::vector<std::string>())},
       .transposed = config.find("fan_in_fan_out", codec::boolean()).value_or(false),
-      .rank_stabilized = config.find("use_rslora", codec::boolean()).value_or(false),
+      .ties_head = config.flag("ensure_weight_tying"),
       .tokens = read_trainable_tokens(config)};
   adapter.alpha_patterns = read_alpha_patterns(config);
   for (const Json& name : config.raw("target_parameters")) {
@@ -127,6 +133,9 @@ std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& fo
   if (const auto file = folder / kQuantizationFile; std::filesystem::exists(file)) {
     adapter.base_quantized_to = formats::ModelConfig(read_json_object(file), str(file))
                                     .need("quantize", codec::choice<formats::Packing>());
+  }
+  if (const auto file = folder / kChangesFile; std::filesystem::exists(file)) {
+    adapter.base_changes = to_text(read_json_object(file));
   }
   if (config.mentions("sluice")) {
     const formats::ModelConfig own = config.section("sluice");
@@ -149,12 +158,14 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
             {"lora_dropout", lora.dropout},
             {"target_modules", Json::array()},
             {"fan_in_fan_out", transposed},
-            {"use_rslora", rank_stabilized},
+            {"use_rslora", lora.rank_stabilized},
             {"bias", "none"},
             {"inference_mode", true}};
   for (const std::string& name : lora.targets) {
     json[is_of_experts(name) ? "target_parameters" : "target_modules"].push_back(name);
   }
+  if (!lora.train_also.empty()) json["modules_to_save"] = lora.train_also;
+  if (ties_head) json["ensure_weight_tying"] = true;
   if (!tokens.empty()) json["trainable_token_indices"] = tokens;
   if (!excluded.empty()) json["exclude_modules"] = str(".*(", join(excluded, "|"), ").*");
   if (base_identity) {
@@ -167,6 +178,8 @@ void AdapterConfig::write_to(const std::filesystem::path& folder) const {
     replace_file(folder / kQuantizationFile,
                  to_text({{"quantize", name_of(*base_quantized_to)}}) + "\n");
   }
+  if (base_changes != "{}")
+    replace_file(folder / kChangesFile, to_text(Json::parse(base_changes), 2) + "\n");
   replace_file(folder / kFileName, to_text(json, 2) + "\n");
 }
 

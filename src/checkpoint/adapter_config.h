@@ -41,18 +41,22 @@ struct AdapterConfig {
 
   double alpha_of(const std::string& module) const;
   AdapterConfig for_peft() const {
-    return {base, lora, transposed, rank_stabilized, tokens, excluded, base_quantized_to};
+    AdapterConfig copy = *this;
+    copy.base_identity.reset();
+    return copy;
   }
 
   std::string base;  // a hub name or a path
   LoraConfig lora;
-  bool transposed = false;       // the base's matrices are
-  bool rank_stabilized = false;  // the scale is alpha / sqrt(rank)
+  bool transposed = false;  // the base's matrices are
+  bool ties_head = false;   // to the embedding that it has whole
   // The ids of the trained rows, by how their module's name ends. The empty name is the embedding.
   std::map<std::string, std::vector<int64_t>> tokens;
   std::vector<std::string> excluded;  // parts of the base whose projections get no adapters
-  // By the run, as it loaded the base. It has a file of its own, since PEFT warns of unknown keys.
+  // What the run did to the base as it loaded it. These two have files of their own, since PEFT
+  // warns of unknown keys.
   std::optional<formats::Packing> base_quantized_to;
+  std::string base_changes = "{}";  // JSON: the keys of its config that the run replaced
   std::optional<BaseIdentity> base_identity;
   std::vector<AlphaPattern> alpha_patterns;
 };

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <charconv>
+#include <fstream>
 #include <functional>
 #include <string>
 #include <string_view>
+
+#include <nlohmann/json.hpp>
 
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
@@ -58,9 +61,17 @@ void CheckpointDirectory::start(int64_t step) const {
 
 void CheckpointDirectory::publish(int64_t step) const { publish_folder(partial(step), path(step)); }
 
-void CheckpointDirectory::prune(const CheckpointConfig& config) const {
+std::optional<int64_t> CheckpointDirectory::first_kept(const std::vector<int64_t>& wanted) const {
+  const auto found = std::ranges::find_first_of(wanted, steps());
+  return found != wanted.end() ? std::optional(*found) : std::nullopt;
+}
+
+void CheckpointDirectory::prune(const CheckpointConfig& config,
+                                const std::vector<int64_t>& best) const {
   const std::vector<int64_t> all = steps();
+  const std::optional<int64_t> spared = first_kept(best);
   for (size_t i = config.keep; i < all.size(); ++i) {
+    if (all[i] == spared) continue;
     if (config.keep_every && all[i] % *config.keep_every == 0) continue;
     if (config.resume.from && is_same_place(*config.resume.from, path(all[i]))) continue;
     std::error_code problem;
@@ -97,7 +108,16 @@ std::vector<fs::path> find_checkpoints(const fs::path& path) {
 
 std::optional<fs::path> find_checkpoint(const fs::path& path) {
   const std::vector<fs::path> found = find_checkpoints(path);
-  return found.empty() ? std::nullopt : std::optional(found[0]);
+  if (found.empty()) return std::nullopt;
+  std::ifstream file(path / "summary.json");
+  const Json summary = Json::parse(file, nullptr, /*allow_exceptions=*/false);
+  const Json step = summary.is_object() ? summary.value("exported_step", Json()) : Json();
+  if (!step.is_number_integer() || step == summary.value("step", Json())) return found[0];
+  const fs::path best = CheckpointDirectory(path).path(step);
+  if (fs::exists(best)) return best;
+  throw InputError("the run in ", path, " has exported step ", step, ", which has no checkpoint. ",
+                   "Name ", path / "model", ", or the checkpoint that you mean, such as ",
+                   found[0]);
 }
 
 fs::path require_checkpoint(const fs::path& path) {

@@ -29,8 +29,11 @@ class CheckpointDirectory {
 
   void start(int64_t step) const;
   void publish(int64_t step) const;
-  // Spares the one that the config resumes from. A failure is only a warning, as for the next.
-  void prune(const CheckpointConfig& config) const;
+  // The first of these steps that has a checkpoint.
+  std::optional<int64_t> first_kept(const std::vector<int64_t>& wanted) const;
+  // Spares the one that the config resumes from, and the first_kept() of `best`. A failure is only
+  // a warning, as for the next.
+  void prune(const CheckpointConfig& config, const std::vector<int64_t>& best = {}) const;
 
   // Removes what an interrupted save or prune has left.
   void clear_partials() const;
@@ -41,7 +44,7 @@ class CheckpointDirectory {
 
 // `path` if it is a checkpoint; its own, newest first, if it is an output folder; else none.
 std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& path);
-// The first of those.
+// The one that `path` stands for: the first of those, unless a run has exported its best.
 std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& path);
 // Likewise, but it is an InputError if there is none.
 std::filesystem::path require_checkpoint(const std::filesystem::path& path);

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <future>
 #include <map>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <utility>
@@ -13,6 +14,41 @@
 #include "src/checkpoint/weight_digest.h"
 
 namespace sluice::checkpoint {
+namespace {
+
+// A tensor with any number of rows after its own, each the mean of those.
+class Growth {
+ public:
+  Growth(plan::NamedTensor tensor, TensorReader read)
+      : tensor_(std::move(tensor)), read_(std::move(read)) {}
+
+  void read(int64_t first, Buffer to) {
+    const int64_t old = std::clamp<int64_t>(tensor_.elements() - first, 0, to.elements);
+    if (old > 0) read_(tensor_.name, first, to.slice(0, old));
+    if (old < to.elements) std::call_once(once_, &Growth::find_mean, this);
+    for (int64_t i = old; i < to.elements; ++i)
+      to.as<float>()[i] = static_cast<float>(mean_[(first + i) % mean_.size()]);
+  }
+
+ private:
+  void find_mean() {
+    mean_.assign(tensor_.elements() / tensor_.shape[0], 0);
+    std::vector<float> piece(kMiB);
+    for (int64_t first = 0; first < tensor_.elements(); first += kMiB) {
+      const int64_t count = std::min(kMiB, tensor_.elements() - first);
+      read_(tensor_.name, first, {piece.data(), count, DType::kFp32});
+      for (int64_t i = 0; i < count; ++i) mean_[(first + i) % mean_.size()] += piece[i];
+    }
+    for (double& sum : mean_) sum /= static_cast<double>(tensor_.shape[0]);
+  }
+
+  plan::NamedTensor tensor_;
+  TensorReader read_;
+  std::once_flag once_;
+  std::vector<double> mean_;
+};
+
+}  // namespace
 
 InitialState InitialState::random(const TensorMap& tensors, RandomKey key,
                                   DrawNormals draw_normals) {
@@ -112,16 +148,44 @@ std::optional<formats::Packing> InitialState::packing_of(const std::string& name
   return found != packed_.end() ? std::optional(found->second->packing) : std::nullopt;
 }
 
+InitialState InitialState::grown_to(const TensorMap& larger) const {
+  std::map<std::string, plan::NamedTensor> own;
+  tensors_.for_each([&](const plan::NamedTensor& tensor) { own[tensor.name] = tensor; });
+  std::map<std::string, std::shared_ptr<Growth>> grown;
+  larger.for_each([&](const plan::NamedTensor& tensor) {
+    const plan::NamedTensor& was = own.at(tensor.name);
+    if (tensor.shape == was.shape) return;
+    if (tensor.shape[0] < was.shape[0]) {
+      throw InputError("model.config gives ", tensor.name, " ", tensor.shape[0], " rows, but its ",
+                       "weights have ", was.shape[0], ". A vocabulary can only grow");
+    }
+    grown[tensor.name] = std::make_shared<Growth>(was, masters());
+  });
+  return {larger,
+          [grown, others = source_](const plan::NamedTensor& tensor, optim::StatePart part,
+                                    int64_t first, Buffer to) {
+            const auto found = grown.find(tensor.name);
+            found != grown.end() ? found->second->read(first, to) : others(tensor, part, first, to);
+          },
+          packed_};
+}
+
 InitialState InitialState::new_adapters(const TensorMap& adapters, RandomKey key,
-                                        std::vector<int64_t> tokens) const {
+                                        std::vector<int64_t> tokens, SavedAdapter saved) const {
   return {adapters,
-          [base = masters(), draw = random(adapters, key).source_, tokens = std::move(tokens)](
-              const plan::NamedTensor& tensor, optim::StatePart part, int64_t first, Buffer to) {
-            if (!tensor.name.ends_with(kAdapterTokenRows)) return draw(tensor, part, first, to);
+          [base = masters(), draw = random(adapters, key).source_, tokens = std::move(tokens),
+           saved = std::move(saved)](const plan::NamedTensor& tensor, optim::StatePart part,
+                                     int64_t first, Buffer to) {
+            const std::string& name = tensor.name;
+            if (name.ends_with(kAdapterDown) || name.ends_with(kAdapterUp)) {
+              return saved.shapes.contains(name) ? saved.read(name, first, to)
+                                                 : draw(tensor, part, first, to);
+            }
+            if (!name.ends_with(kAdapterTokenRows)) return base(adapted_tensor(name), first, to);
             const int64_t width = tensor.shape[1];
             for (int64_t at = first, end = first + to.elements; at < end;) {
               const int64_t count = std::min(width - (at % width), end - at);
-              base(adapted_tensor(tensor.name), (tokens[at / width] * width) + (at % width),
+              base(adapted_tensor(name), (tokens[at / width] * width) + (at % width),
                    to.slice(at - first, count));
               at += count;
             }

@@ -36,10 +36,13 @@ class InitialState {
   InitialState merged_with(Adapter adapter) const;
   // With the tensors of packed units rounded to their format, unless they have come in it.
   InitialState quantized() const;
-  // The adapters that a LoRA run on this base begins with: random matrices, and the rows of its
-  // trained `tokens` as they are.
-  InitialState new_adapters(const TensorMap& adapters, RandomKey key,
-                            std::vector<int64_t> tokens) const;
+  // For a model with more tokens. Each new row is the mean of the old ones, as in transformers, so
+  // that a new token is at first no likelier than the average one.
+  InitialState grown_to(const TensorMap& larger) const;
+  // What a LoRA run on this model begins with: the matrices that `saved` has, random ones for the
+  // rest, and this model's own rows of the trained `tokens` and modules that are trained whole.
+  InitialState new_adapters(const TensorMap& adapters, RandomKey key, std::vector<int64_t> tokens,
+                            SavedAdapter saved = {}) const;
   // The same tensors, in another layout of the model.
   InitialState laid_out_as(const TensorMap& tensors) const { return {tensors, source_, packed_}; }
   // This state, and that of the model's other units.

@@ -47,7 +47,7 @@ void require_fit_for_experts(const LoraConfig& lora, const std::string& projecti
 }
 
 // Sorted, so that the same choice always reads the same.
-std::optional<Names> read_targets(const Json& json) {
+std::optional<Names> read_names(const Json& json) {
   const std::optional<Names> items = codec::paths().read(json);
   if (!items) return std::nullopt;
   std::set<std::string> names;
@@ -56,8 +56,13 @@ std::optional<Names> read_targets(const Json& json) {
     std::istringstream words(item);
     for (std::string name; words >> name;) names.insert(name);
   }
-  if (names.empty()) return std::nullopt;
-  return names == std::set<std::string>{kAllLinear} ? Names() : Names(names.begin(), names.end());
+  return Names(names.begin(), names.end());
+}
+
+std::optional<Names> read_targets(const Json& json) {
+  const std::optional<Names> names = read_names(json);
+  if (!names || names->empty()) return std::nullopt;
+  return names == Names{kAllLinear} ? Names() : names;
 }
 
 Codec<std::vector<int64_t>> token_ids() {
@@ -94,6 +99,29 @@ void LoraConfig::declare(Fields& fields) {
   fields.add("lora.train_tokens", tokens, codec::or_auto(token_ids()),
              "Tokens whose rows of the embedding and the head are trained too; auto takes the "
              "chats' special tokens if the base does not stop at the end of a turn");
+  fields.add("lora.rslora", rank_stabilized, codec::boolean(),
+             "Scales by alpha / sqrt(rank) instead, which suits high ranks");
+  fields.add("lora.train_also", train_also,
+             Codec<Names>{"names in a list or with commas between them", read_names,
+                          [](const Names& list) { return Json(list); }},
+             "Modules that are trained whole beside the adapters, such as embed_tokens,lm_head");
+  fields.add("lora.start_from", start_from, codec::or_null(codec::text()),
+             "An adapter to go on training, which also gives the base, the rank and the targets");
+}
+
+bool LoraConfig::trains_whole(const std::string& module) const {
+  return enabled &&
+         std::ranges::any_of(train_also, [&](const auto& it) { return module.ends_with(it); });
+}
+
+void LoraConfig::train_tokens(const std::vector<int64_t>& ids) {
+  std::set all(ids.begin(), ids.end());
+  if (tokens) all.insert(tokens->begin(), tokens->end());
+  if (std::ssize(all) > kMaxTokens) {
+    throw InputError("LoRA would train the rows of ", format_count(std::ssize(all)), " tokens, ",
+                     "and can train ", format_count(kMaxTokens), ". Train all weights instead");
+  }
+  tokens.emplace(all.begin(), all.end());
 }
 
 bool LoraConfig::adapts(const std::string& projection) const {

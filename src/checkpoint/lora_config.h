@@ -1,6 +1,7 @@
 // LoRA's settings. No LibTorch.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -33,6 +34,11 @@ constexpr bool is_of_experts(std::string_view name) {
 // As PEFT matches them.
 bool is_named_by(const std::string& name, const std::string& target);
 
+// "model.norm" for "model.norm.weight".
+inline std::string module_of(const std::string& tensor) {
+  return tensor.substr(0, tensor.rfind('.'));
+}
+
 struct LoraConfig {
   static constexpr int64_t kMaxRank = 4096;
   static constexpr int64_t kMaxTokens = 4096;
@@ -43,10 +49,21 @@ struct LoraConfig {
   double dropout = 0;
   std::vector<std::string> targets;            // none: all of a layer's projections
   std::optional<std::vector<int64_t>> tokens;  // sorted; auto, until the data has been seen
+  bool rank_stabilized = false;
+  std::vector<std::string> train_also;
+  std::optional<std::string> start_from;
 
   void declare(Fields& fields);
 
-  double scale() const { return alpha / static_cast<double>(rank); }
+  double scale() const {
+    return alpha / (rank_stabilized ? std::sqrt(rank) : static_cast<double>(rank));
+  }
+  // Whether the run begins as its base, so that leaving the adapters out gives the reference model.
+  bool starts_as_base() const { return enabled && !start_from; }
+  // Whether train_also names a module, by the end of its whole name as in PEFT.
+  bool trains_whole(const std::string& module) const;
+  // `tokens` with these too.
+  void train_tokens(const std::vector<int64_t>& ids);
   // A projection is named within its layer: "self_attn.q_proj".
   bool adapts(const std::string& projection) const;
   // `targets` as PEFT needs them. One that names none of the layers' `projections` is an

@@ -15,10 +15,14 @@ namespace fs = std::filesystem;
 
 // transformers also loads adapters by itself, but finds trained tokens only under the name that
 // PEFT gives them in memory, and would leave them untrained. So they are saved under that name too.
+// A tied head is saved beside its embedding, since PEFT looks for both.
 std::vector<std::string> aliases_of(const std::string& name, const AdapterConfig& adapter) {
+  const std::vector<std::string>& whole = adapter.lora.train_also;
+  if (adapter.ties_head && name == str(kAdapterPrefix, whole.at(0), ".weight"))
+    return {str(kAdapterPrefix, kHeadName)};
   if (!name.ends_with(kAdapterTokenRows)) return {};
   std::vector<std::string> names{str(name, kAdapterAliasEnding)};
-  if (!adapter.tokens.contains("lm_head")) {  // it is tied
+  if (!adapter.tokens.contains("lm_head") && !adapter.lora.trains_whole("lm_head")) {  // it is tied
     names.push_back(str(kAdapterPrefix, "lm_head", kAdapterTokenRows, kAdapterAliasEnding));
   }
   return names;

@@ -68,9 +68,9 @@ void WriteBehindFile::fail(const std::exception_ptr& failure) {
   has_block_.notify_one();
 }
 
-uint64_t WriteBehindFile::write(const Progress& progress) {
+uint64_t WriteBehindFile::write(const Wrote& wrote) {
   try {
-    return write_blocks(progress);
+    return write_blocks(wrote);
   } catch (...) {
     fail(std::current_exception());
     std::ignore = ftruncate(file_.descriptor(), 0);  // a full disk needs the room back at once
@@ -78,7 +78,7 @@ uint64_t WriteBehindFile::write(const Progress& progress) {
   }
 }
 
-uint64_t WriteBehindFile::write_blocks(const Progress& progress) {
+uint64_t WriteBehindFile::write_blocks(const Wrote& wrote) {
   // A write within reserved space needs no turn with the journal. Not all file systems can reserve.
   if (fallocate(file_.descriptor(), 0, 0, footprint(bytes_)) != 0 &&
       (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
@@ -97,7 +97,7 @@ uint64_t WriteBehindFile::write_blocks(const Progress& progress) {
     file_.write(block * block_bytes_, memory_of(block).slice(0, footprint(content.bytes())));
     summed.get();
     if (!is_direct && (block + 1) % (kBytesBetweenSyncs / block_bytes_) == 0) file_.sync();
-    if (progress) progress();
+    if (wrote) wrote(content.bytes());
 
     lock.lock();
     filled(block) = 0;

@@ -18,6 +18,7 @@ namespace sluice::checkpoint {
 class WriteBehindFile {
  public:
   static constexpr int64_t kLeastStagingBytes = 4 * kMiB;
+  using Wrote = std::function<void(int64_t bytes)>;  // may be null
 
   WriteBehindFile(const std::filesystem::path& path, int64_t bytes, int64_t staging_bytes);
 
@@ -27,14 +28,15 @@ class WriteBehindFile {
   // Makes write() throw the first `failure`, and put() do nothing.
   void fail(const std::exception_ptr& failure);
 
-  // Returns the file's checksum, once all of it is on the disk.
-  uint64_t write(const Progress& progress);
+  // Returns the file's checksum, once all of it is on the disk. `wrote` hears of each block's
+  // bytes.
+  uint64_t write(const Wrote& wrote);
 
  private:
   int64_t size_of_block(int64_t block) const;
   Buffer memory_of(int64_t block) const;
   int64_t& filled(int64_t block) { return filled_[block % std::ssize(filled_)]; }
-  uint64_t write_blocks(const Progress& progress);
+  uint64_t write_blocks(const Wrote& wrote);
 
   File file_;
   int64_t bytes_;

@@ -32,7 +32,7 @@ class RankFile {
   // as a number that is not finite, is left for write() to throw.
   void put(size_t shard, int64_t first, Buffer exact);
   void fail(const std::exception_ptr& failure) { file_.fail(failure); }
-  uint64_t write(const Progress& progress) { return file_.write(progress); }
+  uint64_t write(const WriteBehindFile::Wrote& wrote) { return file_.write(wrote); }
 
  private:
   const plan::ModelLayout& model_;

@@ -34,10 +34,13 @@ void add_export(CLI::App& app, int& status);
 void add_inspect(CLI::App& app);
 void add_report(CLI::App& app);
 void add_keys(CLI::App& app);
+void add_recipe(CLI::App& app);
+void add_convert(CLI::App& app);
 void add_doctor(CLI::App& app);
 
 inline constexpr int kMaxRanks = 1 << 16;
-inline constexpr const char* kCheckpointHelp = "A checkpoint, or an output folder for its newest";
+inline constexpr const char* kCheckpointHelp =
+    "A checkpoint, or an output folder for its newest, or for its best if it exported that";
 
 // A model with transformers' layers needs Python, so the process turns into that and begins the
 // command again. Call it before anything has been printed, and before there is a World.
@@ -48,10 +51,13 @@ struct ConfigArguments {
   std::string file;
   std::vector<std::string> overrides;
 
-  void add_to(CLI::App& command) {
-    command.add_option("CONFIG", file, "A JSON file of settings")->required();
+  // Returns CONFIG.
+  CLI::Option* add_to(CLI::App& command) {
+    CLI::Option* config =
+        command.add_option("CONFIG", file, "A YAML or JSON file of settings")->required();
     command.add_option("key=value", overrides, "Settings that override the file's");
     command.footer([] { return "Settings, with their defaults:\n" + config::describe_keys(); });
+    return config;
   }
   void start_python_if_needed() const {
     if (std::error_code unseen; std::filesystem::is_fifo(file, unseen)) return;  // it is read once

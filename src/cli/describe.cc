@@ -1,4 +1,5 @@
-// `sluice inspect`, `report` and `keys`, whose work is all in the layers below.
+// `sluice inspect`, `report`, `keys` and `recipe`, whose work is all in the layers below.
+#include <iomanip>
 #include <iostream>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 
 #include "src/checkpoint/inspect.h"
 #include "src/cli/command.h"
+#include "src/cli/recipes.h"
 #include "src/train/report/page.h"
 
 namespace sluice::cli {
@@ -45,6 +47,20 @@ void add_keys(CLI::App& app) {
   command->add_flag("--markdown", *markdown, "Print the manual's page instead")->excludes(only);
   command->callback([topic, markdown] {
     std::cout << (*markdown ? config::keys_as_markdown() : config::describe_keys(*topic));
+  });
+}
+
+void add_recipe(CLI::App& app) {
+  const auto name = std::make_shared<std::string>();
+  CLI::App* command = app.add_subcommand("recipe", "Print a config to start from, or list them");
+  command->add_option("NAME", *name, "The recipe to print")->check(CLI::IsMember(recipes()));
+  command->callback([name] {
+    for (const auto& [each, text] : recipes()) {
+      if (each == *name) std::cout << text;
+      // Its first line is a comment that says what it is for.
+      if (name->empty())
+        std::cout << std::left << std::setw(9) << each << text.substr(1, text.find('\n'));
+    }
   });
 }
 

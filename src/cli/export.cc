@@ -52,7 +52,7 @@ ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType d
                                const checkpoint::AdapterConfig& adapter,
                                const std::optional<std::string>& base) {
   const runtime::ModelSource source = runtime::ModelSource::locate(
-      checkpoint.folder(), std::nullopt, data::HubFiles::kAll, std::nullopt, base);
+      {.path = checkpoint.folder(), .base = base}, data::HubFiles::kAll);
   const models::Architecture architecture = source.architecture();
   const std::optional<formats::Packing> rounded = adapter.base_quantized_to;
   log::info(runtime::describe_merge(base.value_or(adapter.base),
@@ -63,15 +63,14 @@ ExportContent merged_into_base(const checkpoint::Checkpoint& checkpoint, DType d
           {architecture.file_layout, source.weights}};
 }
 
-runtime::ModelOrigin origin_of(const checkpoint::Checkpoint& checkpoint, const Json& settings) {
-  runtime::ModelOrigin origin =
-      runtime::ModelOrigin::read(checkpoint.folder() / "config.json", checkpoint.folder());
+runtime::ModelOrigin origin_of(const runtime::ModelSource& saved, const Json& settings) {
+  runtime::ModelOrigin origin = runtime::ModelOrigin::of(saved);
   // That release saved a template without its arguments, and left the base's beside it.
   const Json arguments = settings.value("data.template_args", Json::object());
   if (train::is_of_first_release(settings) &&
       (origin.tokenizer.contains(data::kChatTemplateFile) || !arguments.empty())) {
-    data::save_chat_settings({.template_args = to_text(arguments)}, {.chats = 1},
-                             checkpoint.folder(), origin.config, origin.tokenizer, origin.settings);
+    data::save_chat_settings({.template_args = to_text(arguments)}, {.chats = 1}, saved.tokenizer,
+                             origin.config, origin.tokenizer, origin.settings);
   }
   return origin;
 }
@@ -106,12 +105,10 @@ void export_checkpoint(const ExportOptions& options) {
     throw InputError("--base is only for merging a LoRA checkpoint, with --merge-lora");
   }
   const Json settings = checkpoint.manifest().run.value("fingerprint", Json::object());
-  const runtime::ModelOrigin origin = origin_of(checkpoint, settings);
-  const fs::path config_json = checkpoint.folder() / "config.json";
-  const models::Architecture architecture =
-      runtime::ModelSource{.config_json = config_json,
-                           .implementation = runtime::usual_implementation(config_json)}
-          .described();
+  runtime::ModelSource saved = runtime::ModelSource::of_config(checkpoint.folder() / "config.json");
+  saved.tokenizer = checkpoint.folder();
+  const runtime::ModelOrigin origin = origin_of(saved, settings);
+  const models::Architecture architecture = saved.described();
   if (adapter) {
     adapter->excluded = architecture.transformers ? architecture.transformers->facts().towers
                                                   : architecture.file_layout.other_parts;
@@ -154,8 +151,8 @@ void add_export(CLI::App& app, int& status) {
   command->add_option("--base", options->base, "That base, if it has moved since the training");
   command->callback([options, &status] {
     start_python_if_needed([&] {
-      return runtime::usual_implementation(checkpoint::require_checkpoint(options->checkpoint) /
-                                           "config.json");
+      const fs::path folder = checkpoint::require_checkpoint(options->checkpoint);
+      return runtime::ModelSource::of_config(folder / "config.json").implementation;
     });
     World world;  // it is done once, even if a launcher has started several ranks
     try {

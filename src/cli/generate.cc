@@ -112,8 +112,7 @@ GenerateCommand::GenerateCommand(World& world, GenerateOptions options)
 
 void GenerateCommand::run(std::ostream& out, std::ostream& remarks) {
   device_ = world_.open_device(config_.train.device);
-  runtime::FoundModel found = runtime::find_model(world_, options_.model, config_.model.tokenizer,
-                                                  config_.model.implementation);
+  runtime::FoundModel found = runtime::find_model(world_, train::model_request(config_));
   world_.together([&] { fall_back_on_bytes(found); });
   const data::Prompting prompting = read_prompts(found);
   config_.samples.sampling = choose_sampling(found.origin);

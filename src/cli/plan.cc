@@ -3,6 +3,7 @@
 #include <cmath>
 #include <iostream>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "src/checkpoint/writer.h"
@@ -13,6 +14,7 @@
 #include "src/plan/planner.h"
 #include "src/plan/probe/machine.h"
 #include "src/plan/step_time.h"
+#include "src/train/advice.h"
 #include "src/train/announce.h"
 #include "src/train/disk_space.h"
 
@@ -22,6 +24,7 @@ namespace {
 struct PlanQuery {
   int ranks = 1;
   int nodes = 1;
+  std::optional<std::string> gpu;
   bool reads_any_data = false;
   bool as_json = false;
 };
@@ -30,6 +33,45 @@ struct PlanQuery {
 DeviceKind device_to_plan_for(const config::Config& config) {
   const bool gpu = Device::count_gpus() > 0 || config.memory.device_budget >= kGiB;
   return config.train.device.value_or(gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
+}
+
+const plan::Gpu& require_gpu_for(const config::Config& config, const std::string& name) {
+  const plan::Gpu& gpu = plan::Gpu::named(name);
+  if (config.train.device == DeviceKind::kCpu)
+    throw InputError("--gpu is given, but train.device is cpu. Remove one of them");
+  if (config.train.precision == config::Precision::kFp8 && !gpu.has_fp8)
+    throw InputError("train.precision is fp8, which the ", gpu.name, " does not have. Use bf16");
+  return gpu;
+}
+
+std::vector<std::string> assumptions_of(const plan::Gpu& gpu, const config::Config& config,
+                                        const plan::Machine& machine) {
+  const plan::Rates& rates = machine.rates;
+  const auto giga = [](double rate) { return format_count(std::llround(rate / 1e9)); };
+  std::vector<std::string> all{
+      str("each rank has one ", gpu.name, ", and may use ",
+          format_bytes(machine.budgets[Tier::kDevice]), " of it (memory.device_budget)"),
+      str("each rank has ", machine.threads, " cores and ",
+          format_bytes(machine.budgets[Tier::kHost]), " of host memory (memory.host_budget)"),
+      str("the GPU reaches ", giga(rates.gemm_flops / 1e3), " TFLOP/s in GEMMs, ",
+          giga(rates.attention_flops / 1e3), " in attention, ", giga(rates.device_bytes),
+          " GB/s in its memory and ", giga(rates.link_bytes), " GB/s over PCIe",
+          gpu.name == "h100"
+              ? ", as measured on one"
+              : ", which are the shares of its maker's figures that an H100 reaches"),
+      str("a core updates ", format_fixed(rates.update_per_thread / 1e9, 1),
+          " billion parameters a second, and a node at most ", giga(rates.update_per_node))};
+  if (machine.ranks > 1) {
+    all.push_back(str("collectives move ", giga(rates.node_collective_bytes), " GB/s over ",
+                      gpu.nvlink_bytes > 0 ? "NVLink" : "PCIe", " and ", giga(rates.network_bytes),
+                      " GB/s between nodes"));
+  }
+  all.push_back(config.memory.nvme_paths.empty()
+                    ? "nothing is swapped to disk (memory.nvme_paths)"
+                    : str("each rank has this machine's ",
+                          format_bytes(machine.budgets[Tier::kNvme]), " of disk, and a node reads ",
+                          giga(rates.disk_read_bytes), " GB/s"));
+  return all;
 }
 
 std::vector<std::string> list_assumptions(const config::Config& config,
@@ -83,16 +125,18 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
     throw InputError("--nodes is ", query.nodes, ", more than the ", query.ranks,
                      " rank(s). --ranks counts those of all nodes together");
   }
-  const DeviceKind device = device_to_plan_for(config);
+  const plan::Gpu* gpu = query.gpu ? &require_gpu_for(config, *query.gpu) : nullptr;
+  const DeviceKind device = gpu != nullptr ? DeviceKind::kCuda : device_to_plan_for(config);
   const runtime::ModelSource source =
-      runtime::ModelSource::locate(config.model.path.value(), config.model.tokenizer,
-                                   data::HubFiles::kDescription, config.model.implementation);
+      runtime::ModelSource::locate(train::model_request(config), data::HubFiles::kDescription);
+  config = train::with_adapters_settings(config, source);
   const models::Architecture architecture = source.described();
   nn::DecoderOptions options = train::options_of(architecture, config, device, query.ranks);
   const plan::Machine machine = plan::assume_machine(
-      {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel},
+      {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel, gpu},
       config.memory);
-  std::vector<std::string> assumptions = list_assumptions(config, machine);
+  std::vector<std::string> assumptions =
+      gpu != nullptr ? assumptions_of(*gpu, config, machine) : list_assumptions(config, machine);
   if (architecture.packing && source.weights && formats::has_model_weights(*source.weights)) {
     const nn::Decoder decoder(architecture, options);
     options = source.packed_as_stored(architecture, options,
@@ -113,7 +157,14 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                               format_count(options.sequence_length), " tokens, since ",
                               error.what()));
   }
-  if (!query.as_json) std::ranges::for_each(assumptions, log::warning<std::string>);
+  if (gpu != nullptr && config.data.train.empty()) {
+    assumptions.push_back(str("a step has ", config.train.global_batch, " full rows of ",
+                              format_count(options.sequence_length),
+                              " tokens (train.global_batch, data.sequence_length, data.train)"));
+  }
+  if (gpu != nullptr) log::info("Assumed:\n  ", join(assumptions, "\n  "));
+  if (gpu == nullptr && !query.as_json)
+    std::ranges::for_each(assumptions, log::warning<std::string>);
 
   plan::ModelLayout model = models::layout_of(architecture, options);
   config = config::relax_deepspeed(config, model, machine);
@@ -124,7 +175,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
     model = models::layout_of(architecture,
                               train::with_fewest_tiles(architecture, options, machine, request));
   }
-  const plan::Plan plan = plan::make_plan(model, machine, request);
+  const plan::Plan plan = train::plan_or_advise(config, architecture, model, machine, request);
 
   const plan::StepTime time = plan::predict_step_time(model, plan, machine);
   const int64_t rows = plan.data.has_full_rows
@@ -149,16 +200,17 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                     {"rates", machine.rates.to_json()}},
                    2);
   }
-  const bool measured = std::filesystem::exists(plan::Rates::file(device));
-  return str(
-      train::describe_model(architecture, model), "\nRanks: ", query.ranks, " on ", query.nodes,
-      " node(s), with train.device=", name_of(device), "\n",
-      train::describe_plan(model, plan, machine), " (", format_count(std::llround(rate)),
-      " tokens/s", plan.data.has_full_rows ? " with full rows" : "", ", from ",
-      measured ? "this host's rates" : "built-in rates; `sluice doctor` measures this host's",
-      ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, query.ranks)),
-      " for each checkpoint, ", format_bytes(train::export_bytes(config, source, model)),
-      " for the export");
+  const char* rates = std::filesystem::exists(plan::Rates::file(device))
+                          ? "this host's rates"
+                          : "built-in rates; `sluice doctor` measures this host's";
+  return str(train::describe_model(architecture, model), "\nRanks: ", query.ranks, " on ",
+             query.nodes, " node(s), with train.device=", name_of(device), "\n",
+             train::describe_plan(model, plan, machine), " (", format_count(std::llround(rate)),
+             " tokens/s", plan.data.has_full_rows ? " with full rows" : "", ", from ",
+             gpu != nullptr ? "the rates above" : rates,
+             ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, query.ranks)),
+             " for each checkpoint, ", format_bytes(train::export_bytes(config, source, model)),
+             " for the export");
 }
 
 }  // namespace
@@ -168,13 +220,16 @@ void add_plan(CLI::App& app) {
   const auto query = std::make_shared<PlanQuery>();
   CLI::App* command =
       app.add_subcommand("plan", "Predict a run's memory and time, with no GPU or weights");
-  config->add_to(*command);
+  config->add_to(*command)->required(false);
+  command->add_option("--gpu", query->gpu, "Plan for one of " + join(plan::Gpu::names()));
   command->add_option("--ranks", query->ranks, "Ranks on all nodes together")
       ->check(CLI::Range(1, kMaxRanks));
   command->add_option("--nodes", query->nodes, "Nodes")->check(CLI::Range(1, kMaxRanks));
   command->add_flag("--read-data", query->reads_any_data, "Tokenize the data, however large it is");
   command->add_flag("--json", query->as_json, "Print JSON");
   command->callback([config, query] {
+    if (config->file.find('=') != std::string::npos && !std::filesystem::exists(config->file))
+      config->overrides.insert(config->overrides.begin(), std::exchange(config->file, ""));
     config->start_python_if_needed();
     if (query->as_json) log::set_level(log::Level::kWarning);  // progress shares standard output
     World world;

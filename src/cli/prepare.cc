@@ -44,8 +44,7 @@ void describe_answers(const objectives::ObjectiveConfig& objective,
 void run_prepare(const config::Config& config, const PrepareOptions& options, std::ostream& out) {
   if (options.as_json) log::set_level(log::Level::kWarning);  // progress shares standard output
   const runtime::ModelSource source =
-      runtime::ModelSource::locate(config.model.path.value(), config.model.tokenizer,
-                                   data::HubFiles::kAll, config.model.implementation);
+      runtime::ModelSource::locate(train::model_request(config), data::HubFiles::kAll);
   const models::Architecture architecture = source.described();
   data::CorpusContext context = train::corpus_context(
       config, source, architecture, train::sequence_length_of(architecture, config));

@@ -12,7 +12,7 @@
 #include "src/data/python.h"
 #include "src/models/transformers_model.h"
 #include "src/runtime/libtorch.h"
-#include "src/runtime/model_source.h"
+#include "src/train/model_options.h"
 
 namespace sluice::cli {
 namespace {
@@ -31,6 +31,8 @@ int run(int argc, char** argv) {
   add_inspect(app);
   add_report(app);
   add_keys(app);
+  add_recipe(app);
+  add_convert(app);
   add_doctor(app);
 
   // Last, or the commands would inherit it.
@@ -81,12 +83,12 @@ void start_python_if_needed(const std::function<models::Implementation()>& imple
 models::Implementation implementation_for(const config::Config& config) {
   if (config.model.implementation) return *config.model.implementation;
   // A look ahead would use a pipe up.
-  if (std::error_code unseen; std::filesystem::is_fifo(config.model.path.value(), unseen)) {
+  if (std::error_code unseen; std::filesystem::is_fifo(config.model.path.value_or(""), unseen)) {
     return models::Implementation::kNative;
   }
-  return runtime::ModelSource::locate(config.model.path.value(), std::nullopt,
-                                      data::HubFiles::kDescription)
-      .implementation;
+  const runtime::ModelRequest request{.path = config.model.path,
+                                      .start_from = train::model_request(config).start_from};
+  return runtime::ModelSource::locate(request, data::HubFiles::kDescription).implementation;
 }
 
 }  // namespace sluice::cli

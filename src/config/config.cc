@@ -6,7 +6,9 @@
 
 #include "core/fields.h"
 #include "sluice/core/error.h"
+#include "src/config/config_file.h"
 #include "src/config/deepspeed/read.h"
+#include "src/config/other_names.h"
 
 namespace sluice::config {
 namespace {
@@ -35,8 +37,55 @@ std::set<std::string> given_keys(const Json& content, const std::vector<std::str
   return keys;
 }
 
+Json content_of(const std::filesystem::path& file) {
+  return file.empty() ? Json::object() : read_config_file(file);
+}
+
+Codec<double> steps_or_share() {
+  const auto read = [](const Json& json) -> std::optional<double> {
+    if (codec::integer(1, kMaxSteps).read(json)) return json.get<double>();
+    return codec::number({.max = 1, .excludes_min = true}).read(json);
+  };
+  return {"a number of steps, or a share of the run below 1", read,
+          [](double value) { return value < 1 ? Json(value) : Json(static_cast<int64_t>(value)); }};
+}
+
+Codec<std::vector<Tracker>> trackers() {
+  const auto read = [](const Json& json) -> std::optional<std::vector<Tracker>> {
+    const auto listed = codec::list_of(codec::choice<Tracker>(), "").read(json);
+    if (!listed) return std::nullopt;
+    const std::set each(listed->begin(), listed->end());
+    return std::vector(each.begin(), each.end());
+  };
+  const auto write = [](const std::vector<Tracker>& all) {
+    Json names = Json::array();
+    for (const Tracker tracker : all) names.push_back(name_of(tracker));
+    return names;
+  };
+  return {"wandb, mlflow, or a list of them", read, write};
+}
+
+void validate_evaluation(const Config& config) {
+  const auto require_data_if = [&](bool is_set, const char* setting) {
+    if (!is_set || config.data.eval.given()) return;
+    throw InputError(setting, ", but data.eval is not. Give it files, or a share of the training ",
+                     "data such as 0.02");
+  };
+  require_data_if(config.train.eval_every && config.samples.prompts.empty(),
+                  "train.eval_every is set");
+  require_data_if(config.train.patience.has_value(), "train.patience is set");
+  require_data_if(config.exported.which == ExportedStep::kBest, "export.which is set to best");
+  if (config.train.patience && !config.train.eval_every) {
+    throw InputError("train.patience counts evaluations, but train.eval_every is not set. Set it");
+  }
+  const auto has_weight = [](const data::DataSource& it) { return it.weight.has_value(); };
+  if (std::ranges::any_of(config.data.eval.sources, has_weight)) {
+    throw InputError("data.eval has a weight, but an evaluation takes every row once. Remove it");
+  }
+}
+
 void validate(const Config& config) {
-  if (!config.model.path) {
+  if (!config.model.path && !(config.lora.enabled && config.lora.start_from)) {
     throw InputError("model.path is not set; expected a hub name, a Hugging Face folder or a ",
                      "config.json");
   }
@@ -51,15 +100,12 @@ void validate(const Config& config) {
   if (config.train.steps && config.train.epochs) {
     throw InputError("train.steps and train.epochs are both set. Keep one of them");
   }
-  if (config.train.eval_every && !config.data.eval.given() && config.samples.prompts.empty()) {
-    throw InputError("train.eval_every is set, but data.eval is not. Give it files, or a share of ",
-                     "the training data such as 0.02");
-  }
+  validate_evaluation(config);
   config.optimizer.overlap_for(config.train.precision == Precision::kFp16);
   config.scaler.validate();
   config.schedule.validate(config.optimizer.lr);
   config.memory.validate();
-  config.objective.validate(config.train.global_batch, config.lora.enabled);
+  config.objective.validate(config.train.global_batch, config.lora.starts_as_base());
   if (config.objective.type != objectives::ObjectiveType::kLm && config.data.pack == true) {
     throw InputError("data.pack is true, but under objective.type=", name_of(config.objective.type),
                      " a row is one record, and none is ever padded. Remove the key");
@@ -89,7 +135,12 @@ void ModelSettings::declare(Fields& fields) {
              codec::or_auto(codec::choice<models::Implementation>()),
              "Whose layers run; auto is native for a built-in family");
   fields.add("model.freeze", freeze, codec::list_of(codec::text(), "a pattern, or a list of them"),
-             "With transformers' layers, the parameters not to train, such as *visual*");
+             "The parameters not to train, such as embed_tokens, layers.0 or *visual*");
+  fields.add("model.add_tokens", add_tokens,
+             codec::list_of(codec::text(), "a token, or a list of them"),
+             "Special tokens to add; the embedding and the head grow if they must");
+  fields.add("model.config", config, codec::object(),
+             "Merged into the model's config and exported, such as RoPE for a longer context");
 }
 
 void TrainSettings::declare(Fields& fields) {
@@ -120,8 +171,11 @@ void TrainSettings::declare(Fields& fields) {
              "Decides the data's order, dropout, and random weights");
   fields.add("train.deterministic", deterministic, codec::boolean(),
              "The same bits from every run on a GPU, with slower attention");
-  fields.add("train.eval_every", eval_every, step_count,
-             "Steps between evaluations; there is always one at the end");
+  fields.add(
+      "train.eval_every", eval_every, codec::or_null(steps_or_share()),
+      "How often to evaluate; there is always one evaluation at the start and one at the end");
+  fields.add("train.patience", patience, step_count,
+             "Ends the run after this many evaluations in a row that are no better than the best");
   fields.add("train.stop_after", stop_after, step_count,
              "Saves and exits after this step; the schedule still spans the whole run");
   fields.add("train.max_time", max_time, codec::or_null(codec::duration()),
@@ -135,6 +189,8 @@ void TrainSettings::declare(Fields& fields) {
 void ExportSettings::declare(Fields& fields) {
   fields.add("export.at_end", at_end, codec::boolean(),
              "Writes the trained model to the output's model folder");
+  fields.add("export.which", which, codec::choice<ExportedStep>(),
+             "The last step's weights, or those that did best on data.eval");
   fields.add("export.dtype", dtype,
              codec::or_auto(codec::choice<DType>({DType::kFp32, DType::kBf16, DType::kFp16})),
              "Of the exported weights; auto is the training precision");
@@ -143,12 +199,19 @@ void ExportSettings::declare(Fields& fields) {
       "Under LoRA, writes a whole model with the adapters merged in, not the adapters alone");
 }
 
+void TrackSettings::declare(Fields& fields) {
+  fields.add("track.to", to, trackers(), "The trackers that get the run's settings and metrics");
+  fields.add("track.project", project, codec::text(), "W&B's project, or MLflow's experiment");
+  fields.add("track.name", name, codec::or_auto(codec::text()),
+             "The run's name there; auto is the output folder's");
+}
+
 Config Config::load(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                     int ranks) {
   Config config;
-  config.output = "runs/" + file.stem().string();
+  if (!file.empty()) config.output = "runs/" + file.stem().string();
   Fields fields = config.fields();
-  const Json content = read_json_object(file);
+  const Json content = content_of(file);
   fields.read(content, str(file));
 
   std::set<std::string> overridden;
@@ -184,7 +247,7 @@ Config Config::load_model_settings(const std::filesystem::path& file,
                                    const std::vector<std::string>& overrides) {
   Config config;
   Fields fields = config.fields();
-  fields.read(read_json_object(file), str(file));
+  fields.read(content_of(file), str(file));
   for (const std::string& assignment : overrides) fields.apply_override(assignment);
   if (!config.model.path) validate(config);
   return config;
@@ -249,6 +312,8 @@ Fields Config::fields() {
   lora.declare(all);
   objective.declare(all);
   samples.declare(all);
+  track.declare(all);
+  all.explain_unknown_keys(hint_for);
   all.add("deepspeed", deepspeed_file, codec::or_null(codec::text()),
           "A DeepSpeed or Ratel JSON file, for the settings that are not given here");
   return all;

@@ -32,6 +32,8 @@ struct ModelSettings {
   std::optional<formats::Packing> quantize;
   std::optional<models::Implementation> implementation;
   std::vector<std::string> freeze;
+  std::vector<std::string> add_tokens;
+  std::string config = "{}";  // JSON
 
   void declare(Fields& fields);
 };
@@ -58,7 +60,8 @@ struct TrainSettings {
   std::optional<Precision> precision;
   int64_t seed = 0;
   bool deterministic = false;
-  std::optional<int64_t> eval_every;
+  std::optional<double> eval_every;  // below 1, a share of the run
+  std::optional<int64_t> patience;
   std::optional<int64_t> stop_after;
   std::optional<double> max_time;  // seconds, like the next
   double timeout = 600;
@@ -67,17 +70,33 @@ struct TrainSettings {
   void declare(Fields& fields);
 };
 
+enum class ExportedStep : uint8_t { kLast, kBest };
+constexpr auto enum_names(ExportedStep /*tag*/) { return std::array{"last", "best"}; }
+
 struct ExportSettings {
   bool at_end = true;
+  ExportedStep which = ExportedStep::kLast;
   std::optional<DType> dtype;
   bool merge_lora = false;
 
   void declare(Fields& fields);
 };
 
+enum class Tracker : uint8_t { kWandb, kMlflow };
+constexpr auto enum_names(Tracker /*tag*/) { return std::array{"wandb", "mlflow"}; }
+
+struct TrackSettings {
+  std::vector<Tracker> to;
+  std::string project = "sluice";
+  std::optional<std::string> name;
+
+  void declare(Fields& fields);
+};
+
 struct Config {
-  // The file, then each "key=value" of `overrides`, and for the rest the DeepSpeed file that they
-  // name, whose batch may depend on the `ranks`. Bad input is an InputError.
+  // The file unless its path is empty, then each "key=value" of `overrides`, and for the rest the
+  // DeepSpeed file that they name, whose batch may depend on the `ranks`. Bad input is an
+  // InputError.
   static Config load(const std::filesystem::path& file, const std::vector<std::string>& overrides,
                      int ranks = 1);
 
@@ -115,6 +134,7 @@ struct Config {
   checkpoint::LoraConfig lora;
   objectives::ObjectiveConfig objective;
   generate::SamplesConfig samples;
+  TrackSettings track;
   // load() turns the first into settings and the second. So a saved config needs no other file, and
   // a resumed run is compared by what the file said and not by its name.
   std::optional<std::string> deepspeed_file;

@@ -259,6 +259,10 @@ Json parse_yaml_config(std::string_view text, const std::string& source) {
     throw InputError(source, " holds no settings; expected lines such as \"output: runs/first\", ",
                      "with a space after the colon");
   }
+  if (config.contains("lora") && config["lora"].is_null()) {
+    throw InputError(source, " has a lora section with nothing in it. Write \"lora: {}\" to train ",
+                     "adapters with the defaults, or remove the line to train all weights");
+  }
   return config;
 }
 

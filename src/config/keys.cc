@@ -13,9 +13,10 @@ constexpr const char* kPreface = R"(# Configuration
 
 <!-- Generated from the fields' declarations: sluice keys --markdown > docs/configuration.md -->
 
-A config is a JSON object with a section for each heading below: `optimizer.lr` is
-`{"optimizer": {"lr": 3e-4}}`. Comments, trailing commas and a byte-order mark are allowed. An
-unknown or repeated key is an error. Relative paths start at the working folder.
+A config is a YAML or JSON file with a section for each heading below, so `optimizer.lr` is
+`optimizer: {lr: 3e-4}`. A file is YAML if its name ends in `.yaml` or `.yml`. JSON may have comments
+and trailing commas. An unknown or repeated key is an error. Relative paths start at the working
+folder.
 
 An override on the command line is a dotted key and a JSON value or a bare string:
 `optimizer.lr=3e-4 memory.optimizer=host`. Overrides beat the config, which beats a

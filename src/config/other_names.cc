@@ -25,24 +25,28 @@ constexpr auto kOtherNames = std::to_array<OtherNames>({
     {"model.config", "overrides_of_model_config model_config rope_scaling"},
     {"model.freeze", "unfrozen_parameters freeze_trainable_layers freeze_vision_tower",
      "the parameters that are not trained"},
-    {"data.train", "datasets dataset dataset_name dataset_mixture pretraining_dataset train_file "
-                   "train_dataset data_files data.path"},
+    {"data.train",
+     "datasets dataset dataset_name dataset_mixture pretraining_dataset train_file "
+     "train_dataset data_files data.path"},
     {"data.eval", "val_set_size val_size test_datasets eval_dataset validation_file"},
     {"data.columns", "dataset_text_field field_messages text_column"},
     {"data.chat_template", "template chat_template chat_template_jinja chat_template_path"},
     {"data.template_args", "chat_template_kwargs enable_thinking"},
-    {"data.train_on", "train_on_inputs train_on_prompt mask_history roles_to_train "
-                      "assistant_only_loss completion_only_loss",
+    {"data.train_on",
+     "train_on_inputs train_on_prompt mask_history roles_to_train "
+     "assistant_only_loss completion_only_loss",
      "assistant, last or all"},
     {"data.overlong", "excess_length_strategy truncation_mode"},
     {"data.cache", "dataset_prepared_path tokenized_path"},
-    {"data.sequence_length", "sequence_len cutoff_len max_length max_seq_length max_seq_len "
-                             "block_size model_max_length"},
+    {"data.sequence_length",
+     "sequence_len cutoff_len max_length max_seq_length max_seq_len "
+     "block_size model_max_length"},
     {"data.pack", "sample_packing packing neat_packing"},
     {"train.steps", "max_steps"},
     {"train.epochs", "num_epochs num_train_epochs"},
-    {"train.global_batch", "per_device_train_batch_size gradient_accumulation_steps batch_size "
-                           "train_batch_size",
+    {"train.global_batch",
+     "per_device_train_batch_size gradient_accumulation_steps batch_size "
+     "train_batch_size",
      "the rows of a whole step: batch per device x accumulation steps x ranks"},
     {"train.micro_batch", "micro_batch_size"},
     {"train.sequence_parallel", "context_parallel_size sequence_parallel_degree"},

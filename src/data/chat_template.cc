@@ -100,16 +100,17 @@ Json added_tokens(const std::string& tokenizer_json) {
   return tokenizer.is_object() ? tokenizer.value("added_tokens", Json()) : Json();
 }
 
-// Generation can stop only at a single token. Where <|im_end|> is none, the tokenizer's end token
-// ends the assistant's turns.
-std::string chatml_for(const std::optional<std::string>& tokenizer) {
+// Generation can stop only at a single token. Where the template's usual one is none, the
+// tokenizer's end token ends the assistant's turns.
+std::string jinja_of(const NamedTemplate& named, const std::optional<std::string>& tokenizer) {
+  if (named.end_of_turn == nullptr) return named.jinja;
   const auto path = find_tokenizer_json(tokenizer);
   const Json added = path ? added_tokens(read_file(*path, kGiB)) : Json();
-  const bool has_marker = std::any_of(added.begin(), added.end(), [](const Json& token) {
-    return token.value("content", "") == "<|im_end|>";
+  const bool has_marker = std::any_of(added.begin(), added.end(), [&](const Json& token) {
+    return token.value("content", "") == named.end_of_turn;
   });
-  return str("{%- set end_of_turn = ", has_marker ? "" : "eos_token or ", "'<|im_end|>' %}\n",
-             kChatMlTemplate);
+  return str("{%- set end_of_turn = ", has_marker ? "" : "eos_token or ", "'", named.end_of_turn,
+             "' %}\n", named.jinja);
 }
 
 Templates templates_in_use(const DataConfig& config, const std::optional<std::string>& tokenizer) {
@@ -117,12 +118,14 @@ Templates templates_in_use(const DataConfig& config, const std::optional<std::st
     if (Templates own = own_templates(tokenizer); !own.empty()) return own;
   }
   const std::string setting = config.chat_template.value_or("plain");
-  if (setting == "plain") return {{kDefault, kPlainTemplate}};
-  if (setting == "chatml") return {{kDefault, chatml_for(tokenizer)}};
+  std::vector<std::string> names;
+  for (const NamedTemplate& named : kNamedTemplates) {
+    if (names.emplace_back(named.name) == setting) return {{kDefault, jinja_of(named, tokenizer)}};
+  }
   if (contains(setting, "{{")) return {{kDefault, setting}};
   if (std::error_code ignored; !fs::is_regular_file(setting, ignored)) {
     throw InputError("data.chat_template is ", fs::path(setting), "; expected a file of Jinja, ",
-                     "Jinja itself, chatml, plain or auto.", suggest_path(setting));
+                     "Jinja itself, auto, or one of ", join(names), ".", suggest_path(setting));
   }
   return {{kDefault, read_template_file(setting)}};
 }

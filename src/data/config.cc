@@ -5,26 +5,12 @@
 #include <regex>
 
 #include "core/fields.h"
+#include "sluice/core/error.h"
 
 namespace sluice::data {
 namespace {
 
 constexpr int64_t kMaxSequenceLength = int64_t{1} << 24U;
-
-Codec<EvalSource> eval_codec() {
-  const auto read = [](const Json& json) -> std::optional<EvalSource> {
-    if (const auto share = codec::number({.max = 1, .excludes_max = true}).read(json)) {
-      return EvalSource{.held_out = *share};
-    }
-    if (const auto paths = codec::paths().read(json)) return EvalSource{.paths = *paths};
-    return std::nullopt;
-  };
-  const auto write = [](const EvalSource& source) {
-    if (!source.given()) return Json(nullptr);
-    return source.paths.empty() ? Json(source.held_out) : Json(source.paths);
-  };
-  return {"a path, a list of paths, a share below 1, or null", read, write};
-}
 
 // python/sluice/_data/columns.py says which format has which.
 constexpr auto kRoles = std::to_array<std::string_view>({"text",
@@ -54,8 +40,6 @@ constexpr auto kRoles = std::to_array<std::string_view>({"text",
                                                          "images",
                                                          "rejected_response"});
 
-using ColumnNames = std::map<std::string, std::string>;
-
 Codec<ColumnNames> columns_codec() {
   const auto read = [](const Json& json) -> std::optional<ColumnNames> {
     if (!json.is_object()) return std::nullopt;
@@ -70,11 +54,55 @@ Codec<ColumnNames> columns_codec() {
           [](const ColumnNames& names) { return Json(names); }};
 }
 
-Codec<std::string> object_codec() {
-  const auto read = [](const Json& json) {
-    return json.is_object() ? std::optional(to_text(json)) : std::nullopt;
+Fields fields_of(DataSource& source) {
+  Fields fields;
+  fields.add("path", source.paths, codec::paths(), "");
+  fields.add("weight", source.weight,
+             codec::or_null(codec::number({.max = 1e15, .excludes_min = true})), "");
+  fields.add("name", source.name, codec::or_null(codec::text()), "");
+  fields.add("format", source.format, codec::or_auto(codec::choice<DataFormat>()), "");
+  fields.add("columns", source.columns, codec::or_null(columns_codec()), "");
+  return fields;
+}
+
+Codec<DataSources> sources_codec(const std::string& key) {
+  const auto read = [key](const Json& json) -> std::optional<DataSources> {
+    if (const auto paths = codec::paths().read(json))
+      return paths->empty() ? DataSources() : at_paths(*paths);
+    DataSources sources;
+    for (const Json& item : json.is_array() ? json : Json::array({json})) {
+      if (!item.is_object() && !item.is_string()) return std::nullopt;
+      DataSource& source = sources.emplace_back();
+      const std::string place = str("item ", sources.size(), " of ", key);
+      fields_of(source).read(item.is_object() ? item : Json{{"path", item}}, place);
+      if (source.paths.empty()) throw InputError(place, " has no path");
+    }
+    return sources;
   };
-  return {"an object", read, [](const std::string& text) { return Json::parse(text); }};
+  const auto write = [](DataSources sources) {
+    if (sources.size() == 1 && sources == at_paths(sources[0].paths)) return Json(sources[0].paths);
+    Json items = Json::array();
+    for (DataSource& source : sources) items.push_back(fields_of(source).to_json());
+    return items;
+  };
+  return {R"(a path, or a list of paths or of objects such as {"path": PATH, "weight": 2})", read,
+          write};
+}
+
+Codec<EvalSource> eval_codec() {
+  const Codec<DataSources> files = sources_codec("data.eval");
+  const auto read = [files](const Json& json) -> std::optional<EvalSource> {
+    if (const auto share = codec::number({.max = 1, .excludes_max = true}).read(json)) {
+      return EvalSource{.held_out = *share};
+    }
+    if (const auto sources = files.read(json)) return EvalSource{.sources = *sources};
+    return std::nullopt;
+  };
+  const auto write = [files](const EvalSource& eval) {
+    if (!eval.given()) return Json(nullptr);
+    return eval.sources.empty() ? Json(eval.held_out) : files.write(eval.sources);
+  };
+  return {"paths as for data.train, a share below 1, or null", read, write};
 }
 
 Codec<std::string> date_codec() {
@@ -111,18 +139,46 @@ Codec<Pieces> pieces_codec() {
 
 }  // namespace
 
+std::string DataSource::label() const { return name.value_or(join(paths)); }
+
+bool is_random(const DataSources& sources, const std::string& key) {
+  const auto lists_it = [](const DataSource& it) {
+    return std::ranges::count(it.paths, "random") > 0;
+  };
+  if (std::ranges::none_of(sources, lists_it)) return false;
+  if (sources.size() == 1 && sources[0].paths.size() == 1) return true;
+  throw InputError(key, " lists `random` beside other data; expected it alone. For a file of ",
+                   "that name, write ./random");
+}
+
+DataConfig DataConfig::of(const DataSource& source) const {
+  DataConfig own = *this;
+  if (source.format) own.format = source.format;
+  own.columns = source.columns.value_or(columns);
+  return own;
+}
+
+DataSources DataConfig::eval_sources() const {
+  if (train.size() < 2 || eval.sources.size() != 1 || eval.sources[0].name) return eval.sources;
+  DataSources each;
+  for (const std::string& path : eval.sources[0].paths)
+    each.emplace_back(eval.sources[0]).paths = {path};
+  return each;
+}
+
 void DataConfig::declare(Fields& fields) {
-  fields.add("data.train", train, codec::paths(),
-             "Training data: a file, folder, pattern or list of them; `random` for benchmarks");
+  fields.add("data.train", train, sources_codec("data.train"),
+             "Training data: files, folders, patterns or hf:NAME; `random` for benchmarks");
   fields.add("data.eval", eval, eval_codec(),
              "Evaluation data, given like data.train, or the share of its rows to hold out");
   fields.add("data.format", format, codec::or_auto(codec::choice<DataFormat>()),
              "What the records hold; auto goes by their columns");
   fields.add("data.columns", columns, columns_codec(),
              "The column for each role, where its name is not the usual one");
-  fields.add("data.chat_template", chat_template, codec::or_auto(codec::text()),
-             "A file of Jinja, Jinja itself, chatml or plain; auto is the model's, else plain");
-  fields.add("data.template_args", template_args, object_codec(),
+  fields.add(
+      "data.chat_template", chat_template, codec::or_auto(codec::text()),
+      "A name such as chatml, a file of Jinja, or Jinja itself; auto is the model's, else plain");
+  fields.add("data.template_args", template_args, codec::object(),
              R"(Variables for the chat template, such as {"enable_thinking": false})");
   fields.add(
       "data.template_date", template_date, codec::or_auto(date_codec()),

@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace sluice {
@@ -49,22 +50,42 @@ constexpr auto enum_names(Overlong /*tag*/) {
   return std::array{"auto", "drop", "truncate", "error"};
 }
 
+using ColumnNames = std::map<std::string, std::string>;  // by role
+
+// Data whose rows are counted together. A plain list of paths is one source, and in a list with any
+// object, each item is one.
+struct DataSource {
+  std::string label() const;  // in messages and metrics
+  bool operator==(const DataSource&) const = default;
+
+  std::vector<std::string> paths;
+  std::optional<double> weight;
+  std::optional<std::string> name;
+  std::optional<DataFormat> format;  // these two stand in for data.format and data.columns
+  std::optional<ColumnNames> columns;
+};
+using DataSources = std::vector<DataSource>;
+
+inline DataSources at_paths(std::vector<std::string> paths) { return {{std::move(paths)}}; }
+// Whether they are `random`. It is an InputError beside other data.
+bool is_random(const DataSources& sources, const std::string& key);
+
 // data.eval: files of its own, or a share of the training rows.
 struct EvalSource {
-  std::vector<std::string> paths;
+  DataSources sources;
   double held_out = 0;
 
-  bool given() const { return !paths.empty() || held_out > 0; }
+  bool given() const { return !sources.empty() || held_out > 0; }
 };
 
 // An empty optional stands for "auto".
 struct DataConfig {
   static constexpr int64_t kDefaultSequenceLength = 2048;
 
-  std::vector<std::string> train;
+  DataSources train;
   EvalSource eval;
   std::optional<DataFormat> format;
-  std::map<std::string, std::string> columns;  // a column's name, by its role
+  ColumnNames columns;
   std::optional<std::string> chat_template;
   std::string template_args = "{}";          // a JSON object
   std::optional<std::string> template_date;  // as 2025-01-31; auto is today
@@ -78,6 +99,10 @@ struct DataConfig {
   bool shuffle = true;
 
   void declare(Fields& fields);
+  // With a source's own format and columns.
+  DataConfig of(const DataSource& source) const;
+  // Beside several sources to train on, each path of data.eval is a source too.
+  DataSources eval_sources() const;
 };
 
 }  // namespace sluice::data

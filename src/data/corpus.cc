@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <iterator>
+#include <sstream>
 #include <utility>
 #include <vector>
 
@@ -26,30 +27,45 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The paths of the training and evaluation token files. Random data has an empty one.
-struct Ticket {
-  static constexpr std::string_view kSeparator = "\n\n";
-
-  static Ticket parse(const std::string& text) {
-    const size_t separator = text.find(kSeparator);
-    check(separator != std::string::npos, "the ticket is not from prepare_corpus()");
-    return {text.substr(0, separator), text.substr(separator + kSeparator.size())};
-  }
-  std::string text() const { return str(train.string(), kSeparator, eval.string()); }
-
-  fs::path train;
-  fs::path eval;
+// The token file of data.train or data.eval. Random data has an empty path.
+struct Prepared {
+  fs::path path;
+  std::vector<int32_t> source_starts;  // as in Packing
 };
 
-Packing packing_of(const DataConfig& config, const CorpusContext& context) {
-  return {context.sequence_length - context.answer_tokens, config.overlong, config.pack};
-}
+struct Ticket {
+  static Ticket parse(const std::string& text) {
+    Ticket ticket;
+    std::istringstream parts(text);
+    for (Prepared* each : {&ticket.train, &ticket.eval}) {
+      std::string path;
+      std::string starts;
+      std::getline(std::getline(parts, path, '\0'), starts, '\0');
+      *each = {path, Json::parse(starts)};
+    }
+    return ticket;
+  }
+  // A path may hold any byte but this one.
+  std::string text() const {
+    return str(train.path.string(), '\0', to_text(train.source_starts), '\0', eval.path.string(),
+               '\0', to_text(eval.source_starts));
+  }
 
-bool is_random(const std::vector<std::string>& names, const std::string& key) {
-  if (std::ranges::count(names, "random") == 0) return false;
-  if (names.size() == 1) return true;
-  throw InputError(key, " lists `random` beside other data; expected it alone. For a file of ",
-                   "that name, write ./random");
+  Prepared train;
+  Prepared eval;
+};
+
+// Nothing for a single source.
+std::vector<std::string> names_of(const DataSources& sources, const std::string& key) {
+  std::vector<std::string> names;
+  for (size_t i = 0; sources.size() > 1 && i < sources.size(); ++i) {
+    if (std::ranges::count(names, sources[i].label()) > 0) {
+      throw InputError(key, " has two sources called ", to_text(sources[i].label()), ". Give each ",
+                       "its own name, or keep one and raise its weight");
+    }
+    names.push_back(sources[i].label());
+  }
+  return names;
 }
 
 void review_answers(const formats::TokenFile& file, const std::vector<SourceFile>& sources,
@@ -65,21 +81,27 @@ void review_answers(const formats::TokenFile& file, const std::vector<SourceFile
   }
 }
 
-fs::path prepare_source(const std::vector<std::string>& names, const std::string& key,
-                        const DataConfig& config, const CorpusContext& context) {
-  if (is_random(names, key) && context.use != RecordUse::kSequences) {
+Prepared prepare(const DataSources& listed, const std::string& key, const DataConfig& config,
+                 const CorpusContext& context) {
+  names_of(listed, key);
+  if (is_random(listed, key) && context.use != RecordUse::kSequences) {
     throw InputError(key, " is `random`, but objective.type needs a file of ",
                      name_of(context.use));
   }
-  if (names.empty() || is_random(names, key)) return {};
-  const auto [sources, other_split] = find_sources(names, config, key);
+  if (listed.empty() || is_random(listed, key)) return {};
+  const auto [sources, other_split] = find_sources(listed, config, key);
   if (!other_split.empty()) {
     // It is no surprise to somebody who evaluates.
-    log::write(config.eval.paths.empty() ? log::Level::kWarning : log::Level::kInfo,
+    log::write(config.eval.sources.empty() ? log::Level::kWarning : log::Level::kInfo,
                str(key, " passes over ", other_split.size(), " file(s) that are named as another ",
                    "split, such as ", other_split.front(), ". To take a file, list it by name"));
   }
-  return cached_token_file(cache_folder(config.cache), Encoder(sources, config, context));
+  Prepared prepared{
+      cached_token_file(cache_folder(config.cache), Encoder(sources, listed, config, context))};
+  for (int32_t file = 1; file < std::ssize(sources); ++file) {
+    if (sources[file].source != sources[file - 1].source) prepared.source_starts.push_back(file);
+  }
+  return prepared;
 }
 
 // Text would be trained as it is, where the user meant a table.
@@ -104,24 +126,36 @@ void require_trained_token(const Dataset& dataset, RecordUse use, const std::str
                    "data.sequence_length");
 }
 
+void require_rows_of_each(const Corpus& corpus) {
+  const std::vector<int64_t> rows = corpus.train->source_rows();
+  for (size_t source = 0; source < corpus.train_names.size(); ++source) {
+    if (rows[source] > 0) continue;
+    throw InputError("data.train has the source ", to_text(corpus.train_names[source]), ", of ",
+                     "which no record is left to train on. Remove it, or mend its records");
+  }
+}
+
 // Null for an empty path.
-std::shared_ptr<const Selection> select_records(const fs::path& path, const DataConfig& config,
+std::shared_ptr<const Selection> select_records(const Prepared& prepared, const DataConfig& config,
                                                 const CorpusContext& context,
                                                 const Selection* held_out = nullptr) {
+  const fs::path& path = prepared.path;
   if (path.empty()) return nullptr;
   if (std::error_code ignored; !fs::exists(path, ignored)) {
     throw InputError("this rank cannot see the prepared data ", path,
                      ". Set data.cache to a folder that all nodes share");
   }
+  const Packing packing{context.sequence_length - context.answer_tokens, config.overlong,
+                        config.pack, prepared.source_starts};
   return std::make_shared<const Selection>(std::make_shared<const formats::TokenFile>(path),
-                                           packing_of(config, context), context.use,
+                                           packing, context.use,
                                            held_out != nullptr ? &held_out->file() : nullptr);
 }
 
 // The records of data.eval and data.train, where those are files.
 struct Selections {
   Selections(const DataConfig& config, const CorpusContext& context, const Ticket& ticket)
-      : are_one(config.eval.paths == config.train && ticket.eval == ticket.train),
+      : are_one(config.eval.sources == config.train && ticket.eval.path == ticket.train.path),
         eval(select_records(ticket.eval, config, context)),
         train(select_records(ticket.train, config, context, are_one ? nullptr : eval.get())) {}
 
@@ -148,7 +182,11 @@ std::vector<Drop> fill_with(const Selections& selections, double share, Corpus& 
   return copies;
 }
 
-std::vector<Drop> fill(const Selections& selections, RecordUse use, double share, Corpus& corpus) {
+std::vector<Drop> fill(const Selections& selections, RecordUse use, const DataConfig& config,
+                       Corpus& corpus) {
+  const double share = config.eval.held_out;
+  corpus.train_names = names_of(config.train, "data.train");
+  corpus.eval_names = share > 0 ? corpus.train_names : names_of(config.eval_sources(), "data.eval");
   return use == RecordUse::kSequences ? fill_with<Rows>(selections, share, corpus)
                                       : fill_with<PairDataset>(selections, share, corpus);
 }
@@ -159,15 +197,15 @@ std::string prepare_corpus(const DataConfig& config, const CorpusContext& contex
   if (config.train.empty()) {
     throw InputError("data.train is not set; expected a file, a folder, a pattern or `random`");
   }
-  return Ticket{prepare_source(config.train, "data.train", config, context),
-                prepare_source(config.eval.paths, "data.eval", config, context)}
+  return Ticket{prepare(config.train, "data.train", config, context),
+                prepare(config.eval_sources(), "data.eval", config, context)}
       .text();
 }
 
 int64_t needed_row_length(const CorpusContext& context, const std::string& ticket) {
   const auto [train, eval] = Ticket::parse(ticket);
   int64_t longest = 0;
-  for (const fs::path& path : {train, eval}) {
+  for (const fs::path& path : {train.path, eval.path}) {
     if (path.empty()) continue;
     const formats::TokenFile file(path);
     for (int64_t i = 0; i < file.records(); i += context.use == RecordUse::kPrompts ? 2 : 1) {
@@ -187,10 +225,10 @@ int64_t automatic_sequence_length(int64_t needed, int64_t model_limit) {
 std::string review_corpus(const DataConfig& config, const CorpusContext& context,
                           const std::string& ticket) {
   const Selections selections(config, context, Ticket::parse(ticket));
-  const auto review = [&](const Selection* selection, const std::vector<std::string>& names,
+  const auto review = [&](const Selection* selection, const DataSources& listed,
                           const std::string& key) {
     if (selection == nullptr) return std::vector<SourceFile>();
-    std::vector<SourceFile> sources = find_sources(names, config, key).files;
+    std::vector<SourceFile> sources = find_sources(listed, config, key).files;
     review_records(*selection, sources, key);
     review_answers(selection->file(), sources, context);
     return sources;
@@ -199,10 +237,11 @@ std::string review_corpus(const DataConfig& config, const CorpusContext& context
   if (selections.train && !config.columns.empty()) {
     require_columns_used(selections.train->file(), train_files);
   }
-  const auto eval_files = review(selections.eval.get(), config.eval.paths, "data.eval");
+  const auto eval_files = review(selections.eval.get(), config.eval_sources(), "data.eval");
 
   Corpus corpus;
-  const std::vector<Drop> copies = fill(selections, context.use, config.eval.held_out, corpus);
+  const std::vector<Drop> copies = fill(selections, context.use, config, corpus);
+  if (corpus.train) require_rows_of_each(corpus);
   if (corpus.train) require_trained_token(*corpus.train, context.use, "data.train");
   if (corpus.eval) require_trained_token(*corpus.eval, context.use, "data.eval");
 
@@ -221,7 +260,7 @@ Corpus open_corpus(const DataConfig& config, const CorpusContext& context,
   };
 
   Corpus corpus;
-  fill({config, context, Ticket::parse(ticket)}, context.use, config.eval.held_out, corpus);
+  fill({config, context, Ticket::parse(ticket)}, context.use, config, corpus);
   if (!corpus.train) corpus.train = random_rows(context.random_train_rows, "data.train");
   if (!corpus.eval && config.eval.given()) {
     corpus.eval = random_rows(context.random_eval_rows, "data.eval");

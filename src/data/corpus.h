@@ -35,7 +35,10 @@ struct CorpusContext {
 
 struct Corpus {
   std::unique_ptr<Dataset> train;
-  std::unique_ptr<Dataset> eval;   // null without data.eval
+  std::unique_ptr<Dataset> eval;  // null without data.eval
+  // Of the sources of each, if it has several.
+  std::vector<std::string> train_names;
+  std::vector<std::string> eval_names;
   EncodeStats encode_stats;        // on data.train
   bool holds_nothing_out = false;  // the user has named the same files for both
 

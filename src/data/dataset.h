@@ -41,6 +41,8 @@ class Dataset {
   virtual ~Dataset() = default;
 
   virtual DatasetCounts counts() const = 0;
+  // How many rows each source has. Theirs follow each other.
+  virtual std::vector<int64_t> source_rows() const { return {counts().rows}; }
   virtual Row row(int64_t index) const = 0;
   // That row's, without its tokens where those are slow to read.
   virtual std::vector<int32_t> segment_lengths(int64_t index) const {

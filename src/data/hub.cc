@@ -63,8 +63,11 @@ fs::path locate_model(const std::string& name, HubFiles files, const std::string
   const std::string no_path = str(key, " is ", fs::path(name), ", which is not a path that exists");
   if (!could_be_hub_name(name)) throw InputError(no_path, ".", suggest_path(name));
 
-  std::vector<std::string> arguments{name, "config.json", "adapter_config.json",
+  std::vector<std::string> arguments{name,
+                                     "config.json",
+                                     "adapter_config.json",
                                      "base_quantization.json",
+                                     "base_config.json",
                                      str(kChatTemplateFolder, "/*.jinja")};
   arguments.insert(arguments.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
   arguments.insert(arguments.end(), kModelSettingsFiles.begin(), kModelSettingsFiles.end());

@@ -1,6 +1,8 @@
 // The chat templates that data.chat_template knows by name. docs/chats.md shows what they render.
 #pragma once
 
+#include <array>
+
 namespace sluice::data {
 
 inline constexpr const char* kPlainTemplate = R"({{- bos_token or '' }}
@@ -19,8 +21,8 @@ inline constexpr const char* kPlainTemplate = R"({{- bos_token or '' }}
 {%- endif %}
 )";
 
-// It renders a turn alike whatever follows, so that a chat is one record. `end_of_turn` must be set
-// ahead of it. A bos_token of <|endoftext|> is GPT-2's convention, whose models never see one.
+// It renders a turn alike whatever follows, so that a chat is one record. A bos_token of
+// <|endoftext|> is GPT-2's convention, whose models never see one.
 inline constexpr const char* kChatMlTemplate =
     R"({%- if bos_token and bos_token not in ['<|im_start|>', '<|endoftext|>'] %}
     {{- bos_token }}
@@ -61,5 +63,77 @@ inline constexpr const char* kChatMlTemplate =
     {{- '<|im_start|>assistant\n' }}
 {%- endif %}
 )";
+
+inline constexpr const char* kLlama3Template = R"({{- bos_token or '' }}
+{%- for message in messages %}
+    {%- if message.tool_calls %}
+        {{- raise_exception('The llama3 template has no tool calls') }}
+    {%- endif %}
+    {{- '<|start_header_id|>' + message.role + '<|end_header_id|>\n\n' + message.content | trim }}
+    {{- end_of_turn if message.role == 'assistant' else '<|eot_id|>' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|start_header_id|>assistant<|end_header_id|>\n\n' }}
+{%- endif %}
+)";
+
+// Gemma has no system role, so that text opens the user's first turn.
+inline constexpr const char* kGemmaTemplate = R"({{- bos_token or '' }}
+{%- set has_system = messages[0].role == 'system' %}
+{%- for message in (messages[1:] if has_system else messages) %}
+    {%- if message.tool_calls %}
+        {{- raise_exception('The gemma template has no tool calls') }}
+    {%- endif %}
+    {%- set is_answer = message.role == 'assistant' %}
+    {{- '<start_of_turn>' + ('model' if is_answer else message.role) + '\n' }}
+    {{- messages[0].content + '\n\n' if has_system and loop.first else '' }}
+    {{- message.content | trim + (end_of_turn if is_answer else '<end_of_turn>') + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<start_of_turn>model\n' }}
+{%- endif %}
+)";
+
+inline constexpr const char* kPhi3Template = R"({%- for message in messages %}
+    {%- if message.tool_calls %}
+        {{- raise_exception('The phi3 template has no tool calls') }}
+    {%- endif %}
+    {{- '<|' + message.role + '|>\n' + message.content }}
+    {{- (end_of_turn if message.role == 'assistant' else '<|end|>') + '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|assistant|>\n' }}
+{%- endif %}
+)";
+
+inline constexpr const char* kAlpacaTemplate = R"({{- bos_token or '' }}
+{%- for message in messages %}
+    {%- if message.tool_calls or message.role == 'tool' %}
+        {{- raise_exception('The alpaca template has no tool calls') }}
+    {%- elif message.role == 'assistant' %}
+        {{- '### Response:\n' + message.content | trim + (eos_token or '') + '\n\n' }}
+    {%- else %}
+        {{- ('### Instruction:\n' if message.role == 'user' else '') + message.content | trim + '\n\n' }}
+    {%- endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '### Response:\n' }}
+{%- endif %}
+)";
+
+struct NamedTemplate {
+  const char* name;
+  const char* jinja;
+  const char* end_of_turn = nullptr;  // the usual value of that variable, if it reads one
+};
+
+inline constexpr auto kNamedTemplates = std::to_array<NamedTemplate>({
+    {"plain", kPlainTemplate},
+    {"chatml", kChatMlTemplate, "<|im_end|>"},
+    {"llama3", kLlama3Template, "<|eot_id|>"},
+    {"gemma", kGemmaTemplate, "<end_of_turn>"},
+    {"phi3", kPhi3Template, "<|end|>"},
+    {"alpaca", kAlpacaTemplate},
+});
 
 }  // namespace sluice::data

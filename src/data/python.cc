@@ -14,6 +14,9 @@
 #include <string_view>
 #include <system_error>
 
+#include <nlohmann/json.hpp>
+
+#include "core/progress.h"
 #include "sluice/core/error.h"
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
@@ -26,7 +29,7 @@ namespace fs = std::filesystem;
 // Replies have a descriptor of their own, because any library may print to standard output.
 constexpr int kReplyDescriptor = 3;
 
-enum class Reply : uint8_t { kResult, kWarning, kRefusal, kFailure };
+enum class Reply : uint8_t { kResult, kWarning, kRefusal, kFailure, kProgress };
 
 // Under -c the search path starts with the working folder, as an empty entry. Replacing that keeps
 // the user's files from shadowing the package or anything that it imports.
@@ -120,6 +123,7 @@ void PythonCommand::end_requests(std::chrono::milliseconds within) const {
 }
 
 std::string PythonCommand::receive() {
+  std::optional<log::Progress> progress;
   for (;;) {
     Reply kind{};
     uint32_t bytes = 0;
@@ -130,7 +134,13 @@ std::string PythonCommand::receive() {
     if (kind == Reply::kResult) return content;
     if (kind == Reply::kRefusal) throw InputError(content);
     if (kind == Reply::kFailure) throw Error(content);
-    log::warning(content);
+    if (kind == Reply::kWarning) {
+      log::warning(content);
+      continue;
+    }
+    const auto report = nlohmann::json::parse(content);
+    if (!progress) progress.emplace(report.at(0), report.at(2));
+    progress->reach(report.at(1), report.at(2).get<int64_t>());
   }
 }
 

@@ -28,8 +28,8 @@ class PythonCommand {
   bool has_reply(std::chrono::milliseconds within) const;
   // Tells it that no more will come, and gives it that long to end by itself.
   void end_requests(std::chrono::milliseconds within) const;
-  // The command's next result. Logs its warnings on the way, and throws its refusal of the user's
-  // input as an InputError and its own failure as an Error.
+  // The command's next result. Logs its warnings and progress on the way, and throws its refusal of
+  // the user's input as an InputError and its own failure as an Error.
   std::string receive();
 
  private:

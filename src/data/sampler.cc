@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -43,10 +44,18 @@ uint64_t Permutation::encrypt(uint64_t value) const {
   return (left << half_bits_) | right;
 }
 
-Sampler::Sampler(int64_t rows, int64_t global_batch, std::optional<RandomKey> shuffle)
-    : rows_(rows), global_batch_(global_batch), shuffle_(shuffle) {
-  check(rows > 0 && global_batch > 0, "sampling batches of ", global_batch, " from ", rows,
-        " rows");
+Sampler::Sampler(const std::vector<Source>& sources, int64_t global_batch,
+                 std::optional<RandomKey> shuffle)
+    : global_batch_(global_batch) {
+  for (auto source = sources.begin(); source != sources.end(); ++source) {
+    check(source->rows > 0 && global_batch > 0, "sampling batches of ", global_batch, " from ",
+          source->rows, " rows");
+    const double left = std::accumulate(source, sources.end(), 0.0,
+                                        [](double sum, Source it) { return sum + it.weight; });
+    parts_.push_back({rows_, source->rows, source->weight / left, shuffle});
+    if (shuffle) shuffle = shuffle->with("next source");
+    rows_ += source->rows;
+  }
 }
 
 int64_t Sampler::steps_per_epoch() const { return ceil_div(rows_, global_batch_); }
@@ -55,10 +64,27 @@ std::vector<int64_t> Sampler::batch(int64_t steps_done) const {
   const int64_t epoch = steps_done / steps_per_epoch();
   const int64_t first = steps_done % steps_per_epoch() * global_batch_;
   std::vector<int64_t> rows(std::min(global_batch_, rows_ - first));
-  std::iota(rows.begin(), rows.end(), first);
-  if (shuffle_)
-    std::ranges::transform(rows, rows.begin(), Permutation(rows_, shuffle_->with(epoch)));
+  for (int64_t i = 0; i < std::ssize(rows); ++i) rows[i] = row_at((epoch * rows_) + first + i);
   return rows;
+}
+
+// Of the first n turns, a part takes n * share to the nearest whole number, and the rest go on to
+// the parts after it. The last one's share is 1.
+int64_t Sampler::row_at(int64_t turn) const {
+  for (auto part = parts_.begin();; ++part) {
+    const auto taken_of = [&](int64_t turns) {
+      return std::llround(static_cast<long double>(turns) * part->share);
+    };
+    const int64_t taken = taken_of(turn);
+    if (taken_of(turn + 1) == taken) {
+      turn -= taken;
+      continue;
+    }
+    const int64_t place = taken % part->rows;
+    if (!part->shuffle) return part->first_row + place;
+    return part->first_row +
+           Permutation(part->rows, part->shuffle->with(taken / part->rows))(place);
+  }
 }
 
 }  // namespace sluice::data

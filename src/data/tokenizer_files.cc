@@ -27,6 +27,18 @@ std::map<std::string, fs::path> tokenizer_files(const fs::path& tokenizer) {
   return files;
 }
 
+// Some tokenizers leave it to the model's config to name their class and their end token. The
+// processor decides an image's tokens.
+std::map<std::string, fs::path> tokenizer_inputs(const fs::path& tokenizer_json) {
+  std::map<std::string, fs::path> files = tokenizer_files(tokenizer_json);
+  for (const char* name : {"config.json", "preprocessor_config.json", "processor_config.json",
+                           "video_preprocessor_config.json"}) {
+    const fs::path config = tokenizer_json.parent_path() / name;
+    if (fs::is_regular_file(config)) files[name] = config;
+  }
+  return files;
+}
+
 std::optional<fs::path> find_tokenizer_json(const std::optional<std::string>& tokenizer) {
   if (!tokenizer || tokenizer == kByteTokenizer) return std::nullopt;
   const auto files = tokenizer_files(*tokenizer);

@@ -32,6 +32,10 @@ inline constexpr std::array kModelSettingsFiles{"generation_config.json",
 std::map<std::string, std::filesystem::path> tokenizer_files(
     const std::filesystem::path& tokenizer);
 
+// Those, and the model's files that bear on its tokens too.
+std::map<std::string, std::filesystem::path> tokenizer_inputs(
+    const std::filesystem::path& tokenizer_json);
+
 // Its tokenizer.json, if `tokenizer` (as in CorpusContext) has one.
 std::optional<std::filesystem::path> find_tokenizer_json(
     const std::optional<std::string>& tokenizer);

@@ -17,6 +17,7 @@ class ModelConfig {
       : object_(std::move(object)), source_(std::move(source)) {}
 
   const Json& object() const { return object_; }
+  const std::string& source() const { return source_; }
   bool mentions(const std::string& key) const { return object_.contains(key); }
   Json raw(const std::string& key) const { return mentions(key) ? object_.at(key) : Json(); }
 

@@ -100,15 +100,17 @@ void dropout(const at::Tensor& values, const Dropout& mask) {
   }
 }
 
-at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights, double cap) {
+TargetScores cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
+                           const at::Tensor& weights, double cap) {
   if (!logits.is_cuda()) return reference::cross_entropy(logits, vocabulary, targets, weights, cap);
-  at::Tensor log_probabilities = fp32_scratch(logits, {logits.size(0)});
+  TargetScores scores{fp32_scratch(logits, {logits.size(0)}),
+                      fp32_scratch(logits, {logits.size(0)})};
   if constexpr (cuda::kBuilt) {
     cuda::cross_entropy(buffer_of(logits), vocabulary, static_cast<float>(cap), buffer_of(targets),
-                        buffer_of(weights), buffer_of(log_probabilities));
+                        buffer_of(weights), buffer_of(scores.log_probabilities),
+                        buffer_of(scores.hits));
   }
-  return log_probabilities;
+  return scores;
 }
 
 void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {

@@ -62,12 +62,17 @@ struct Dropout {
 // In place. It is its own backward.
 void dropout(const at::Tensor& values, const Dropout& mask);
 
-// Returns each row's log-probability of its target as fp32, or 0 where that is kUntrained. Columns
-// from `vocabulary` on are padding. With `weights` (fp32 [tokens]), the logits are replaced by the
-// gradient of sum(weights * log-probabilities). With a `cap`, a logit counts as
+// Each is fp32 [tokens], and 0 where the target is kUntrained.
+struct TargetScores {
+  at::Tensor log_probabilities;
+  at::Tensor hits;  // 1 where no token is likelier than the target
+};
+
+// Columns from `vocabulary` on are padding. With `weights` (fp32 [tokens]), the logits are replaced
+// by the gradient of sum(weights * log-probabilities). With a `cap`, a logit counts as
 // cap * tanh(logit / cap).
-at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights = {}, double cap = 0);
+TargetScores cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
+                           const at::Tensor& weights = {}, double cap = 0);
 
 // sum += a b, with an fp32 `sum` whatever the factors are. On a GPU the GEMM itself adds.
 void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b);

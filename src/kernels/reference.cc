@@ -113,21 +113,22 @@ void dropout(const at::Tensor& values, const kernels::Dropout& mask) {
   values.mul_(dropout_factors(mask, 0, values.size(1)));
 }
 
-at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights, double cap) {
+TargetScores cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
+                           const at::Tensor& weights, double cap) {
   const at::Tensor untrained = targets.eq(kUntrained).unsqueeze(1);
   const at::Tensor columns = targets.clamp_min(0).to(at::kLong).unsqueeze(1);
   const at::Tensor real = logits.narrow(1, 0, vocabulary);
   const at::Tensor bent = cap > 0 ? fp32(real).div(cap).tanh_() : at::Tensor();
   const at::Tensor all = (cap > 0 ? bent.mul(cap) : real).log_softmax(1, at::kFloat);
-  const at::Tensor chosen = all.gather(1, columns).masked_fill_(untrained, 0);
+  const at::Tensor chosen = all.gather(1, columns);
+  const at::Tensor hits = chosen.eq(all.amax(1, /*keepdim=*/true)).to(at::kFloat);
   if (weights.defined()) {
     const at::Tensor weight = weights.unsqueeze(1).masked_fill(untrained, 0);
     all.exp_().mul_(weight.neg()).scatter_add_(1, columns, weight);
     real.copy_(cap > 0 ? all.mul_(bent.square_().neg_().add_(1)) : all);
     logits.slice(1, vocabulary).zero_();
   }
-  return chosen.squeeze(1);
+  return {chosen.masked_fill_(untrained, 0).squeeze(1), hits.masked_fill_(untrained, 0).squeeze(1)};
 }
 
 }  // namespace sluice::kernels::reference

@@ -23,8 +23,8 @@ at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
 at::Tensor dropout_factors(const kernels::Dropout& mask, int64_t first_column, int64_t width);
 void dropout(const at::Tensor& values, const kernels::Dropout& mask);
 
-at::Tensor cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
-                         const at::Tensor& weights, double cap = 0);
+TargetScores cross_entropy(const at::Tensor& logits, int64_t vocabulary, const at::Tensor& targets,
+                           const at::Tensor& weights, double cap = 0);
 
 Choices route(const RoutingRule& rule, const at::Tensor& logits, const at::Tensor& bias);
 at::Tensor route_backward(const RoutingRule& rule, const at::Tensor& logits,

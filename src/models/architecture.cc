@@ -72,10 +72,6 @@ int64_t Architecture::heads() const {
   return common;
 }
 
-Architecture read_architecture(const std::filesystem::path& config_json) {
-  return architecture_of({read_json_object(config_json), str(config_json)});
-}
-
 Architecture architecture_of(const formats::ModelConfig& config) {
   const std::string type = config.need("model_type", codec::text());
   const std::optional<formats::Packing> packing = read_packing(config);
@@ -99,9 +95,8 @@ Architecture architecture_of(const formats::ModelConfig& config) {
   return model;
 }
 
-Architecture transformers_architecture(const std::filesystem::path& config_json,
+Architecture transformers_architecture(const formats::ModelConfig& config,
                                        const std::optional<std::filesystem::path>& weights) {
-  const formats::ModelConfig config(read_json_object(config_json), str(config_json));
   Architecture model;
   model.model_type = config.need("model_type", codec::text());
   if (!TransformersModel::opener()) {
@@ -112,7 +107,7 @@ Architecture transformers_architecture(const std::filesystem::path& config_json,
     config.refuse("the model is quantized, and Sluice reads quantized models only of its built-in ",
                   "families, with their native layers. Use the model that it was made from");
   }
-  model.transformers = TransformersModel::opener()(config_json, weights);
+  model.transformers = TransformersModel::opener()(config, weights);
   const TransformersModel::Facts facts = model.transformers->facts();
   model.embedding.vocabulary = facts.vocabulary;
   model.max_positions = facts.max_positions;

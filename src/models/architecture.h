@@ -43,13 +43,12 @@ struct Architecture : nn::DecoderSpec {
   int64_t heads() const;
 };
 
-// Both read the layouts of transformers 4 and 5. A model that Sluice would not compute exactly as
+// It reads the layouts of transformers 4 and 5. A model that Sluice would not compute exactly as
 // transformers does is an InputError that names the feature.
-Architecture read_architecture(const std::filesystem::path& config_json);
 Architecture architecture_of(const formats::ModelConfig& config);
 
 // The same for a model that runs on transformers' layers, which takes a process with Python.
-Architecture transformers_architecture(const std::filesystem::path& config_json,
+Architecture transformers_architecture(const formats::ModelConfig& config,
                                        const std::optional<std::filesystem::path>& weights);
 
 // Of the built-in families.

@@ -15,6 +15,7 @@
 #include "sluice/core/json.h"
 #include "src/checkpoint/tensor_map.h"
 #include "src/engine/hook_driver.h"
+#include "src/formats/model_config.h"
 #include "src/nn/head.h"
 
 namespace sluice::models {
@@ -82,8 +83,7 @@ class TransformersModel {
 
   // `weights` is a Hugging Face folder or a checkpoint.
   using Opener = std::function<std::shared_ptr<const TransformersModel>(
-      const std::filesystem::path& config_json,
-      const std::optional<std::filesystem::path>& weights)>;
+      const formats::ModelConfig& config, const std::optional<std::filesystem::path>& weights)>;
   static Opener& opener();  // null, unless this process runs Python
 
   virtual ~TransformersModel() = default;

@@ -28,7 +28,7 @@ SelfAttention::SelfAttention(const UnitBuilder& builder, const AttentionSpec& sp
       output_(builder, spec.output),
       layout_(declare(builder)) {
   if (spec.sinks) {
-    sinks_ = builder.layout.add_parameter(
+    sinks_ = builder.add(
         builder.unit,
         {{builder.prefix + *spec.sinks, {spec.heads}, {.deviation = spec.input.deviation}}});
   }

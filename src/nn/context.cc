@@ -1,6 +1,7 @@
 #include "src/nn/context.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "sluice/core/error.h"
 #include "src/formats/packed_tensor.h"
@@ -47,15 +48,48 @@ int UnitBuilder::buffer_unit() const {
   return find_or_add(layout, str("buffers ", layer), {DType::kFp32, state});
 }
 
+plan::ParameterId UnitBuilder::add(int to, std::vector<plan::NamedTensor> tensors,
+                                   int64_t padded_rows) const {
+  for (plan::NamedTensor& tensor : tensors) tensor.is_held = options.freezes(tensor.name);
+  const plan::ParameterId id = layout.add_parameter(to, tensors, padded_rows);
+
+  const auto is_copied = [&](const plan::NamedTensor& it) {
+    return options.lora.trains_whole(checkpoint::module_of(it.name));
+  };
+  const auto named = std::ranges::find_if(tensors, is_copied);
+  if (named == tensors.end()) return id;
+  if (const auto other = std::ranges::find_if_not(tensors, is_copied); other != tensors.end()) {
+    throw InputError("lora.train_also names ", named->name, " but not ", other->name, ", and the ",
+                     "native layers hold those as one matrix. Name both, or set ",
+                     "model.implementation=transformers");
+  }
+  if (!named->name.ends_with(".weight") && !named->name.ends_with(".bias")) {
+    throw InputError("lora.train_also names the module of ", named->name, "; expected an ",
+                     "embedding, a head, a norm, a router or a projection");
+  }
+  for (plan::NamedTensor& tensor : tensors) tensor.name.insert(0, checkpoint::kAdapterPrefix);
+  const int copies =
+      find_or_add(layout, layout.units[unit].name + " copies", {options.precision, options.state});
+  const plan::ParameterId copy = layout.add_parameter(copies, tensors, padded_rows);
+  layout.units[id.unit].parameters[id.index].trained_copy = copy;
+  return id;
+}
+
+std::vector<int> UnitBuilder::units() const {
+  std::vector<int> all(layout.units.size() - unit);
+  std::iota(all.begin(), all.end(), unit);
+  return all;
+}
+
 plan::ParameterId UnitBuilder::add_matrix(int usual,
                                           const std::vector<plan::NamedTensor>& tensors) const {
   const std::optional<Quantization>& quantization = options.quantization;
   const auto is_packed = [&](const plan::NamedTensor& it) { return packs(*quantization, it); };
   if (!quantization || !layout.units[usual].frozen() || !std::ranges::all_of(tensors, is_packed)) {
-    return layout.add_parameter(usual, tensors);
+    return add(usual, tensors);
   }
   const plan::UnitFormat format{options.precision, std::nullopt, quantization->packing};
-  return layout.add_parameter(find_or_add(layout, str("packed ", layer), format), tensors);
+  return add(find_or_add(layout, str("packed ", layer), format), tensors);
 }
 
 }  // namespace sluice::nn

@@ -26,6 +26,12 @@ struct UnitBuilder {
   int adapter_unit() const;
   int experts_unit() const;
   int buffer_unit() const;
+  // As ModelLayout::add_parameter(), for one of the model's own. model.freeze may hold it, and
+  // lora.train_also may give it a trained copy.
+  plan::ParameterId add(int to, std::vector<plan::NamedTensor> tensors,
+                        int64_t padded_rows = 0) const;
+  // This unit, and all that have been added since.
+  std::vector<int> units() const;
   // A projection's matrix goes to the `usual` unit, unless it is packed.
   plan::ParameterId add_matrix(int usual, const std::vector<plan::NamedTensor>& tensors) const;
   // What using that parameter takes.
@@ -55,6 +61,15 @@ struct Call : engine::WholeUnits {
   bool adapters;  // else LoRA's are left out
   WeightScales& scales;
   LoadBalance* balance = nullptr;  // in a step's forward and backward
+
+  // Both take a parameter's trained copy, if it has one.
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): no part is given a WholeUnits
+  at::Tensor weight(plan::ParameterId id) const { return WholeUnits::weight(in_use(id)); }
+  at::Tensor gradient(plan::ParameterId id) const { return WholeUnits::gradient(in_use(id)); }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
+  plan::ParameterId in_use(plan::ParameterId id) const {
+    return adapters ? layout.at(id).trained_copy.value_or(id) : id;
+  }
 
   Call on(const MicroBatch& other) const { return {units(), other, adapters, scales}; }
   // Generation has too few tokens at a time to pay for rounding the weights.

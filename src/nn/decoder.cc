@@ -5,6 +5,7 @@
 #include <set>
 
 #include "sluice/core/text.h"
+#include "src/checkpoint/tensor_map.h"
 #include "src/nn/linear.h"
 
 namespace sluice::nn {
@@ -33,10 +34,20 @@ std::vector<std::string> projections_in(const DecoderSpec& spec) {
   return {names.begin(), names.end()};
 }
 
+// A tied head is the embedding, so what is asked of it holds for that.
+DecoderOptions with_tie(const DecoderSpec& spec, DecoderOptions options) {
+  if (!spec.head.tied) return options;
+  const std::string embedding = spec.prefix + spec.embedding.name;
+  if (options.freezes(checkpoint::kHeadName)) options.frozen.push_back(embedding);
+  if (options.lora.trains_whole(checkpoint::module_of(checkpoint::kHeadName)))
+    options.lora.train_also.push_back(embedding);
+  return options;
+}
+
 }  // namespace
 
 Decoder::Decoder(const DecoderSpec& spec, const DecoderOptions& options)
-    : options_(options),
+    : options_(with_tie(spec, options)),
       layout_{.precision = options.precision,
               .sequence_length = options.sequence_length,
               .sequences_per_row = options.sequences_per_row,

@@ -17,14 +17,11 @@ float rounded_to(DType precision, double value) {
 VocabularyMatrix::VocabularyMatrix(const UnitBuilder& builder, const std::string& name,
                                    const EmbeddingSpec& spec) {
   constexpr int64_t kRowMultiple = 64;
-  weight = builder.layout.add_parameter(
-      builder.unit, {{name, {spec.vocabulary, spec.hidden}, {.deviation = spec.deviation}}},
-      round_up(spec.vocabulary, kRowMultiple));
+  weight = builder.add(builder.unit,
+                       {{name, {spec.vocabulary, spec.hidden}, {.deviation = spec.deviation}}},
+                       round_up(spec.vocabulary, kRowMultiple));
   trained_rows = TokenRows::add_to(builder, weight);
-}
-
-std::vector<int> VocabularyMatrix::units() const {
-  return trained_rows ? std::vector{weight.unit, trained_rows->unit()} : std::vector{weight.unit};
+  units = builder.units();
 }
 
 Embedding::Embedding(const UnitBuilder& builder, const EmbeddingSpec& spec)
@@ -33,14 +30,13 @@ Embedding::Embedding(const UnitBuilder& builder, const EmbeddingSpec& spec)
       scale_(rounded_to(builder.options.precision, spec.scale)),
       dropout_(spec.dropout.value_or(0)) {
   if (spec.positions) {
-    positions_ = builder.layout.add_parameter(builder.unit,
-                                              {{builder.prefix + spec.positions->name + ".weight",
-                                                {spec.positions->count, spec.hidden},
-                                                {.deviation = spec.deviation}}});
+    positions_ = builder.add(builder.unit, {{builder.prefix + spec.positions->name + ".weight",
+                                             {spec.positions->count, spec.hidden},
+                                             {.deviation = spec.deviation}}});
   }
   const int64_t hidden = builder.bytes(spec.hidden);
   builder.layout.blocks.push_back({.name = "embedding",
-                                   .units = tokens_.units(),
+                                   .units = builder.units(),
                                    .backward_reads_weights = false,
                                    .forward = {.bytes = 2 * static_cast<double>(hidden)},
                                    .output_bytes_per_token = hidden,
@@ -58,20 +54,18 @@ at::Tensor Embedding::forward(const Call& call) const {
 
 void Embedding::backward(const Call& call, const at::Tensor& grad_output) const {
   const bool is_frozen = !call.layout.trains(tokens_.weight);
-  if (is_frozen && !tokens_.trained_rows) return;
+  const bool trains_positions = positions_ && call.layout.trains(*positions_);
+  if (is_frozen && !tokens_.trained_rows && !trains_positions) return;
   kernels::dropout(grad_output, call.batch.dropout("embedding", dropout_));
-  if (positions_ && !is_frozen) {
+  if (trains_positions) {
     kernels::add_rows(call.gradient(*positions_), call.batch.positions, grad_output);
   }
   if (scale_ != 1) grad_output.mul_(scale_);
   if (padding_token_) {
     grad_output.masked_fill_(call.batch.tokens.eq(*padding_token_).unsqueeze(1), 0);
   }
-  if (is_frozen) {
-    tokens_.trained_rows->embeddings_backward(call, grad_output);
-  } else {
-    kernels::add_rows(call.gradient(tokens_.weight), call.batch.tokens, grad_output);
-  }
+  if (tokens_.trained_rows) tokens_.trained_rows->embeddings_backward(call, grad_output);
+  if (!is_frozen) kernels::add_rows(call.gradient(tokens_.weight), call.batch.tokens, grad_output);
 }
 
 }  // namespace sluice::nn

@@ -13,13 +13,13 @@ namespace sluice::nn {
 struct VocabularyMatrix {
   VocabularyMatrix(const UnitBuilder& builder, const std::string& name, const EmbeddingSpec& spec);
 
-  std::vector<int> units() const;
   // Those that take the place of some of its own in this call, if any.
   const TokenRows* rows_in(const Call& call) const {
     return call.adapters ? trained_rows.get() : nullptr;
   }
 
   plan::ParameterId weight;
+  std::vector<int> units;  // with those of what is trained in its place
   std::shared_ptr<const TokenRows> trained_rows;
 };
 

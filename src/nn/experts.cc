@@ -25,10 +25,10 @@ Experts::Experts(const UnitBuilder& builder, const ExpertsSpec& spec)
       down_(builder, spec, GroupedLinear::Which::kDown) {
   if (spec.shared) shared_.emplace(builder, *spec.shared);
   if (spec.shared_gate) {
-    shared_gate_ = builder.layout.add_parameter(builder.experts_unit(),
-                                                {{builder.prefix + *spec.shared_gate + ".weight",
-                                                  {1, spec.hidden},
-                                                  {.deviation = spec.deviation}}});
+    shared_gate_ =
+        builder.add(builder.experts_unit(), {{builder.prefix + *spec.shared_gate + ".weight",
+                                              {1, spec.hidden},
+                                              {.deviation = spec.deviation}}});
   }
   layout_ = declare(builder, spec);
   if (builder.options.device == DeviceKind::kCuda) {
@@ -154,10 +154,11 @@ void Experts::biases_backward(const Call& call, const Routing& routing,
   const at::Tensor by_all_weights = routing.logits.new_zeros(routing.logits.sizes());
   kernels::add_product(by_all_weights, grad_output, call.weight(*down_.bias()).t());
   grad.weights.add_(by_all_weights.gather(1, experts));
+  if (call.layout.trains(*down_.bias())) {
+    kernels::add_product(call.gradient(*down_.bias()),
+                         all_weights(routing, grad_output.scalar_type()).t(), grad_output);
+  }
   if (!call.layout.trains(*up_.bias())) return;
-
-  kernels::add_product(call.gradient(*down_.bias()),
-                       all_weights(routing, grad_output.scalar_type()).t(), grad_output);
   const at::Tensor marks =
       grad.input.new_zeros({grad.input.size(0), routing.logits.size(1)})
           .scatter_(1, experts.view({-1, 1}).index_select(0, routing.order.choice_of_row), 1);

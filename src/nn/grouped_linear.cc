@@ -22,7 +22,7 @@ GroupedLinear::GroupedLinear(const UnitBuilder& builder, const ExpertsSpec& spec
                                  {.deviation = spec.deviation},
                                  transposed_}});
   if (spec.bias) {
-    bias_ = builder.layout.add_parameter(
+    bias_ = builder.add(
         builder.experts_unit(),
         {{.name = builder.prefix + name + "_bias", .shape = {experts_, outputs}, .is_bias = true}});
   }

@@ -44,7 +44,7 @@ Head::Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec
   const int64_t reference_copies = options.device == DeviceKind::kCpu ? on_cpu : 0;
   plan::BlockLayout block{
       .name = "head",
-      .units = {builder.unit},
+      .units = builder.units(),
       .forward = {.flops = 2 * static_cast<double>(vocabulary_ * matrix.shape[1]),
                   .bytes = static_cast<double>(logits)},
       .scratch_bytes_per_token = 2 * matrix.shape[1] * element,
@@ -52,21 +52,9 @@ Head::Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec
       .slice_bytes_per_token =
           logits + (reference_copies * matrix.shape[0] * size_of(DType::kFp32))};
   if (!builder.layout.trains(matrix_.weight)) block.forward.frozen_flops = block.forward.flops;
-  for (const int unit : matrix_.units()) {
-    if (unit != builder.unit) block.units.push_back(unit);
-  }
+  if (spec.tied) block.units.insert(block.units.end(), matrix_.units.begin(), matrix_.units.end());
   builder.layout.blocks.push_back(block);
   builder.layout.sampling_bytes = kRowsSampledAtOnce * vocabulary_ * kSamplingBytesPerLogit;
-}
-
-at::Tensor Head::log_probabilities(const Call& call, const at::Tensor& input,
-                                   double temperature) const {
-  return run(call, input, {}, temperature).log_probabilities;
-}
-
-Head::Result Head::backward(const Call& call, const at::Tensor& input, const at::Tensor& weights,
-                            double temperature) const {
-  return run(call, input, weights, temperature);
 }
 
 at::Tensor Head::sample(const Call& call, const at::Tensor& input,
@@ -107,7 +95,8 @@ Head::Result Head::run(const Call& call, const at::Tensor& input, const at::Tens
   };
   return {among_zeros(input.new_zeros({input.size(0)}, at::kFloat), part.log_probabilities),
           weights.defined() ? among_zeros(input.new_zeros(input.sizes()), part.grad_input)
-                            : at::Tensor()};
+                            : at::Tensor(),
+          part.hits};
 }
 
 Head::Result Head::run_on(const Call& call, const at::Tensor& input, const at::Tensor& targets,
@@ -124,9 +113,10 @@ Head::Result Head::run_on(const Call& call, const at::Tensor& input, const at::T
     };
     at::Tensor rows = slice(hidden);
     const at::Tensor logits = logits_of(call, rows);
-    slice(result.log_probabilities)
-        .copy_(kernels::cross_entropy(logits, vocabulary_, slice(targets), slice(weights),
-                                      soft_cap_ / temperature));
+    const kernels::TargetScores scores = kernels::cross_entropy(
+        logits, vocabulary_, slice(targets), slice(weights), soft_cap_ / temperature);
+    slice(result.log_probabilities).copy_(scores.log_probabilities);
+    result.hits = first == 0 ? scores.hits.sum() : result.hits.add_(scores.hits.sum());
     if (weights.defined()) {
       // The logits now hold their gradient, and the rows are replaced by theirs.
       if (call.layout.trains(matrix_.weight))

@@ -19,6 +19,8 @@ class HeadCall {
   virtual at::Tensor log_probabilities(double temperature) = 0;
   // Differentiates sum(weights * log-probabilities), once. `weights` is fp32 [tokens].
   virtual at::Tensor backward(const at::Tensor& weights, double temperature) = 0;
+  // How many of the last call's targets were the likeliest token. Undefined stands for none.
+  virtual at::Tensor hits() const = 0;
 
  private:
   const MicroBatch& batch_;
@@ -27,27 +29,24 @@ class HeadCall {
 // The last block: the final norm, the logits, and each target's log-probability.
 //
 // It never holds all logits. It works through the trained tokens in slices, whose size depends on
-// the vocabulary and the kind of device alone. An objective drives it, and it saves nothing:
-// backward() makes the logits again. An objective that knows its weights beforehand calls only
-// that.
+// the vocabulary and the kind of device alone. An objective drives it, and it saves nothing,
+// so only an objective that knows its weights beforehand makes the logits just once.
 class Head {
  public:
   struct Result {
     at::Tensor log_probabilities;  // fp32 [tokens]; 0 where the target is kUntrained
     at::Tensor grad_input;
+    at::Tensor hits;  // as from HeadCall
   };
 
   // `embedded` is the embedding's matrix, which a tied head shares.
   Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec& embedding,
        const VocabularyMatrix& embedded);
 
+  // With `weights`, which are fp32 [tokens], it differentiates sum(weights * log-probabilities).
   // `temperature` divides the logits.
-  at::Tensor log_probabilities(const Call& call, const at::Tensor& input,
-                               double temperature = 1) const;
-
-  // Differentiates sum(weights * log-probabilities). `weights` is fp32 [tokens].
-  Result backward(const Call& call, const at::Tensor& input, const at::Tensor& weights,
-                  double temperature = 1) const;
+  Result run(const Call& call, const at::Tensor& input, const at::Tensor& weights = {},
+             double temperature = 1) const;
 
   // The token that follows each row of `input`, as from kernels::sample().
   at::Tensor sample(const Call& call, const at::Tensor& input, const kernels::Sampling& sampling,
@@ -55,9 +54,6 @@ class Head {
 
  private:
   at::Tensor logits_of(const Call& call, const at::Tensor& hidden) const;
-  // With no `weights`, the result has no gradient.
-  Result run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
-             double temperature) const;
   Result run_on(const Call& call, const at::Tensor& input, const at::Tensor& targets,
                 const at::Tensor& weights, double temperature) const;
 

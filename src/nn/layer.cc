@@ -158,8 +158,8 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
     block.window = std::max(block.window, own.window);
     block.bytes_per_micro_batch += own.bytes_per_micro_batch;
   }
-  for (int unit = builder.unit; unit < std::ssize(builder.layout.units); ++unit) {
-    block.units.push_back(unit);
+  block.units = builder.units();
+  for (const int unit : block.units) {
     // Expanding reads and writes it, for the forward, a recomputation and the backward.
     const plan::UnitFormat& format = builder.layout.units[unit].format;
     const int64_t elements = builder.layout.units[unit].elements;

@@ -22,6 +22,18 @@ at::Tensor stored_form(const at::Tensor& matrix, bool straight) {
   return straight ? both[0].view(matrix.sizes()) : both[1].view({matrix.size(1), matrix.size(0)});
 }
 
+// Of the gradient, where model.freeze holds only some of the projections that share the GEMM.
+void clear_held_parts(const Call& call, plan::ParameterId id) {
+  const plan::Parameter& parameter = call.layout.at(id);
+  for (const plan::NamedTensor& tensor : parameter.tensors) {
+    if (!tensor.is_held) continue;
+    call.gradient(id)
+        .view(-1)
+        .narrow(0, tensor.offset - parameter.offset, tensor.elements())
+        .zero_();
+  }
+}
+
 void require_fp8_shape(const std::string& name, const std::vector<int64_t>& shape) {
   if (shape[0] % kFp8Alignment == 0 && shape[1] % kFp8Alignment == 0) return;
   throw InputError("train.precision is fp8, which needs multiples of ", kFp8Alignment,
@@ -43,7 +55,7 @@ Linear::Linear(const UnitBuilder& builder, const LinearSpec& spec) : transposed_
     biases.push_back({builder.prefix + name + ".bias", {width}});
   }
   weight_ = builder.add_matrix(builder.unit, weights);
-  if (spec.bias) bias_ = builder.layout.add_parameter(builder.unit, biases);
+  if (spec.bias) bias_ = builder.add(builder.unit, biases);
   adapters_ = LoraAdapters::add_to(builder, spec);
 
   cost_.flops = 2 * static_cast<double>(builder.layout.at(weight_).elements());
@@ -83,7 +95,10 @@ at::Tensor Linear::forward(const Call& call, const GemmOperand& input) const {
 at::Tensor Linear::backward(const Call& call, const GemmOperand& grad_output,
                             GemmOperand input) const {
   const bool trains = call.layout.trains(weight_);
-  if (bias_ && trains) kernels::add_column_sums(call.gradient(*bias_), grad_output.values);
+  if (bias_ && call.layout.trains(*bias_)) {
+    kernels::add_column_sums(call.gradient(*bias_), grad_output.values);
+    clear_held_parts(call, *bias_);
+  }
   const at::Tensor grad_narrow =
       adapters_ ? adapters_->backward_weights(call, grad_output.values, input.values)
                 : at::Tensor();
@@ -123,6 +138,7 @@ void Linear::add_weight_gradient(const Call& call, const GemmOperand& grad_outpu
   } else {
     kernels::add_product(call.gradient(weight_), rows.values.t(), columns.values);
   }
+  clear_held_parts(call, weight_);
 }
 
 kernels::Fp8Matrix Linear::rounded_weight(const Call& call, bool transposed) const {

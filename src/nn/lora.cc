@@ -31,7 +31,7 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
   int64_t next_column = 0;
   for (const auto& [name, width] : spec.outputs) {
     const int64_t column = std::exchange(next_column, next_column + width);
-    if (!lora.adapts(name)) continue;
+    if (!lora.adapts(name) || lora.trains_whole(builder.prefix + name)) continue;
     const std::string module = str(checkpoint::kAdapterPrefix, builder.prefix, name);
     downs.push_back(
         {str(module, checkpoint::kAdapterDown), {lora.rank, inputs}, adapter_initializer(inputs)});
@@ -106,7 +106,8 @@ std::vector<at::Tensor> LoraAdapters::narrow_products(const Call& call,
 
 std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, plan::ParameterId matrix) {
   const checkpoint::LoraConfig& lora = builder.options.lora;
-  if (!lora.enabled || !lora.tokens || lora.tokens->empty()) return nullptr;
+  if (!lora.enabled || !lora.tokens || lora.tokens->empty() || builder.layout.trains(matrix))
+    return nullptr;
   const plan::NamedTensor frozen = builder.layout.at(matrix).tensors.at(0);
   if (lora.tokens->back() >= frozen.shape[0]) {
     throw InputError("lora.train_tokens has ", lora.tokens->back(), "; expected ids below the ",
@@ -114,7 +115,7 @@ std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, plan::P
   }
   auto rows = std::make_shared<TokenRows>();
   rows->ids_ = *lora.tokens;
-  const std::string module = frozen.name.substr(0, frozen.name.rfind(".weight"));
+  const std::string module = checkpoint::module_of(frozen.name);
   rows->rows_ = builder.layout.add_parameter(
       builder.layout.add_unit(builder.layout.units[matrix.unit].name + " tokens",
                               {builder.options.precision, builder.options.state}),

@@ -71,10 +71,9 @@ class LoraAdapters {
 // but equal, and no adapter in the layers can make the head tell them apart.
 class TokenRows {
  public:
-  // Adds a unit for lora.train_tokens' rows of `matrix`. Null if there are none.
+  // Adds a unit for lora.train_tokens' rows of `matrix`. Null if there are none, or if all are
+  // trained.
   static std::shared_ptr<TokenRows> add_to(const UnitBuilder& builder, plan::ParameterId matrix);
-
-  int unit() const { return rows_.unit; }
 
   // For the embedding, whose `hidden` has a row for each of the batch's tokens.
   void replace_embeddings(const Call& call, const at::Tensor& hidden) const;

@@ -6,8 +6,8 @@ namespace sluice::nn {
 
 Normalization::Normalization(const UnitBuilder& builder, const NormSpec& spec) : spec_(spec) {
   const auto add = [&](const char* ending, float mean) {
-    return builder.layout.add_parameter(
-        builder.unit, {{builder.prefix + spec.name + ending, {spec.width}, {.mean = mean}}});
+    return builder.add(builder.unit,
+                       {{builder.prefix + spec.name + ending, {spec.width}, {.mean = mean}}});
   };
   weight_ = add(".weight", spec.kind == kernels::NormKind::kOffsetRms ? 0 : 1);
   if (spec.kind == kernels::NormKind::kLayer) bias_ = add(".bias", 0);
@@ -30,7 +30,8 @@ kernels::NormedOperand Normalization::forward(const Call& call, const at::Tensor
 at::Tensor Normalization::backward(const Call& call, const at::Tensor& grad_output,
                                    const at::Tensor& sum, const at::Tensor& grad_residual) const {
   const bool trains = call.layout.trains(weight_);
-  if (bias_ && trains) kernels::add_column_sums(call.gradient(*bias_), grad_output);
+  if (bias_ && call.layout.trains(*bias_))
+    kernels::add_column_sums(call.gradient(*bias_), grad_output);
   return kernels::norm_backward(bind(call), grad_output, sum, grad_residual,
                                 trains ? call.gradient(weight_) : at::Tensor());
 }

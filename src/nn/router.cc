@@ -22,11 +22,10 @@ Router::Router(const UnitBuilder& builder, const ExpertsSpec& spec)
     : rule_(spec.rule), layer_(builder.layer) {
   const std::string name = builder.prefix + spec.router;
   const plan::Initializer random{.deviation = spec.deviation};
-  weight_ = builder.layout.add_parameter(
-      builder.experts_unit(), {{name + ".weight", {rule_.experts, spec.hidden}, random}});
+  weight_ = builder.add(builder.experts_unit(),
+                        {{name + ".weight", {rule_.experts, spec.hidden}, random}});
   if (spec.router_bias) {
-    bias_ = builder.layout.add_parameter(builder.experts_unit(),
-                                         {{name + ".bias", {rule_.experts}, random}});
+    bias_ = builder.add(builder.experts_unit(), {{name + ".bias", {rule_.experts}, random}});
   }
   if (spec.choice_bias) {
     choice_bias_ = builder.layout.add_parameter(
@@ -58,10 +57,8 @@ void Router::backward(const Call& call, const Routing& routing, const at::Tensor
       kernels::route_backward(rule_, routing.logits, routing.choices.experts, grad_weights);
   if (call.balance != nullptr) call.balance->add_gradient(call.batch, routing.logits, exact);
   const at::Tensor grad = exact.to(input.scalar_type());
-  if (call.layout.trains(weight_)) {
-    kernels::add_product(call.gradient(weight_), grad.t(), input);
-    if (bias_) kernels::add_column_sums(call.gradient(*bias_), exact);
-  }
+  if (call.layout.trains(weight_)) kernels::add_product(call.gradient(weight_), grad.t(), input);
+  if (bias_ && call.layout.trains(*bias_)) kernels::add_column_sums(call.gradient(*bias_), exact);
   grad_input.addmm_(grad, call.weight(weight_));
 }
 

@@ -5,6 +5,9 @@
 // the family does not have, so model.dropout does not turn it on.
 #pragma once
 
+#include <fnmatch.h>
+
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -157,6 +160,11 @@ struct Quantization {
   std::set<std::string> left_out;  // tensors that the model's files do not have in that format
 };
 
+// A pattern of model.freeze matches any run of a name's parts: "layers.0", "*norm", "mlp.*_proj".
+inline bool matches_parts(const std::string& pattern, const std::string& name) {
+  return fnmatch(("*." + pattern + ".*").c_str(), ("." + name + ".").c_str(), 0) == 0;
+}
+
 // How a decoder is to be computed. Nothing here depends on where its state is kept.
 struct DecoderOptions {
   DeviceKind device = DeviceKind::kCpu;
@@ -174,7 +182,11 @@ struct DecoderOptions {
   bool tiles_long_rows = true;  // see Mlp
   std::optional<Quantization> quantization;
   double router_loss = 0;           // its weight
-  std::vector<std::string> frozen;  // model.freeze, which only transformers' layers follow
+  std::vector<std::string> frozen;  // model.freeze
+
+  bool freezes(const std::string& name) const {
+    return std::ranges::any_of(frozen, [&](const auto& it) { return matches_parts(it, name); });
+  }
 };
 
 }  // namespace sluice::nn

@@ -20,7 +20,15 @@ namespace sluice::objectives {
 // What an objective says of a step or an evaluation. The first is the loss.
 using Metrics = std::vector<std::pair<std::string, double>>;
 
-// "loss 0.6931, margin 0.0000", with the perplexity if the loss is all there is.
+struct Evaluation {
+  // What tells a better model: the reward where there is one, and else the loss.
+  static std::pair<std::string, double> score_in(const Metrics& metrics);
+
+  Metrics metrics;
+  Metrics by_source;  // each one's score, if there are several
+};
+
+// "loss 0.6931, margin 0.0000", with the perplexity of a loss that has one.
 std::string describe_metrics(const Metrics& metrics, int decimals);
 
 // Asked between the batches of long work, by all ranks together. May be null.
@@ -57,14 +65,20 @@ class Algorithm {
   virtual void prepare(const ResumeContext& /*context*/) {}
   virtual Outcome step(const StepInput& input) = 0;
   // On data.eval. Nothing, if it is told to stop.
-  virtual std::optional<Metrics> evaluate(const StopCheck& should_stop) = 0;
+  virtual std::optional<Evaluation> evaluate(const StopCheck& should_stop) = 0;
   // On the first rank: adds to a checkpoint what the next step needs of this one's batch.
   virtual void save_to(const std::filesystem::path& /*folder*/) const {}
 };
 
-// Calls `visit` with the rows of each batch of data.eval, in order. False if it has stopped early.
-bool for_each_evaluation_batch(runtime::ModelRunner& runner, const runtime::TrainingData& data,
-                               const StopCheck& should_stop,
-                               const std::function<void(const std::vector<int64_t>&)>& visit);
+// Calls `visit` with each batch of data.eval, in order. False if it has stopped early.
+bool for_each_evaluation_batch(
+    runtime::ModelRunner& runner, const runtime::TrainingData& data, const StopCheck& should_stop,
+    const std::function<void(const runtime::TrainingData::EvaluationBatch&)>& visit);
+
+// Algorithm::evaluate(), for metrics that follow from sums over batches.
+std::optional<Evaluation> evaluate_by_sums(
+    runtime::ModelRunner& runner, const runtime::TrainingData& data, const StopCheck& should_stop,
+    const std::function<std::vector<double>(const std::vector<int64_t>& rows)>& sums_of,
+    const std::function<Metrics(const std::vector<double>& sums)>& metrics_of);
 
 }  // namespace sluice::objectives

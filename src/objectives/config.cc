@@ -170,7 +170,7 @@ void ObjectiveConfig::declare(Fields& fields) {
   sampling.declare(fields, "objective");
 }
 
-void ObjectiveConfig::validate(int64_t global_batch, bool lora) const {
+void ObjectiveConfig::validate(int64_t global_batch, bool is_base_reference) const {
   refuse_idle_keys(*this);
   const auto require = [](bool holds, const auto&... otherwise) {
     if (!holds) throw InputError(otherwise...);
@@ -187,7 +187,8 @@ void ObjectiveConfig::validate(int64_t global_batch, bool lora) const {
   require(mixup_alpha == 0 || has_reference(), "objective.mixup_alpha is set, but ",
           beta() == 0 ? "with objective.beta at 0" : str("under the ", name_of(loss()), " loss"),
           " there is no reference model");
-  require(mixup_alpha == 0 || !lora, "objective.mixup_alpha is set, but under LoRA the reference ",
+  require(mixup_alpha == 0 || !is_base_reference,
+          "objective.mixup_alpha is set, but under LoRA the reference ",
           "model is the frozen base. Remove it, or train all weights");
   if (type != ObjectiveType::kGrpo) return;
   require(global_batch % group_size == 0, "train.global_batch is ", global_batch,
@@ -228,9 +229,9 @@ std::vector<std::string> ObjectiveConfig::reward_names() const {
   return names;
 }
 
-plan::ShadowWeights ObjectiveConfig::shadow_weights(bool lora) const {
+plan::ShadowWeights ObjectiveConfig::shadow_weights(bool is_base_reference) const {
   if (mixup_alpha > 0) return plan::ShadowWeights::kMixed;
-  const bool needed = type == ObjectiveType::kGrpo && has_reference() && !lora;
+  const bool needed = type == ObjectiveType::kGrpo && has_reference() && !is_base_reference;
   return needed ? plan::ShadowWeights::kFixed : plan::ShadowWeights::kNone;
 }
 

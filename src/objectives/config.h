@@ -63,7 +63,8 @@ struct ObjectiveConfig {
   generate::SamplingConfig sampling;
 
   void declare(Fields& fields);
-  void validate(int64_t global_batch, bool lora) const;
+  // `is_base_reference` is LoraConfig::starts_as_base(), here and below.
+  void validate(int64_t global_batch, bool is_base_reference) const;
 
   Loss loss() const;
   double beta() const;
@@ -73,7 +74,7 @@ struct ObjectiveConfig {
   // What each of `rewards` is logged as. No two are the same.
   std::vector<std::string> reward_names() const;
   // What the engine must hold of the reference model.
-  plan::ShadowWeights shadow_weights(bool lora) const;
+  plan::ShadowWeights shadow_weights(bool is_base_reference) const;
   data::RecordUse record_use() const;
   // Whether what a step runs is made as the run goes, so that the data's lengths do not bound it.
   bool makes_rows() const { return type == ObjectiveType::kGrpo || loss() == Loss::kKto; }

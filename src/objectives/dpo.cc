@@ -78,15 +78,16 @@ class Dpo final : public Algorithm {
     return {std::move(batch), result, std::move(metrics)};
   }
 
-  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
+  std::optional<Evaluation> evaluate(const StopCheck& should_stop) override {
     const data::Dataset& pairs = *data_.corpus.eval;
-    std::vector<double> totals(kPairTotals);
-    const auto add = [&](const std::vector<int64_t>& rows) {
-      const std::vector<double> more = objective(pairs, rows).evaluate(runner_, read(pairs, rows));
-      std::ranges::transform(totals, more, totals.begin(), std::plus<>());
+    const auto sums_of = [&](const std::vector<int64_t>& rows) {
+      std::vector<double> sums = objective(pairs, rows).evaluate(runner_, read(pairs, rows));
+      sums.push_back(static_cast<double>(rows.size()));
+      return sums;
     };
-    if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
-    return means(totals, pairs.counts().rows);
+    return evaluate_by_sums(runner_, data_, should_stop, sums_of, [&](const auto& sums) {
+      return means(sums, static_cast<int64_t>(sums.back()));
+    });
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <utility>
@@ -100,17 +101,28 @@ class Grpo final : public Algorithm {
   }
 
   // One completion of each prompt, with the same random numbers each time. That has no loss.
-  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
-    std::vector<Rollout::Episode> episodes;
-    const auto add = [&](const std::vector<int64_t>& rows) {
-      const RandomKey key = key_.with("evaluation").with(rows[0]);
-      std::ranges::move(player_.play({*data_.corpus.eval, rows, 1, key, steps_done_}),
-                        std::back_inserter(episodes));
+  std::optional<Evaluation> evaluate(const StopCheck& should_stop) override {
+    std::map<size_t, std::vector<Rollout::Episode>> by_source;
+    const auto add = [&](const runtime::TrainingData::EvaluationBatch& batch) {
+      const RandomKey key = key_.with("evaluation").with(batch.rows[0]);
+      std::ranges::move(player_.play({*data_.corpus.eval, batch.rows, 1, key, steps_done_}),
+                        std::back_inserter(by_source[batch.source]));
     };
     if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
-    Metrics metrics = describe_episodes(episodes);
-    metrics.emplace(metrics.begin(), "loss", std::numeric_limits<double>::quiet_NaN());
-    return metrics;
+
+    Evaluation evaluation;
+    std::vector<Rollout::Episode> all;
+    for (auto& [source, episodes] : by_source) {
+      if (!data_.corpus.eval_names.empty()) {
+        evaluation.by_source.emplace_back(data_.corpus.eval_names[source],
+                                          Evaluation::score_in(describe_episodes(episodes)).second);
+      }
+      std::ranges::move(episodes, std::back_inserter(all));
+    }
+    evaluation.metrics = describe_episodes(all);
+    evaluation.metrics.emplace(evaluation.metrics.begin(), "loss",
+                               std::numeric_limits<double>::quiet_NaN());
+    return evaluation;
   }
 
   void save_to(const std::filesystem::path& folder) const override {

@@ -44,16 +44,25 @@ data::Row mismatched(const data::Row& asking, const data::Row& answering, int64_
 // For each row, the one whose answer is put after its prompt. As in TRL that is the row before it
 // in its first batch, and stays so in later epochs, so that the reference is asked only once. Pairs
 // give two rows each, which share their prompt, so they go two rows back.
-std::vector<int64_t> find_partners(const data::Dataset& dataset, const data::Sampler& sampler,
-                                   bool has_pairs) {
-  std::vector<int64_t> partners(dataset.counts().rows);
-  for (int64_t batch = 0; batch < sampler.steps_per_epoch(); ++batch) {
-    const std::vector<int64_t> rows = sampler.batch(batch);
-    const size_t back = has_pairs && rows.size() > 2 ? 2 : 1;
-    for (size_t i = 0; i < rows.size(); ++i) partners[rows[(i + back) % rows.size()]] = rows[i];
+class Partners {
+ public:
+  // The first epoch of a mixture may leave rows out, and those go by the file's order.
+  Partners(const data::Dataset& dataset, bool has_pairs)
+      : has_pairs_(has_pairs), by_row_(dataset.counts().rows) {
+    std::iota(by_row_.begin(), by_row_.end(), 0);
+    add_batch(std::vector(by_row_));
   }
-  return partners;
-}
+
+  void add_batch(const std::vector<int64_t>& rows) {
+    const size_t back = has_pairs_ && rows.size() > 2 ? 2 : 1;
+    for (size_t i = 0; i < rows.size(); ++i) by_row_[rows[(i + back) % rows.size()]] = rows[i];
+  }
+  int64_t operator[](int64_t row) const { return by_row_[row]; }
+
+ private:
+  bool has_pairs_;
+  std::vector<int64_t> by_row_;
+};
 
 class Kto final : public Algorithm {
  public:
@@ -67,10 +76,15 @@ class Kto final : public Algorithm {
                        runner.layout().sequence_length)) {
     const data::Corpus& corpus = data.corpus;
     const bool has_pairs = corpus.encode_stats.pairs > 0;
-    partners_[corpus.train.get()] = find_partners(*corpus.train, data.sampler, has_pairs);
-    if (corpus.eval)
-      partners_[corpus.eval.get()] =
-          find_partners(*corpus.eval, data.evaluation_order(), has_pairs);
+    const auto add = [&](const data::Dataset& dataset) -> Partners& {
+      return partners_.try_emplace(&dataset, dataset, has_pairs).first->second;
+    };
+    Partners& trained = add(*corpus.train);
+    for (int64_t batch = 0; batch < data.sampler.steps_per_epoch(); ++batch)
+      trained.add_batch(data.sampler.batch(batch));
+    if (!corpus.eval) return;
+    Partners& evaluated = add(*corpus.eval);
+    for (const auto& batch : data.evaluation_batches()) evaluated.add_batch(batch.rows);
   }
 
   void prepare(const ResumeContext& context) override { reference_.prepare(context); }
@@ -85,16 +99,12 @@ class Kto final : public Algorithm {
     return {std::move(batch), result, means(result.totals)};
   }
 
-  std::optional<Metrics> evaluate(const StopCheck& should_stop) override {
+  std::optional<Evaluation> evaluate(const StopCheck& should_stop) override {
     const data::Dataset& dataset = *data_.corpus.eval;
-    std::vector<double> totals(kKtoTotals);
-    const auto add = [&](const std::vector<int64_t>& rows) {
-      const std::vector<double> more =
-          objective(dataset, rows).evaluate(runner_, read_own(dataset, rows));
-      std::ranges::transform(totals, more, totals.begin(), std::plus<>());
+    const auto sums_of = [&](const std::vector<int64_t>& rows) {
+      return objective(dataset, rows).evaluate(runner_, read_own(dataset, rows));
     };
-    if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
-    return means(totals);
+    return evaluate_by_sums(runner_, data_, should_stop, sums_of, means);
   }
 
  private:
@@ -170,7 +180,7 @@ class Kto final : public Algorithm {
   const runtime::TrainingData& data_;
   const ObjectiveConfig& config_;
   Reference reference_;
-  std::map<const data::Dataset*, std::vector<int64_t>> partners_;
+  std::map<const data::Dataset*, Partners> partners_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "core/progress.h"
 #include "sluice/core/log.h"
 #include "src/checkpoint/checksum.h"
 #include "src/runtime/first_rank.h"
@@ -46,7 +47,7 @@ void Reference::prepare(const Algorithm::ResumeContext& context) {
   if (gaps.empty()) return;
   log::info("Computing the reference's log-probabilities for ", format_count(std::ssize(gaps)),
             " batch(es), once");
-  const bool has_moved = context.checkpoint && !runner_.model().options.lora.enabled;
+  const bool has_moved = context.checkpoint && !runner_.model().options.lora.starts_as_base();
   if (has_moved) runner_.load_initial();
   fill(gaps, context);
   if (has_moved) runner_.load_weights(context.checkpoint);
@@ -71,7 +72,8 @@ Reference::Table Reference::open_table(const data::Dataset& dataset,
   const uint64_t data = runtime::data_checksum(dataset, runner_.world());
   const std::string saved = runner_.world().on_first_rank([&] {
     const std::string all_else =
-        str(data, model.layout().precision_name(), to_text(model.origin.config), base, settings_);
+        str(data, model.layout().precision_name(), to_text(model.origin.config), base, settings_,
+            model.start ? model.start->checksum : "");
     table.path = output / "reference" / model.weights.checksum(all_else);
     return read_sealed(table.path, narrow<int64_t>(std::span(table.values).size_bytes()));
   });
@@ -81,16 +83,27 @@ Reference::Table Reference::open_table(const data::Dataset& dataset,
 
 std::vector<Reference::Gap> Reference::open_tables(const Algorithm::ResumeContext& context) {
   std::vector<Gap> gaps;
-  const auto need = [&](const data::Dataset& dataset, Rows rows) {
-    if (!tables_.contains(&dataset)) tables_[&dataset] = open_table(dataset, context.output);
-    if (!tables_[&dataset].has(rows)) gaps.push_back({&dataset, std::move(rows)});
+  // A mixture takes some rows again before it has taken all, and those are not asked for twice.
+  const auto need = [&](const data::Dataset& dataset, int64_t batches, const auto& rows_of) {
+    const Table& table = tables_[&dataset] = open_table(dataset, context.output);
+    std::vector<bool> is_seen(dataset.counts().rows);
+    for (int64_t batch = 0, unseen = std::ssize(is_seen); batch < batches && unseen > 0; ++batch) {
+      Rows rows = rows_of(batch);
+      std::erase_if(rows, [&](int64_t row) {
+        const bool was_seen = is_seen[row];
+        is_seen[row] = true;
+        return was_seen;
+      });
+      unseen -= std::ssize(rows);
+      if (!table.has(rows)) gaps.push_back({&dataset, std::move(rows)});
+    }
   };
-  for (int64_t i = 0; i < std::min(context.batches, data_.sampler.steps_per_epoch()); ++i) {
-    need(*data_.corpus.train, data_.sampler.batch(i));
+  if (context.batches > 0) {
+    need(*data_.corpus.train, context.batches, [&](int64_t i) { return data_.sampler.batch(i); });
   }
   if (data_.corpus.eval) {
-    for_each_evaluation_batch(runner_, data_, nullptr,
-                              [&](const Rows& rows) { need(*data_.corpus.eval, rows); });
+    const auto batches = data_.evaluation_batches();
+    need(*data_.corpus.eval, std::ssize(batches), [&](int64_t i) { return batches[i].rows; });
   }
   return gaps;
 }
@@ -98,7 +111,10 @@ std::vector<Reference::Gap> Reference::open_tables(const Algorithm::ResumeContex
 void Reference::fill(const std::vector<Gap>& gaps, const Algorithm::ResumeContext& context) {
   constexpr double kSecondsBetweenSaves = 60;
   double saved = seconds_now();
+  const log::LiveText live;
   for (size_t done = 0; done < gaps.size();) {
+    const bool is_live =
+        live.show(str("Asking the reference: batch ", done + 1, " of ", gaps.size()));
     runner_.note("computing the reference's log-probabilities");
     const Gap& gap = gaps[done++];
     Table& table = tables_.at(gap.dataset);
@@ -107,7 +123,7 @@ void Reference::fill(const std::vector<Gap>& gaps, const Algorithm::ResumeContex
     const bool ends_table = stops || done == gaps.size() || gaps[done].dataset != gap.dataset;
     runtime::on_first_rank(runner_.world(), [&] {
       const bool overdue = seconds_now() - saved > kSecondsBetweenSaves;
-      if (overdue) log::info("  ", format_count(narrow<int64_t>(done)), " done");
+      if (overdue && !is_live) log::info("  ", format_count(narrow<int64_t>(done)), " done");
       if (overdue) saved = seconds_now();
       if (context.may_write && (overdue || ends_table)) table.save();
     });

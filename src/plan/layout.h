@@ -47,23 +47,26 @@ struct NamedTensor {
   }
 };
 
+struct ParameterId {
+  int unit = 0;
+  int index = 0;
+
+  auto operator<=>(const ParameterId&) const = default;
+};
+
 // A tensor as a block computes with it: named tensors end to end (queries, keys and values make
 // one matrix), and perhaps padding after them. Padding is zero, has no gradient, and stays zero.
 struct Parameter {
   std::vector<int64_t> shape;
   std::vector<NamedTensor> tensors;
   int64_t offset = 0;
+  // Of a frozen one that lora.train_also names: what is used and trained in its place.
+  std::optional<ParameterId> trained_copy;
 
   int64_t elements() const;
+  bool is_held() const { return std::ranges::all_of(tensors, &NamedTensor::is_held); }
   // Biases and norms do not.
-  bool decays() const { return shape.size() > 1 && !tensors[0].is_bias; }
-};
-
-struct ParameterId {
-  int unit = 0;
-  int index = 0;
-
-  auto operator<=>(const ParameterId&) const = default;
+  bool decays() const { return shape.size() > 1 && !tensors[0].is_bias && !is_held(); }
 };
 
 // How a unit is kept between its uses.
@@ -172,7 +175,9 @@ struct ModelLayout {
   ParameterId add_parameter(int unit, std::vector<NamedTensor> tensors, int64_t padded_rows = 0);
 
   const Parameter& at(ParameterId id) const { return units.at(id.unit).parameters.at(id.index); }
-  bool trains(ParameterId id) const { return !units.at(id.unit).frozen(); }
+  bool trains(ParameterId id) const {
+    return units.at(id.unit).frozen() ? at(id).trained_copy.has_value() : !at(id).is_held();
+  }
   std::vector<int> trained_units() const;
   std::optional<formats::Packing> packing() const;  // of those units that are packed
   int64_t count_parameters() const;

@@ -72,7 +72,6 @@ std::vector<std::string> remedies(const ModelLayout& model, const Machine& machi
   return found;
 }
 
-// For a run that no plan fits: an InputError with the shortfall, and the settings that would fit.
 [[noreturn]] void refuse(const ModelLayout& model, const Machine& machine,
                          const PlanRequest& request) {
   const auto shortfall = [&](const TierBytes& bytes, Tier tier) {
@@ -92,12 +91,7 @@ std::vector<std::string> remedies(const ModelLayout& model, const Machine& machi
                    " tier and has ", format_bytes(machine.room(tier, bytes)), ": ",
                    format_bytes(shortfall(bytes, tier)), " short.");
   }
-  const std::vector<std::string> ways = remedies(model, machine, request);
-  if (ways.empty()) {
-    throw InputError(message, " No one change is enough: lower data.sequence_length, raise the ",
-                     "budgets and set memory.nvme_paths");
-  }
-  throw InputError(message, " Any one of these fits:\n  ", join(ways, "\n  "));
+  throw DoesNotFit(message, remedies(model, machine, request));
 }
 
 std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
@@ -119,6 +113,15 @@ std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
 }
 
 }  // namespace
+
+DoesNotFit::DoesNotFit(std::string its_shortfall, std::vector<std::string> its_remedies)
+    : InputError(its_shortfall,
+                 its_remedies.empty()
+                     ? " No one change is enough: lower data.sequence_length, raise the budgets "
+                       "and set memory.nvme_paths"
+                     : " Any one of these fits:\n  " + join(its_remedies, "\n  ")),
+      shortfall(std::move(its_shortfall)),
+      remedies(std::move(its_remedies)) {}
 
 Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request) {
   std::optional<Plan> plan;
@@ -146,8 +149,7 @@ Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanReque
 
 bool has_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request) {
   try {
-    make_plan(model, machine, request);
-    return true;
+    return any_fit(model, machine, request);
   } catch (const InputError&) {
     return false;
   }

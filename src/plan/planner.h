@@ -1,12 +1,24 @@
 #pragma once
 
+#include <string>
+#include <vector>
+
+#include "sluice/core/error.h"
 #include "src/plan/machine.h"
 #include "src/plan/plan.h"
 
 namespace sluice::plan {
 
-// A plan within the machine's budgets that offloads only what does not fit. If there is none, an
-// InputError gives the shortfall and the settings that would fit. A pure function.
+// The refusal of a run that no plan fits. Each of its `remedies` has been planned with, and fits.
+struct DoesNotFit : InputError {
+  DoesNotFit(std::string its_shortfall, std::vector<std::string> its_remedies);
+
+  std::string shortfall;
+  std::vector<std::string> remedies;
+};
+
+// A plan within the machine's budgets that offloads only what does not fit, or else DoesNotFit. A
+// pure function.
 Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request);
 bool has_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request);
 

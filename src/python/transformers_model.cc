@@ -43,6 +43,8 @@ std::string as_json(const TransformersModel::Tuning& tuning) {
                       {"alpha", lora.alpha},
                       {"dropout", lora.dropout},
                       {"targets", lora.targets},
+                      {"rslora", lora.rank_stabilized},
+                      {"train_also", lora.train_also},
                       {"tokens", lora.tokens.value_or(std::vector<int64_t>())}};
   return to_text({{"lora", lora.enabled ? adapters : Json()}, {"frozen", tuning.frozen}});
 }
@@ -71,6 +73,7 @@ class PythonHeadCall final : public nn::HeadCall {
   at::Tensor backward(const at::Tensor& weights, double temperature) override {
     return head_.call<at::Tensor>("log_probabilities", batch().targets, temperature, weights);
   }
+  at::Tensor hits() const override { return head_.call<at::Tensor>("hits"); }
 
  private:
   Object head_;
@@ -163,12 +166,12 @@ class PythonModel final : public TransformersModel {
 }  // namespace
 
 void offer_transformers_models() {
-  TransformersModel::opener() = [](const fs::path& config_json,
+  TransformersModel::opener() = [](const formats::ModelConfig& config,
                                    const std::optional<fs::path>& weights) {
     const Object package =
         in_python([] { return Object(py::module_::import("sluice._language.model")); });
-    return std::make_shared<const PythonModel>(
-        package.call<Object>("LanguageModel", config_json, weights));
+    return std::make_shared<const PythonModel>(package.call<Object>(
+        "LanguageModel", to_text(config.object()), valid_utf8(config.source()), weights));
   };
 }
 

@@ -53,6 +53,32 @@ GlobalBatch GlobalBatch::read(const data::Dataset& dataset, const std::vector<in
   return batch;
 }
 
+std::vector<TrainingData::EvaluationBatch> TrainingData::evaluation_batches() const {
+  std::vector<EvaluationBatch> batches;
+  const std::vector<int64_t> counts = corpus.eval->source_rows();
+  int64_t row = 0;
+  for (size_t source = 0; source < counts.size(); ++source) {
+    for (int64_t i = 0; i < counts[source]; ++i) {
+      if (i % global_batch == 0) batches.push_back({source});
+      batches.back().rows.push_back(row++);
+    }
+  }
+  return batches;
+}
+
+std::vector<int64_t> TrainingData::source_tokens(int64_t batch, data::RecordUse use) const {
+  std::vector<int64_t> ends = corpus.train->source_rows();
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<int64_t> tokens(ends.size());
+  for (const int64_t row : sampler.batch(batch)) {
+    std::vector<int32_t> lengths = corpus.train->segment_lengths(row);
+    if (use == data::RecordUse::kPrompts || use == data::RecordUse::kVerdicts) lengths.resize(1);
+    tokens[std::ranges::upper_bound(ends, row) - ends.begin()] +=
+        std::reduce(lengths.begin(), lengths.end(), int64_t{0});
+  }
+  return tokens;
+}
+
 // The sum of a checksum for each row, so that the ranks can share the reading.
 uint64_t data_checksum(const data::Dataset& dataset, World& world) {
   const Share share(dataset.counts().rows, world.rank(), world.size());

@@ -65,9 +65,14 @@ struct TrainingData {
   int64_t global_batch;   // train.global_batch, which is the rows of an evaluation's batch too
   std::string dropped;    // on the first rank: the content of dropped.jsonl
 
-  data::Sampler evaluation_order() const {
-    return {corpus.eval->counts().rows, global_batch, std::nullopt};
-  }
+  struct EvaluationBatch {
+    size_t source;
+    std::vector<int64_t> rows;
+  };
+  // All of corpus.eval in order. No batch has rows of two sources.
+  std::vector<EvaluationBatch> evaluation_batches() const;
+  // What a batch of corpus.train has of each source. Under GRPO those are the prompts' tokens.
+  std::vector<int64_t> source_tokens(int64_t batch, data::RecordUse use) const;
 };
 
 // Of every row's content. It is part of the checkpoint format: the same rows must always give the

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/ScopeExit.h>
 
+#include "core/progress.h"
 #include "sluice/core/log.h"
 #include "src/checkpoint/model_writer.h"
 #include "src/models/transformers_model.h"
@@ -31,8 +32,10 @@ void export_trained(ModelRunner& runner, DType dtype, const std::filesystem::pat
     writer.emplace(tensors.specs(dtype), folder, kSetAside, model.other_parts, model.adapter());
   });
 
+  log::Progress shown("Exporting", model.layout().count_trained_parameters() * size_of(dtype));
   const auto write = [&](const plan::NamedTensor& tensor, int64_t first, Buffer part) {
     writer->write(tensor.name, first, part);
+    shown.advance(part.elements * size_of(dtype));
   };
   for (const int unit : model.layout().trained_units()) {
     runner.runtime().store().shards().gather_master(
@@ -62,8 +65,10 @@ void export_through_transformers(ModelRunner& runner, DType dtype,
     writer = model.architecture.transformers->writer(staged->path(), dtype, staged->path());
     std::filesystem::remove(staged->path() / models::kBuffersFile);
   });
+  log::Progress shown("Exporting", model.layout().count_parameters() * size_of(dtype));
   for (const int unit : model.layout().trained_units()) {
     const std::vector<at::Tensor> wholes = runner.runtime().gather(unit);
+    shown.advance(model.layout().units[unit].elements * size_of(dtype));
     on_first_rank(runner.world(), [&] {
       models::NamedTensors tensors;
       for (int index = 0; index < std::ssize(wholes); ++index) {
@@ -91,9 +96,11 @@ void export_merged(ModelRunner& runner, DType dtype, const std::filesystem::path
   on_first_rank(runner.world(), [&] {
     const checkpoint::Progress progress = [&] { runner.note("merging the adapters"); };
     log::info(describe_merge(model.source.name, model.layout().packing()));
+    const log::LiveText live;
+    live.show("Merging the adapters");
     const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(model.layout());
     const checkpoint::InitialState merged = model.weights.quantized().merged_with(
-        checkpoint::Adapter::from_folder(base, adapters, model.architecture.file_layout));
+        {base, checkpoint::SavedAdapter::in_folder(adapters, model.architecture.file_layout)});
     if (model.architecture.transformers) {
       return write_transformers_model(model.architecture, merged.masters(), std::nullopt, dtype,
                                       {folder, kSetAside}, model.files(dtype), progress);

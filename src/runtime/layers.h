@@ -55,7 +55,7 @@ class Layers {
   virtual void read_ahead(const std::vector<std::string>& /*attachments*/) {}
   virtual engine::StepResult step(const RankBatch& batch, std::vector<nn::MicroBatch> parts,
                                   HeadLoss& loss, const Step& settings) = 0;
-  // The reference model is the shadow weights, or LoRA's base.
+  // The reference model is the shadow weights, or the base of a LoRA run that starts as that.
   virtual void evaluate(const RankBatch& batch, std::vector<nn::MicroBatch> parts, HeadLoss& loss,
                         bool as_reference) = 0;
   // Reads and extends the cache. There may be no parts.

@@ -6,17 +6,75 @@
 
 #include "src/kernels/normal_table.h"
 #include "src/models/transformers_model.h"
+#include "src/runtime/config_changes.h"
 
 namespace sluice::runtime {
 
-FoundModel find_model(World& world, const std::string& path,
-                      const std::optional<std::string>& tokenizer,
-                      std::optional<models::Implementation> implementation) {
+namespace {
+
+EarlierAdapter open_start(const LoadedModel& model, const World& world) {
+  const checkpoint::SavedAdapter saved =
+      open_adapter(*model.source.start, model.architecture.file_layout, world.rank(), world.size());
+  checkpoint::Checksum checksum;
+  for (const auto& [name, shape] : saved.shapes) {
+    std::vector<float> piece(kMiB);
+    for (int64_t first = 0, end = plan::NamedTensor{.shape = shape}.elements(); first < end;
+         first += kMiB) {
+      const Buffer values{piece.data(), std::min(kMiB, end - first), DType::kFp32};
+      saved.read(name, first, values);
+      checksum.add(values);
+    }
+  }
+  return {saved,
+          model.source.with_start_merged().open(model.layout(), model.architecture, model.seed,
+                                                world.rank(), world.size()),
+          checkpoint::Checksum::to_hex(checksum.value()),
+          checkpoint::AdapterConfig::find(saved.folder).value()};
+}
+
+// Whatever the run did not train of it would be missing from the model, and from the export.
+void require_all_trained(const checkpoint::SavedAdapter& saved, const plan::ModelLayout& layout) {
+  const checkpoint::TensorMap trained = checkpoint::TensorMap::of_trained(layout);
+  const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(layout);
+  for (const auto& [name, shape] : saved.shapes) {
+    if (name.ends_with(checkpoint::kAdapterTokenRows)) continue;  // the run adds those tokens
+    const bool is_matrix =
+        name.ends_with(checkpoint::kAdapterDown) || name.ends_with(checkpoint::kAdapterUp);
+    const std::string subject = checkpoint::adapted_tensor(name);
+    const plan::NamedTensor* own = trained.find(name);
+    const bool is_taken =
+        is_matrix ? own != nullptr && own->shape == shape
+                  : own != nullptr || base.find(subject) == nullptr ||  // as a tied head is not
+                        trained.find(str(checkpoint::kAdapterPrefix, subject)) != nullptr;
+    if (is_taken) continue;
+    throw InputError("the adapter ", saved.folder, " of lora.start_from has ", name, " as [",
+                     join(shape), "], which this run would not train. Name its module in ",
+                     is_matrix ? "lora.targets" : "lora.train_also", ", or give the adapter as ",
+                     "model.path to have it merged into the base");
+  }
+}
+
+// Their whole names, the embedding's first.
+std::vector<std::string> modules_trained_whole(const plan::ModelLayout& layout) {
+  std::vector<std::string> modules;
+  const checkpoint::TensorMap trained = checkpoint::TensorMap::of_trained(layout);
+  checkpoint::TensorMap::of_base(layout).for_each([&](const plan::NamedTensor& tensor) {
+    const std::string module = checkpoint::module_of(tensor.name);
+    if (trained.find(str(checkpoint::kAdapterPrefix, tensor.name)) != nullptr &&
+        std::ranges::count(modules, module) == 0) {
+      modules.push_back(module);
+    }
+  });
+  return modules;
+}
+
+}  // namespace
+
+FoundModel find_model(World& world, const ModelRequest& request) {
   FoundModel found;
   found.source = ModelSource::deserialize(world.on_first_rank([&] {
-    const ModelSource source =
-        ModelSource::locate(path, tokenizer, data::HubFiles::kAll, implementation);
-    found.origin = ModelOrigin::read(source.config_json, source.tokenizer, source.adapters);
+    const ModelSource source = ModelSource::locate(request, data::HubFiles::kAll);
+    found.origin = ModelOrigin::of(source);
     return source.serialize();
   }));
   world.together([&] { found.architecture = found.source.architecture(); });
@@ -39,6 +97,9 @@ LoadedModel load_model(World& world, FoundModel found, const nn::DecoderOptions&
                                   world.rank() == 0 ? found.source.weights : std::nullopt);
     model = {std::move(found), options, seed, layout, std::move(weights), std::move(others)};
     model->options = model->source.packed_as_stored(model->architecture, options, model->weights);
+    if (!model->source.start) return;
+    model->start = open_start(*model, world);
+    require_all_trained(model->start->saved, *layout);
   });
   const nn::DecoderOptions as_stored = model->options;
   return with_options(world, std::move(*model), as_stored);
@@ -58,8 +119,8 @@ checkpoint::InitialState LoadedModel::initial_state(const Device& device, int th
   const RandomKey key = RandomKey(seed).with("weights");
   checkpoint::InitialState base = weights;
   const bool is_worth_a_table = layout().count_parameters() > 16 * kernels::NormalTable::kValues;
-  if (source.is_random() && !architecture.transformers && device.kind() == DeviceKind::kCuda &&
-      is_worth_a_table) {
+  if (source.is_random() && !start && !architecture.transformers &&
+      device.kind() == DeviceKind::kCuda && is_worth_a_table) {
     base = checkpoint::InitialState::random(
         checkpoint::TensorMap::of_base(layout()), key,
         std::bind_front(&kernels::NormalTable::draw,
@@ -67,8 +128,10 @@ checkpoint::InitialState LoadedModel::initial_state(const Device& device, int th
   }
   base = base.quantized();
   if (!options.lora.enabled) return base;
-  return base.beside(base.new_adapters(checkpoint::TensorMap::of_trained(layout()), key,
-                                       options.lora.tokens.value_or(std::vector<int64_t>())));
+  return base.beside((start ? start->merged : base)
+                         .new_adapters(checkpoint::TensorMap::of_trained(layout()), key,
+                                       options.lora.tokens.value_or(std::vector<int64_t>()),
+                                       start ? start->saved : checkpoint::SavedAdapter()));
 }
 
 checkpoint::InitialState LoadedModel::state_at(
@@ -100,20 +163,29 @@ std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
       .lora = options.lora,
       .excluded = architecture.file_layout.other_parts,
       .base_quantized_to = quantized_to(),
+      .base_changes = to_text(changes_between(source.stored_config, source.config)),
       .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
+  if (start && start->config.base_identity)  // its seed has made a random base
+    config.base_identity->seed = start->config.base_identity->seed;
   if (architecture.transformers) {
     config.lora = architecture.transformers->tuning_for(options).lora;
     config.excluded = architecture.transformers->facts().towers;
   } else {
     config.lora.targets = nn::Decoder(architecture, options).lora_targets();
   }
-  checkpoint::TensorMap::of_base(layout()).for_each([&](const plan::NamedTensor& it) {
+  const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(layout());
+  base.for_each([&](const plan::NamedTensor& it) {
     config.transposed |= it.transposed && it.shape.size() == 2;
   });
+  config.lora.train_also = modules_trained_whole(layout());
+  config.ties_head = base.find(checkpoint::kHeadName) == nullptr &&
+                     config.lora.trains_whole(checkpoint::module_of(base.front().name));
+  if (config.ties_head)
+    config.lora.train_also.push_back(checkpoint::module_of(checkpoint::kHeadName));
   checkpoint::TensorMap::of_trained(layout()).for_each([&](const plan::NamedTensor& tensor) {
     if (!tensor.name.ends_with(checkpoint::kAdapterTokenRows)) return;
     const std::string matrix = checkpoint::adapted_tensor(tensor.name);
-    config.tokens[matrix.substr(0, matrix.rfind('.'))] = *options.lora.tokens;
+    config.tokens[checkpoint::module_of(matrix)] = *options.lora.tokens;
   });
   return config;
 }

@@ -11,7 +11,7 @@
 #include "sluice/dist/world.h"
 #include "src/checkpoint/other_parts.h"
 #include "src/nn/decoder.h"
-#include "src/runtime/model_source.h"
+#include "src/runtime/model_origin.h"
 
 namespace sluice::runtime {
 
@@ -24,9 +24,15 @@ struct FoundModel {
 };
 
 // Fetches what is not here yet, and reads the model's description.
-FoundModel find_model(World& world, const std::string& path,
-                      const std::optional<std::string>& tokenizer,
-                      std::optional<models::Implementation> implementation);
+FoundModel find_model(World& world, const ModelRequest& request);
+
+// What lora.start_from leads to.
+struct EarlierAdapter {
+  checkpoint::SavedAdapter saved;
+  checkpoint::InitialState merged;  // into the base
+  std::string checksum;             // of all that it has saved
+  checkpoint::AdapterConfig config;
+};
 
 struct LoadedModel : FoundModel {
   nn::DecoderOptions options;
@@ -34,6 +40,7 @@ struct LoadedModel : FoundModel {
   std::shared_ptr<const plan::ModelLayout> laid_out;
   checkpoint::InitialState weights;    // model.path's
   checkpoint::OtherParts other_parts;  // on the first rank
+  std::optional<EarlierAdapter> start;
 
   const plan::ModelLayout& layout() const { return *laid_out; }
   // Its weights with new adapters, or with a checkpoint's state in the place of what is trained.

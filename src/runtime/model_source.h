@@ -16,14 +16,24 @@
 
 namespace sluice::runtime {
 
-// Where model.path and model.tokenizer lead on this machine.
+// The settings that say which model is meant.
+struct ModelRequest {
+  std::optional<std::string> path;  // by default the base of `start_from`
+  std::optional<std::string> tokenizer;
+  std::optional<models::Implementation> implementation;
+  std::optional<std::string> start_from;
+  std::string config = "{}";  // JSON
+  std::vector<std::string> add_tokens;
+  std::optional<std::string> cache;  // for the tokenizer that has those
+  std::optional<std::string> base;   // stands in for the one that an adapter at `path` names
+};
+
+// Where those lead on this machine.
 struct ModelSource {
-  // Fetches from the hub what is not here yet. If the path is an adapter's, `base` stands in for
-  // the one that it names.
-  static ModelSource locate(const std::string& name, const std::optional<std::string>& tokenizer,
-                            data::HubFiles files,
-                            std::optional<models::Implementation> asked = std::nullopt,
-                            std::optional<std::string> base = std::nullopt);
+  // Fetches from the hub what is not here yet.
+  static ModelSource locate(const ModelRequest& request, data::HubFiles files);
+  // With no weights. It may be the config in a checkpoint.
+  static ModelSource of_config(const std::filesystem::path& config_json);
 
   // For one rank to tell the others.
   std::string serialize() const;
@@ -36,6 +46,8 @@ struct ModelSource {
   checkpoint::InitialState open(const plan::ModelLayout& model,
                                 const models::Architecture& architecture, int64_t seed,
                                 int share = 0, int shares = 1) const;
+  // The model that a run with lora.start_from begins as.
+  ModelSource with_start_merged() const;
   // A quantized model may have some projections in full, and adapters may have changed some. So
   // `options` leave those expanded, unless they demand otherwise. `state` is as from open().
   nn::DecoderOptions packed_as_stored(const models::Architecture& model, nn::DecoderOptions options,
@@ -46,15 +58,21 @@ struct ModelSource {
 
   std::string name;  // the hub's, or an absolute path
   std::filesystem::path config_json;
+  Json stored_config;  // that file's content
+  Json config;         // with what the adapters and the request change
   // A Hugging Face folder or a checkpoint; random weights if there is none.
   std::optional<std::filesystem::path> weights;
   std::optional<std::string> tokenizer;         // as in CorpusContext
   std::vector<std::filesystem::path> adapters;  // PEFT's folders or checkpoints, innermost first
+  std::optional<std::filesystem::path> start;   // likewise, for lora.start_from
+  std::vector<int64_t> added_tokens;            // the ids of model.add_tokens
   models::Implementation implementation = models::Implementation::kNative;
 };
 
-// What model.implementation=auto becomes for a model with that config, perhaps in a checkpoint.
-models::Implementation usual_implementation(const std::filesystem::path& config_json);
+// Its tensors, from PEFT's folder or from a checkpoint, of which it verifies one of `shares` parts.
+checkpoint::SavedAdapter open_adapter(const std::filesystem::path& folder,
+                                      const checkpoint::FileLayout& file_layout, int share = 0,
+                                      int shares = 1);
 
 // Says which weights adapters are merged into, where those of `base` had that `packing` in
 // training.
@@ -64,26 +82,5 @@ std::string describe_merge(const std::string& base, std::optional<formats::Packi
 // to get its `digest`, it compares only the starts of the tensors.
 void require_base_of(const std::filesystem::path& folder, const checkpoint::InitialState& base,
                      const std::function<std::string()>& digest = {});
-
-// What a saved model takes from the one that it began as. It is held in memory, so that a run
-// outlives any change to the files.
-struct ModelOrigin {
-  // `tokenizer` is as in CorpusContext. The last of `adapters` to have a file of settings gives
-  // it.
-  static ModelOrigin read(const std::filesystem::path& config_json,
-                          const std::optional<std::string>& tokenizer,
-                          const std::vector<std::filesystem::path>& adapters = {});
-
-  // All that goes with the weights: configs, tokenizer and chat templates. With no `dtype` it is
-  // for adapters, and has no config.json, since transformers would then look there for their base.
-  FolderContent files(const models::Architecture& architecture, int64_t trained_length,
-                      std::optional<DType> dtype) const;
-  // Where the model itself stops generating.
-  std::vector<int64_t> end_tokens() const;
-
-  Json config;
-  FolderContent settings;  // those of kModelSettingsFiles that it has
-  FolderContent tokenizer;
-};
 
 }  // namespace sluice::runtime

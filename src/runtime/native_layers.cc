@@ -11,23 +11,21 @@ class NativeHeadCall final : public nn::HeadCall {
   NativeHeadCall(const nn::Head& head, const nn::Call& call, const at::Tensor& input)
       : HeadCall(call.batch), head_(head), call_(call), input_(input) {}
 
-  at::Tensor log_probabilities(double temperature) override {
-    return head_.log_probabilities(call_, input_, temperature);
-  }
+  at::Tensor log_probabilities(double temperature) override { return backward({}, temperature); }
 
   at::Tensor backward(const at::Tensor& weights, double temperature) override {
-    nn::Head::Result result = head_.backward(call_, input_, weights, temperature);
-    grad_input_ = std::move(result.grad_input);
-    return result.log_probabilities;
+    result_ = head_.run(call_, input_, weights, temperature);
+    return std::move(result_.log_probabilities);
   }
 
-  const at::Tensor& grad_input() const { return grad_input_; }
+  at::Tensor hits() const override { return result_.hits; }
+  const at::Tensor& grad_input() const { return result_.grad_input; }
 
  private:
   const nn::Head& head_;
   const nn::Call& call_;
   const at::Tensor& input_;
-  at::Tensor grad_input_;
+  nn::Head::Result result_;
 };
 
 class NativeLayers final : public Layers {
@@ -67,8 +65,9 @@ class NativeLayers final : public Layers {
   void evaluate(const RankBatch& batch, std::vector<nn::MicroBatch> parts, HeadLoss& loss,
                 bool as_reference) override {
     using Weights = engine::ScheduleDriver::Weights;
-    nn::DecoderPass pass(decoder_, std::move(parts), at_head(loss, &HeadLoss::evaluate),
-                         /*adapters=*/!as_reference, frozen_scales_);
+    const bool adapters = !as_reference || !model_.options.lora.starts_as_base();
+    nn::DecoderPass pass(decoder_, std::move(parts), at_head(loss, &HeadLoss::evaluate), adapters,
+                         frozen_scales_);
     runtime_.driver().evaluate(pass, batch.sweeps, as_reference ? Weights::kShadow : Weights::kOwn);
   }
 

@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include "core/progress.h"
 #include "sluice/core/log.h"
 
 namespace sluice::runtime {
@@ -60,9 +61,17 @@ std::vector<at::Tensor> Runtime::gather(int unit) {
 void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
                    engine::Shards::Units units, checkpoint::WeightDigest* digest) {
   const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(layout());
+  const bool is_master = part == optim::StatePart::kMaster;
+  int64_t bytes = 0;
+  for (const plan::UnitLayout& unit : layout().units) {
+    if (unit.frozen() && !(is_master && units == engine::Shards::Units::kAll)) continue;
+    bytes += unit.format.stored_elements(unit.elements) * size_of(unit.format.stored_type());
+  }
+  log::Progress shown(is_master ? "Loading the weights" : "Loading the training state", bytes);
   const auto source = [&](int unit, int64_t first, Buffer to) {
     note("loading the model");
     state.read(unit, part, first, to);
+    shown.advance(world_.size() * to.elements * size_of(layout().units[unit].format.stored_type()));
     if (digest != nullptr)
       base.for_each_in(unit, first, to, std::bind_front(&checkpoint::WeightDigest::add, digest));
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <optional>
 #include <span>
@@ -55,14 +56,15 @@ class StepMeter {
   }
 
   // Of the first `count` batches.
-  std::vector<plan::StepSize> measure(const data::Dataset& dataset, const data::Sampler& sampler,
+  std::vector<plan::StepSize> measure(const data::Dataset& dataset,
+                                      const std::function<std::vector<int64_t>(int64_t)>& rows_of,
                                       int64_t count) const {
     const int64_t each = ceil_div(count, world_.size());
     std::vector<plan::StepSize> all(each * world_.size());
     world_.together([&] {
       for (int64_t batch = world_.rank() * each;
            batch < std::min((world_.rank() + 1) * each, count); ++batch) {
-        const Division division(dataset, sampler.batch(batch), counter_, groups_, most_rows_);
+        const Division division(dataset, rows_of(batch), counter_, groups_, most_rows_);
         for (const Division::Part& part : division.parts)
           raise_to(all[batch], size_of(part.tokens));
       }
@@ -133,17 +135,18 @@ plan::StepSizes measure_steps(World& world, const TrainingData& data, int64_t ba
   const StepMeter meter(world, model, request, groups, sizes.most_rows);
   const int64_t measured =
       std::clamp<int64_t>(kMostMeasuredRows * world.size() / request.global_batch, 1, batches);
-  sizes.bounds = quantiles_of(meter.measure(train, data.sampler, measured));
+  sizes.bounds = quantiles_of(
+      meter.measure(train, [&](int64_t batch) { return data.sampler.batch(batch); }, measured));
   plan::StepSize& most = sizes.bounds.back();
   if (measured < batches) {
     const int64_t longest = counts.longest_row;
-    raise_to(most, {sizes.most_rows, std::min(sizes.most_rows * longest, counts.tokens), longest,
+    raise_to(most, {sizes.most_rows, sizes.most_rows * longest, longest,
                     request.micro_batch.value_or(0) * longest});
   }
   if (const data::Dataset* eval = data.corpus.eval.get()) {
-    const data::Sampler in_order = data.evaluation_order();
-    sizes.evaluation =
-        quantiles_of(meter.measure(*eval, in_order, in_order.steps_per_epoch())).back();
+    const auto all = data.evaluation_batches();
+    const auto rows_of = [&](int64_t batch) { return all[batch].rows; };
+    sizes.evaluation = quantiles_of(meter.measure(*eval, rows_of, std::ssize(all))).back();
   }
   return sizes;
 }

@@ -14,7 +14,9 @@ using Attached = models::TransformersModel::Attached;
 class TransformersLayers final : public Layers {
  public:
   TransformersLayers(const LoadedModel& model, Runtime& runtime, const MemoryConfig& memory)
-      : runtime_(runtime), hooks_(*runtime.hooks()), is_lora_(model.options.lora.enabled) {
+      : runtime_(runtime),
+        hooks_(*runtime.hooks()),
+        starts_as_base_(model.options.lora.starts_as_base()) {
     const models::TransformersModel& source = *model.architecture.transformers;
     runtime.world().together([&] {
       modules_ =
@@ -66,10 +68,10 @@ class TransformersLayers final : public Layers {
   void evaluate(const RankBatch& /*batch*/, std::vector<nn::MicroBatch> parts, HeadLoss& loss,
                 bool as_reference) override {
     hooks_.use_shadow_weights(as_reference);
-    run_sweeps(
-        parts,
-        as_reference && is_lora_ ? Attached::Mode::kWithoutAdapters : Attached::Mode::kEvaluating,
-        RandomKey(), std::bind_front(&HeadLoss::evaluate, &loss));
+    run_sweeps(parts,
+               as_reference && starts_as_base_ ? Attached::Mode::kWithoutAdapters
+                                               : Attached::Mode::kEvaluating,
+               RandomKey(), std::bind_front(&HeadLoss::evaluate, &loss));
     hooks_.use_shadow_weights(false);
   }
 
@@ -93,7 +95,7 @@ class TransformersLayers final : public Layers {
 
   Runtime& runtime_;
   engine::HookDriver& hooks_;
-  bool is_lora_;
+  bool starts_as_base_;
   std::unique_ptr<Attached> modules_;
   engine::HookDriver::Group group_;
 };

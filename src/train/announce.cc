@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -35,6 +36,21 @@ std::string describe_packing(const plan::ModelLayout& model) {
   }
   return str(", and ", std::lround(100 * packed / frozen), "% of the base in ",
              name_of(*model.packing()));
+}
+
+void announce_sources(const data::Corpus& corpus, const config::Config& config) {
+  const std::vector<int64_t> rows = corpus.train->source_rows();
+  std::vector<double> weights = source_weights(config);
+  if (weights.empty()) weights.assign(rows.begin(), rows.end());
+  const double epochs = static_cast<double>(count_steps(config, *corpus.train)) /
+                        static_cast<double>(steps_per_epoch(config, *corpus.train));
+  const double drawn = epochs * static_cast<double>(corpus.train->counts().rows);
+  for (size_t i = 0; i < corpus.train_names.size(); ++i) {
+    const double share = weights[i] / std::reduce(weights.begin(), weights.end());
+    log::info("  ", corpus.train_names[i], ": ", format_count(rows[i]), " rows, ",
+              format_fixed(100 * share, 1), "% of each step, ",
+              format_fixed(share * drawn / static_cast<double>(rows[i]), 2), " passes in the run");
+  }
 }
 
 }  // namespace
@@ -101,6 +117,7 @@ void announce_data(const data::Corpus& corpus, const config::Config& config,
             format_count(steps_per_epoch(config, *corpus.train)), " steps an epoch at ",
             format_count(train.global_batch), " ",
             std::array{"rows", "pairs", "completions", "answers"}.at(type), " a step");
+  announce_sources(corpus, config);
   if (corpus.eval) log::info("Evaluation: ", format_count(corpus.eval->counts().rows), " rows");
   if (corpus.holds_nothing_out) {
     log::warning("data.eval is data.train itself, so it says nothing of unseen data. To hold some ",
@@ -117,6 +134,7 @@ void announce_data(const data::Corpus& corpus, const config::Config& config,
 
 std::string describe_weights(const config::Config& config, const runtime::ModelSource& source) {
   const std::string name = config.model.path.value_or("");
+  if (source.start) return str(name, " and the adapter ", source.start->string());
   if (!source.adapters.empty()) return name + ", merged into its base";
   if (!source.weights) return "random weights for " + name;
   return checkpoint::find_checkpoint(*source.weights) ? source.weights->string() : name;
@@ -131,8 +149,13 @@ void announce(const Setup& setup, const Device& device, int64_t steps_done) {
   log::info(describe_model(setup.model.architecture, layout), ", from ",
             describe_weights(config, source));
   if (config.lora.enabled && !config.exported.merge_lora && !source.is_plain_folder()) {
-    log::info(
-        "PEFT cannot load model.path as a base, so the export will have the adapters merged in");
+    log::info("PEFT cannot load ",
+              config.model.config != "{}" ? "a base with model.config" : "model.path as a base",
+              ", so the export will have the adapters merged in");
+  }
+  if (!source.added_tokens.empty()) {
+    log::info("model.add_tokens have the ids ", join(source.added_tokens), ", in a vocabulary of ",
+              format_count(setup.model.architecture.embedding.vocabulary));
   }
   if (!setup.model.architecture.file_layout.other_parts.empty() &&
       setup.model.other_parts.tensors().empty()) {

@@ -38,13 +38,17 @@ int64_t count_new_checkpoints(const config::Config& config, int64_t steps_done,
   const auto multiples = [&](int64_t of) { return ((last - 1) / of) - (steps_done / of); };
   int64_t saves = saving.at_end || last < total_steps || config.train.max_time ? 1 : 0;
   if (saving.every) saves += multiples(std::max<int64_t>(1, saving.every->steps));
+  // The best one must be there to be exported.
+  const bool needs_best =
+      config.exported.which == config::ExportedStep::kBest && config.train.eval_every;
+  if (needs_best) saves += last - steps_done;
   int64_t lasting = 0;
   if (saving.keep_every && saving.every && saving.every->steps > 0) {
     lasting = multiples(std::lcm(*saving.keep_every, saving.every->steps));
   }
   const int64_t there =
       std::min(std::ssize(checkpoint::CheckpointDirectory(config.output).steps()), saving.keep);
-  return std::min(saves, saving.keep + 1 - there + lasting);
+  return std::min(saves, saving.keep + 1 - there + lasting + (needs_best ? 1 : 0));
 }
 
 }  // namespace

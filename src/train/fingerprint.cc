@@ -35,7 +35,8 @@ constexpr auto kFree = std::to_array<std::string_view>({"output",
                                                         "optimizer.overlap",
                                                         "memory.",
                                                         "checkpoint.",
-                                                        "export."});
+                                                        "export.",
+                                                        "track."});
 
 // Whatever these change shows in the checksum of data.train. So they are not compared.
 constexpr auto kShownByData = std::to_array<std::string_view>(
@@ -129,6 +130,12 @@ Json fingerprint_of(World& world, const Workload& work,
     fingerprint["data.train"] = "content " + checkpoint::Checksum::to_hex(runtime::data_checksum(
                                                  *work.data.corpus.train, world));
   }
+  if (const std::vector<double> weights = source_weights(work.config); !weights.empty()) {
+    fingerprint["data.train"] =
+        str(fingerprint["data.train"].get<std::string>(), ", with weights ", to_text(weights),
+            " for ", to_text(work.data.corpus.train->source_rows()), " rows");
+  }
+  if (work.model.start) fingerprint["lora.start_from"] = "content " + work.model.start->checksum;
   return fingerprint;
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <fstream>
 #include <iomanip>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -37,6 +38,7 @@ std::string headline(const objectives::Metrics& values) {
 
 MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t steps_done, int64_t total_steps)
     : file_(path, File::Mode::kUpdate),
+      ends_unevaluated_(steps_done == 0),
       tensorboard_(path.parent_path() / "tensorboard", steps_done),
       completions_(path.parent_path()),
       total_steps_(total_steps) {
@@ -57,6 +59,7 @@ MetricsLog::MetricsLog(const std::filesystem::path& path, int64_t steps_done, in
       last_step = event["step"];
       ends_unevaluated_ = last_step == steps_done && event.value("event", Json()) == "step";
       if (event.value("lr", Json()).is_number()) last_lr_ = event["lr"];
+      if (event.value("event", Json()) == "eval") evaluations_.push_back(event);
     }
     bytes_ = read;
   }
@@ -72,7 +75,8 @@ void MetricsLog::step(const StepMetrics& metrics) {
     waits[enum_names(engine::Stall{}).at(stall)] = metrics.stalls.at(stall);
   }
   Json event = event_of("step", metrics.step, metrics.objective);
-  event.update({{"grad_norm", metrics.grad_norm},
+  event.update({{"epoch", metrics.epoch},
+                {"grad_norm", metrics.grad_norm},
                 {"lr", metrics.lr},
                 {"loss_scale", metrics.loss_scale},
                 {"skipped", metrics.skipped},
@@ -83,26 +87,44 @@ void MetricsLog::step(const StepMetrics& metrics) {
                 {"mfu", metrics.mfu},
                 {"collective_bytes", metrics.collective_bytes},
                 {"wait_seconds", waits}});
+  for (const auto& [name, tokens] : metrics.source_tokens) event["source_tokens"][name] = tokens;
   append(event);
 
   // A running mean of the last twenty steps or so, without the first, which warms everything up.
   const auto weight = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
   typical_seconds_ += (metrics.seconds - typical_seconds_) / weight;
   const std::string total = std::to_string(total_steps_);
-  log::info("step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
-            "  loss ", right(7, format_fixed(metrics.objective[0].second, 4)),
-            headline(metrics.objective), "  norm ", right(7, format_fixed(metrics.grad_norm, 3)),
-            "  lr ", std::scientific, std::setprecision(2), metrics.lr, "  ",
-            right(9, format_count(std::llround(rate))), " tokens/s", "  MFU ",
-            right(4, format_fixed(100 * metrics.mfu, 1)), "%", "  ",
-            right(6, format_duration(typical_seconds_ *
-                                     static_cast<double>(total_steps_ - metrics.step))),
-            " left", metrics.skipped ? "  skipped" : "");
+  const std::string line = str(
+      "step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
+      "  loss ", right(7, format_fixed(metrics.objective[0].second, 4)),
+      headline(metrics.objective), "  norm ", right(7, format_fixed(metrics.grad_norm, 3)), "  lr ",
+      std::scientific, std::setprecision(2), metrics.lr, "  ",
+      right(9, format_count(std::llround(rate))), " tokens/s", "  MFU ",
+      right(4, format_fixed(100 * metrics.mfu, 1)), "%", "  ",
+      right(6,
+            format_duration(typical_seconds_ * static_cast<double>(total_steps_ - metrics.step))),
+      " left", metrics.skipped ? "  skipped" : "");
+  if (!live_.show(line)) return log::info(line);
+  live_line_ = line;
 }
 
-void MetricsLog::evaluation(int64_t step, const objectives::Metrics& values) {
-  append(event_of("eval", step, values));
-  log::info("eval at step ", step, ": ", objectives::describe_metrics(values, 4));
+void MetricsLog::end_steps() {
+  live_.clear();
+  if (!live_line_.empty()) log::info(std::exchange(live_line_, ""));
+}
+
+void MetricsLog::evaluation(int64_t step, const objectives::Evaluation& result,
+                            const std::string& data) {
+  const std::string measure = objectives::Evaluation::score_in(result.metrics).first;
+  Json event = event_of("eval", step, result.metrics);
+  std::string text = objectives::describe_metrics(result.metrics, 4);
+  for (const auto& [name, value] : result.by_source) {
+    event["source_" + measure][name] = value;
+    text += str("\n  ", name, ": ", measure, " ", format_fixed(value, 4));
+  }
+  event["data"] = data;
+  append(event);
+  log::info("eval at step ", step, ": ", text);
 }
 
 // As JSON on the terminal too, which keeps a model's control characters from it.

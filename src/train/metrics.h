@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include "core/progress.h"
 #include "sluice/core/file.h"
 #include "src/engine/timeline.h"
 #include "src/objectives/algorithm.h"
@@ -16,6 +17,7 @@ namespace sluice::train {
 
 struct StepMetrics {
   int64_t step = 0;
+  double epoch = 0;
   objectives::Metrics objective;
   double grad_norm = 0;
   double lr = 0;
@@ -23,6 +25,7 @@ struct StepMetrics {
   bool skipped = false;
   int64_t tokens = 0;
   int64_t trained_tokens = 0;
+  std::vector<std::pair<std::string, int64_t>> source_tokens;  // if there are several
   double seconds = 0;
   double mfu = 0;
   int64_t collective_bytes = 0;
@@ -36,15 +39,21 @@ class MetricsLog {
   // and drops the rest.
   MetricsLog(const std::filesystem::path& path, int64_t steps_done, int64_t total_steps);
 
-  // Whether what it has kept ends with the last of those steps, and with no evaluation of it.
+  // Whether what it has kept ends with the last of those steps, or a run begins, with no
+  // evaluation.
   bool ends_unevaluated() const { return ends_unevaluated_; }
   // The learning rate of the last step that it has kept.
   std::optional<double> last_lr() const { return last_lr_; }
+  // The evaluations that it has kept.
+  const std::vector<Json>& evaluations() const { return evaluations_; }
 
   void step(const StepMetrics& metrics);
   void completions(int64_t step, const std::vector<Json>& some) { completions_.add(step, some); }
-  void evaluation(int64_t step, const objectives::Metrics& values);
+  // `data` is a checksum of the rows, since a resumed run may evaluate on others.
+  void evaluation(int64_t step, const objectives::Evaluation& result, const std::string& data);
   void sample(int64_t step, const std::string& prompt, const std::string& completion);
+  // On a terminal, leaves the last step's line standing.
+  void end_steps();
   void sync() const {
     file_.sync();
     tensorboard_.sync();
@@ -55,13 +64,16 @@ class MetricsLog {
 
   File file_;
   int64_t bytes_ = 0;
-  bool ends_unevaluated_ = false;
+  bool ends_unevaluated_;
   std::optional<double> last_lr_;
+  std::vector<Json> evaluations_;
   TensorBoardLog tensorboard_;
   CompletionLog completions_;
   int64_t total_steps_;
   int64_t steps_seen_ = 0;
   double typical_seconds_ = 0;
+  log::LiveText live_;
+  std::string live_line_;
 };
 
 }  // namespace sluice::train

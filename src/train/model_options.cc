@@ -1,6 +1,8 @@
 #include "src/train/model_options.h"
 
 #include <algorithm>
+#include <functional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -58,7 +60,88 @@ void require_only_what_hooks_have(const models::Architecture& architecture,
             "the experts' balancing loss", "Set objective.router_loss=0");
 }
 
+// Each pattern of model.freeze, and each name of lora.train_also, must mean something.
+void require_names_fit(const models::Architecture& architecture, const config::Config& config,
+                       const plan::ModelLayout& layout) {
+  std::vector<std::string> names = architecture.file_layout.other_parts;
+  names.emplace_back(checkpoint::kHeadName);
+  checkpoint::TensorMap::of_base(layout).for_each(
+      [&](const auto& it) { names.push_back(it.name); });
+  const auto require = [&](const char* key, const std::string& given, const auto& matches) {
+    if (std::ranges::any_of(names, matches)) return;
+    throw InputError(key, " has ", to_text(given), ", which names no parameter. The model's have ",
+                     "names such as ", layout.units[0].tensors()[0].name, " and ",
+                     names[names.size() / 2]);
+  };
+  for (const std::string& pattern : config.model.freeze)
+    require("model.freeze", pattern, std::bind_front(nn::matches_parts, pattern));
+  for (const std::string& module : config.lora.train_also) {
+    require("lora.train_also", module,
+            [&](const std::string& it) { return checkpoint::module_of(it).ends_with(module); });
+  }
+  if (layout.count_trained_parameters() == 0)
+    throw InputError("model.freeze leaves nothing to train. Name fewer parameters");
+}
+
+// A matrix decays as a whole.
+void require_no_decay_of_held(const config::Config& config, const plan::ModelLayout& layout) {
+  if (config.optimizer.weight_decay == 0) return;
+  for (const plan::UnitLayout& unit : layout.units) {
+    for (const plan::Parameter& parameter : unit.parameters) {
+      const auto held = std::ranges::find_if(parameter.tensors, &plan::NamedTensor::is_held);
+      if (held == parameter.tensors.end() || !parameter.decays()) continue;
+      throw InputError(
+          "model.freeze names ", held->name, ", which shares a matrix with ",
+          "projections that decay. Freeze those too, set optimizer.weight_decay=0, or ",
+          "set model.implementation=transformers");
+    }
+  }
+}
+
 }  // namespace
+
+runtime::ModelRequest model_request(const config::Config& config) {
+  const config::ModelSettings& model = config.model;
+  return {.path = model.path,
+          .tokenizer = model.tokenizer,
+          .implementation = model.implementation,
+          .start_from = config.lora.enabled ? config.lora.start_from : std::nullopt,
+          .config = model.config,
+          .add_tokens = model.add_tokens,
+          .cache = config.data.cache};
+}
+
+config::Config with_adapters_settings(config::Config config, const runtime::ModelSource& source) {
+  if (!source.start) return config;
+  const checkpoint::AdapterConfig saved = checkpoint::AdapterConfig::find(*source.start).value();
+  if (!saved.alpha_patterns.empty()) {
+    throw InputError("the adapter ", *source.start,
+                     " of lora.start_from has an alpha_pattern, and a ",
+                     "run has one alpha. Give it as model.path to have it merged into the base");
+  }
+  checkpoint::LoraConfig& lora = config.lora;
+  const auto adopt = [&](const char* key, auto member) {
+    if (lora.*member != checkpoint::LoraConfig().*member && lora.*member != saved.lora.*member) {
+      throw InputError(key, " is ", to_text(lora.*member), ", but the adapter of lora.start_from ",
+                       "has ", to_text(saved.lora.*member), ". Remove the key");
+    }
+    lora.*member = saved.lora.*member;
+  };
+  adopt("lora.rank", &checkpoint::LoraConfig::rank);
+  adopt("lora.alpha", &checkpoint::LoraConfig::alpha);
+  adopt("lora.rslora", &checkpoint::LoraConfig::rank_stabilized);
+  const auto sorted = [](const std::vector<std::string>& one,
+                         const std::vector<std::string>& other) {
+    std::set all(one.begin(), one.end());
+    all.insert(other.begin(), other.end());
+    return std::vector(all.begin(), all.end());
+  };
+  if (lora.targets.empty()) lora.targets = sorted(saved.lora.targets, {});
+  lora.train_also = sorted(lora.train_also, saved.lora.train_also);
+  if (!config.model.quantize) config.model.quantize = saved.base_quantized_to;
+  if (!config.model.path) config.model.path = source.name;
+  return config;
+}
 
 runtime::ExportKind export_kind(const runtime::ModelSource& source, const config::Config& config) {
   if (!config.lora.enabled) return runtime::ExportKind::kModel;
@@ -94,14 +177,10 @@ int64_t sequence_length_of(const models::Architecture& architecture, const confi
 nn::DecoderOptions options_of(const models::Architecture& architecture,
                               const config::Config& config, DeviceKind device, int ranks) {
   if (architecture.transformers) require_only_what_hooks_have(architecture, config);
-  if (!architecture.transformers && !config.model.freeze.empty()) {
-    throw InputError(
-        "model.freeze needs transformers' layers. Set model.implementation=transformers");
-  }
   const std::optional<config::Precision> precision = config.train.precision;
   const bool fp8 = precision == config::Precision::kFp8;
   const std::optional<nn::Quantization> quantization = quantization_of(architecture, config);
-  return {
+  nn::DecoderOptions options{
       .device = device,
       .precision = config.optimizer.precision_for(
           precision ? std::optional(config::dtype_of(*precision)) : std::nullopt, device),
@@ -111,13 +190,19 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .state = config.optimizer.state,
       .sequences_per_row = config.objective.record_use() == data::RecordUse::kPairs ? 2 : 1,
       .sequence_parallel = group_size(config.train.sequence_parallel, architecture.heads(), ranks),
-      .shadow = config.objective.shadow_weights(config.lora.enabled),
+      .shadow = config.objective.shadow_weights(config.lora.starts_as_base()),
       .fp8 = fp8,
-      .stores_fp8 = fp8 && config.lora.enabled && !quantization &&
+      .stores_fp8 = fp8 && config.lora.enabled && !quantization && config.lora.train_also.empty() &&
                     config.plan_request().generation.sequences == 0,
       .quantization = quantization,
       .router_loss = router_loss_of(architecture, config),
       .frozen = config.model.freeze};
+  if (!config.model.freeze.empty() || (config.lora.enabled && !config.lora.train_also.empty())) {
+    const plan::ModelLayout layout = models::layout_of(architecture, options);
+    require_names_fit(architecture, config, layout);
+    require_no_decay_of_held(config, layout);
+  }
+  return options;
 }
 
 runtime::LoadedModel load_model_for(World& world, const Device& device,

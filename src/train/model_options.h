@@ -9,6 +9,11 @@
 
 namespace sluice::train {
 
+runtime::ModelRequest model_request(const config::Config& config);
+
+// With what lora.start_from's adapter decides, and its base as model.path if that is not set.
+config::Config with_adapters_settings(config::Config config, const runtime::ModelSource& source);
+
 // With model.dropout applied. DPO and GRPO compare one pass with another, so they have no dropout
 // unless that asks for it.
 models::Architecture with_dropout(models::Architecture architecture, const config::Config& config);

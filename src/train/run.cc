@@ -31,6 +31,9 @@ Ending Run::train(StopSignals* signals) {
   std::optional<Start> start = prepare();
   if (!start) {
     log::info("The run in ", config_.output, " has finished already");
+    runtime::on_first_rank(world_, [&] {  // a tracker that was down then gets the rest now
+      const Tracking catching_up(config_.track, output_->path(), output_->summary().value("step", 0));
+    });
     return Ending::kDone;
   }
   if (signals != nullptr) signals->catch_all();
@@ -51,9 +54,10 @@ Ending Run::train(StopSignals* signals) {
   return trainer_->train(signals);
 }
 
-runtime::FoundModel Run::find_given_model() const {
-  return runtime::find_model(world_, config_.model.path.value(), config_.model.tokenizer,
-                             config_.model.implementation);
+runtime::FoundModel Run::find_given_model() {
+  runtime::FoundModel found = runtime::find_model(world_, model_request(config_));
+  world_.together([&] { config_ = with_adapters_settings(config_, found.source); });
+  return found;
 }
 
 std::optional<Run::Start> Run::prepare() {
@@ -85,7 +89,8 @@ std::optional<Run::Start> Run::prepare() {
       was_finished ? summary.value("fingerprint", Json()) : start.earlier.fingerprint;
   if (earlier.is_object()) keep_automatic_settings(config_, earlier);
   device_ = world_.open_device(config_.train.device);
-  runtime::LoadedModel model = load_model_for(world_, *device_, config_, find_given_model());
+  runtime::FoundModel found = find_given_model();
+  runtime::LoadedModel model = load_model_for(world_, *device_, config_, std::move(found));
   if (was_finished && has_finished(summary, model)) return std::nullopt;
   if (was_finished) find_checkpoint();
 
@@ -116,8 +121,9 @@ void Run::require_resumable(const Start& start) const {
     refuse_to_go_back(config_);
   }
   // A run may be cut short to where it is, but else no change can take effect without a step.
-  std::erase_if(changed,
-                [](const auto& key) { return key == "train.steps" || key == "train.epochs"; });
+  std::erase_if(changed, [](const auto& key) {
+    return key == "train.steps" || key == "train.epochs" || key == "train.patience";
+  });
   const int64_t steps_left = setup_->total_steps - start.steps_done();
   if (steps_left < 0 || (steps_left == 0 && (!changed.empty() || !is_in_output(folder, config_)))) {
     throw InputError(
@@ -131,6 +137,7 @@ void Run::require_resumable(const Start& start) const {
 // Returns the summary of the output's last job, which is empty if there is none.
 Json Run::open_output() {
   config_.require_utf8();
+  require_trackers(config_.track);
   output_ = std::make_unique<OutputFolder>(config_);
   if (output_->used() && !config_.checkpoint.resume.allowed) {
     throw InputError("checkpoint.resume is false, but ", output_->path(),
@@ -159,7 +166,11 @@ bool Run::has_finished(const Json& summary, const runtime::LoadedModel& model) {
   return runtime::on_first_rank(world_, [&] {
     require_same_run(earlier, now, config_, str(output_->path()));
     const Json dtype = summary.value("exported", Json());
+    const Json last = summary.value("step", Json());
+    const bool wants_best = config_.exported.which == config::ExportedStep::kBest;
     const bool current =
+        summary.value("exported_step", last) ==
+            (wants_best ? summary.value("best_step", last) : last) &&
         (config_.exported.dtype ? dtype == name_of(*config_.exported.dtype) : !dtype.is_null()) &&
         summary.value("exported_as", Json("model")) == name_of(export_kind(model.source, config_));
     const bool exported = !config_.exported.at_end ||
@@ -177,8 +188,9 @@ void Run::evaluate() {
     throw InputError("data.eval is not set; expected files, or a share of data.train such as 0.02");
   });
   if (config_.data.eval.held_out == 0) {  // then data.train is not needed, and need not exist
+    config_.data.eval.sources = config_.data.eval_sources();
     const bool lm = config_.objective.type == objectives::ObjectiveType::kLm;
-    config_.data.train = lm ? std::vector<std::string>{"random"} : config_.data.eval.paths;
+    config_.data.train = lm ? data::at_paths({"random"}) : config_.data.eval.sources;
   }
   const runtime::ResumePoint point = find_evaluated();
   const std::shared_ptr<const checkpoint::Checkpoint>& checkpoint = point.checkpoint;
@@ -189,7 +201,9 @@ void Run::evaluate() {
     if (!checkpoint) return;
     const std::optional<checkpoint::AdapterConfig> saved =
         checkpoint::AdapterConfig::find(checkpoint->folder());
+    const std::optional<std::string> start_from = config_.lora.start_from;
     config_.lora = saved ? saved->lora : checkpoint::LoraConfig();
+    config_.lora.start_from = start_from;
     stands_in = !saved && !config_.objective.has_reference();
     if (stands_in) config_.model.path = checkpoint->folder();
   });
@@ -208,9 +222,12 @@ void Run::evaluate() {
       make_algorithm(*runner_, *setup_, reward_);
   checkpoint ? runner_->load_weights(checkpoint) : runner_->load_initial();
   algorithm->prepare({.checkpoint = checkpoint, .output = config_.output});
-  const objectives::Metrics metrics = algorithm->evaluate(nullptr).value();
+  const auto [metrics, by_source] = algorithm->evaluate(nullptr).value();
   DivergenceGuard(*runner_, config_.objective.type).require_finite(metrics);
   log::info(objectives::describe_metrics(metrics, 6));
+  const std::string measure = objectives::Evaluation::score_in(metrics).first;
+  for (const auto& [name, value] : by_source)
+    log::info("  ", name, ": ", measure, " ", format_fixed(value, 6));
 }
 
 runtime::ResumePoint Run::find_evaluated() {
@@ -241,13 +258,12 @@ runtime::ResumePoint Run::find_evaluated() {
 // config has no weights to evaluate.
 bool Run::is_runs_own_model(const fs::path& checkpoint) const {
   const runtime::ModelSource source =
-      runtime::ModelSource::locate(config_.model.path.value(), config_.model.tokenizer,
-                                   data::HubFiles::kAll, config_.model.implementation);
+      runtime::ModelSource::locate(model_request(config_), data::HubFiles::kAll);
   if (source.is_random()) return true;
   const models::Architecture architecture = source.architecture();
   const plan::ModelLayout layout = models::layout_of(architecture, {.sequence_length = 1});
-  const std::string identity = model_identity(
-      read_json_object(source.config_json), source.open(layout, architecture, config_.train.seed));
+  const std::string identity =
+      model_identity(source.config, source.open(layout, architecture, config_.train.seed));
   return same_identity(RunRecord::of(checkpoint::Checkpoint(checkpoint)).fingerprint["model.path"],
                        identity);
 }

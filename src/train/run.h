@@ -36,7 +36,7 @@ class Run {
   Json open_output();
   bool has_finished(const Json& summary, const runtime::LoadedModel& model);
   void require_resumable(const Start& start) const;
-  runtime::FoundModel find_given_model() const;
+  runtime::FoundModel find_given_model();  // and takes over the settings of its adapter
   runtime::ResumePoint find_evaluated();
   bool is_runs_own_model(const std::filesystem::path& checkpoint) const;
 

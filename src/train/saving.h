@@ -8,6 +8,7 @@
 #include <string>
 #include <utility>
 
+#include "src/train/best.h"
 #include "src/train/divergence.h"
 #include "src/train/output_folder.h"
 #include "src/train/pacing.h"
@@ -26,20 +27,28 @@ class SavePolicy {
 
   // Only the first rank has an `output`. It edits config.output if that moves.
   SavePolicy(runtime::ModelRunner& runner, config::Config& config, OutputFolder* output,
-             DivergenceGuard& guard, Contents contents)
+             DivergenceGuard& guard, const BestStep& best, Contents contents)
       : runner_(runner),
         config_(config),
         output_(output),
         guard_(guard),
+        best_(best),
         contents_(std::move(contents)) {}
 
   void resume(const checkpoint::Checkpoint& checkpoint, std::optional<double> its_save_seconds);
   void note_update() { has_unsaved_updates_ = true; }
+  // The weights are about to be an earlier step's, which must never be saved as this one's.
+  void stop_saving() { has_unsaved_updates_ = false; }
 
   // Returns when the step's checkpoint is published.
   void save(int64_t step, Pacing& pacing);
   // Begins a save if one is due, which goes on beside the next steps.
   void save_if_due(int64_t step, Pacing& pacing, Pacing::Save due);
+  // Likewise for a step that has just done best, unless it is saved or the run keeps no
+  // checkpoints.
+  void save_best(int64_t step, Pacing& pacing);
+  // Drops a checkpoint that has been spared as the best, and is not that any more.
+  void prune();
   // Both end the save that is under way, and throw its failure. The first does so only if that
   // takes no waiting, and the second returns whether there was one.
   void finish_if_written(Pacing& pacing);
@@ -64,12 +73,14 @@ class SavePolicy {
   };
 
   void begin(int64_t step, Pacing& pacing, runtime::Checkpointer::Staging staging);
+  void begin_if_room(int64_t step, Pacing& pacing, Pacing::Save due);
   void note_published(int64_t step);
 
   runtime::ModelRunner& runner_;
   config::Config& config_;
   OutputFolder* output_;
   DivergenceGuard& guard_;
+  const BestStep& best_;
   Contents contents_;
 
   std::optional<Pending> pending_;

@@ -21,6 +21,7 @@
 #include "src/plan/probe/machine.h"
 #include "src/runtime/first_rank.h"
 #include "src/runtime/step_sizes.h"
+#include "src/train/advice.h"
 
 namespace sluice::train {
 namespace {
@@ -50,12 +51,12 @@ void require_room_for_batch(const config::Config& config, const data::Dataset& d
 }
 
 // Before the data is tokenized, which may take long. The remedies that it names hold for any data.
-void refuse_if_hopeless(const config::Config& config, const plan::ModelLayout& model,
+void refuse_if_hopeless(const config::Config& config, const runtime::LoadedModel& model,
                         const plan::Machine& machine) {
   plan::PlanRequest shortest_rows = config.plan_request();
   shortest_rows.data = {.bounds = {{}}, .has_full_rows = false};
-  if (!plan::has_plan(model, machine, shortest_rows))
-    plan::make_plan(model, machine, config.plan_request());
+  if (!plan::has_plan(model.layout(), machine, shortest_rows))
+    plan_or_advise(config, model.architecture, model.layout(), machine, config.plan_request());
 }
 
 plan::PlanRequest request_for(World& world, const Workload& work, const plan::Machine& machine,
@@ -157,9 +158,17 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
 
   runtime::ModelOrigin& origin = model.origin;
   if (config.lora.enabled && !config.lora.tokens) {
-    options.lora.tokens = config.lora.tokens = runtime::on_first_rank(
+    config.lora.tokens = runtime::on_first_rank(
         world, [&] { return tokens_to_train(config, origin, corpus.encode_stats); });
   }
+  world.together([&] {
+    if (!config.lora.enabled) return;
+    config.lora.train_tokens(model.source.added_tokens);
+    if (model.start) {
+      for (const auto& [module, ids] : model.start->config.tokens) config.lora.train_tokens(ids);
+    }
+    options.lora.tokens = config.lora.tokens;
+  });
   runtime::on_first_rank(world, [&] {
     data::save_chat_settings(config.data, corpus.encode_stats, tokenizer, origin.config,
                              origin.tokenizer, origin.settings);
@@ -177,7 +186,7 @@ Setup set_up(World& world, const Device& device, config::Config config, runtime:
   const plan::Machine machine =
       plan::probe_machine(world, device, config.memory, model.options.sequence_parallel);
   config = config::relax_deepspeed(std::move(config), model.layout(), machine);
-  world.together([&] { refuse_if_hopeless(config, model.layout(), machine); });
+  world.together([&] { refuse_if_hopeless(config, model, machine); });
 
   Workload work = open_workload(world, std::move(config), std::move(model), &machine);
   work.config = config::relax_deepspeed(std::move(work.config), work.layout(), machine);
@@ -186,7 +195,9 @@ Setup set_up(World& world, const Device& device, config::Config config, runtime:
       with_fewest_tiles(work.model.architecture, work.model.options, machine, request);
   work.model = runtime::with_options(world, std::move(work.model), options);
   plan::Plan plan;
-  world.together([&] { plan = plan::make_plan(work.layout(), machine, request); });
+  world.together([&] {
+    plan = plan_or_advise(work.config, work.model.architecture, work.layout(), machine, request);
+  });
   return {std::move(work), machine, std::move(plan)};
 }
 
@@ -249,7 +260,13 @@ runtime::TrainingData in_batches(const config::Config& config, data::Corpus corp
   std::optional<RandomKey> order;
   if (config.data.shuffle && !has_random_data(config))
     order = RandomKey(config.train.seed).with("order");
-  const data::Sampler sampler(corpus.train->counts().rows, config.rows_per_batch(), order);
+  std::vector<data::Sampler::Source> sources{{corpus.train->counts().rows}};
+  if (const std::vector<double> weights = source_weights(config); !weights.empty()) {
+    sources.clear();
+    for (const int64_t rows : corpus.train->source_rows())
+      sources.push_back({rows, weights[sources.size()]});
+  }
+  const data::Sampler sampler(sources, config.rows_per_batch(), order);
   return {std::move(corpus), sampler, config.train.global_batch};
 }
 
@@ -267,7 +284,17 @@ int64_t count_steps(const config::Config& config, const data::Dataset& data) {
 }
 
 bool has_random_data(const config::Config& config) {
-  return config.data.train == std::vector<std::string>{"random"};
+  return data::is_random(config.data.train, "data.train");
+}
+
+std::vector<double> source_weights(const config::Config& config) {
+  const data::DataSources& sources = config.data.train;
+  if (sources.size() < 2 ||
+      std::ranges::none_of(sources, [](const auto& it) { return it.weight.has_value(); }))
+    return {};
+  std::vector<double> weights;
+  for (const data::DataSource& source : sources) weights.push_back(source.weight.value_or(1));
+  return weights;
 }
 
 }  // namespace sluice::train

@@ -65,5 +65,7 @@ runtime::TrainingData in_batches(const config::Config& config, data::Corpus corp
 int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data);
 int64_t count_steps(const config::Config& config, const data::Dataset& data);  // of the whole run
 bool has_random_data(const config::Config& config);
+// Of data.train's sources. With none, their rows are simply joined.
+std::vector<double> source_weights(const config::Config& config);
 
 }  // namespace sluice::train

@@ -7,6 +7,7 @@
 #include "core/host.h"
 #include "sluice/core/log.h"
 #include "src/checkpoint/writer.h"
+#include "src/generate/generator.h"
 #include "src/objectives/dpo.h"
 #include "src/objectives/grpo.h"
 #include "src/objectives/kto.h"
@@ -47,7 +48,8 @@ Trainer::Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder*
       output_(output),
       algorithm_(make_algorithm(runner, setup, reward)),
       guard_(runner, config_.objective.type),
-      saving_(runner, config_, output, guard_,
+      evaluator_(setup, runner, *algorithm_),
+      saving_(runner, config_, output, guard_, evaluator_.best(),
               {[this] { return record().to_json(); },
                std::bind_front(&Trainer::add_to_checkpoint, this)}) {
   const Device& device = runner.runtime().device();
@@ -59,18 +61,6 @@ Trainer::Trainer(const Setup& setup, runtime::ModelRunner& runner, OutputFolder*
           device, setup.machine.budgets[Tier::kDevice] - store().storage().bytes()[Tier::kDevice]);
     }
   });
-  const generate::SamplesConfig& samples = config_.samples;
-  if (samples.prompts.empty()) return;
-  const bool has_chats = setup.data.corpus.encode_stats.chats > 0 ||
-                         generate::has_chat_template(setup.model, config_.data);
-  const data::Prompting prompting = generate::tokenize_for(
-      runner.world(), setup.model, config_.data, samples.prompts, !samples.raw && has_chats);
-  runner_.world().together([&] {
-    generate::require_room_to_complete(prompting.prompts, setup_.layout().sequence_length,
-                                       "data.sequence_length");
-  });
-  sample_prompts_ = prompting.prompts;
-  sample_generator_.emplace(runner, samples.sampling, prompting);
 }
 
 Trainer::~Trainer() { runner_.runtime().set_last_action(nullptr); }
@@ -85,7 +75,8 @@ void Trainer::begin(std::shared_ptr<const checkpoint::Checkpoint> checkpoint, Js
   runtime::on_first_rank(runner_.world(), [&] { open_metrics(); });
   owes_evaluation_ =
       runtime::on_first_rank(runner_.world(), [&] { return metrics_->ends_unevaluated(); }) &&
-      is_evaluation_due();
+      evaluator_.is_due(step_);
+  evaluator_.resume(metrics_.get());
   runner_.world().require_same(OutputFolder::holder(config_.output),
                                "the output folder, which all nodes must share,");
   runner_.runtime().set_last_action([this](const std::string& why) { record_failure(why); });
@@ -107,7 +98,8 @@ void Trainer::open_metrics() {
     log::warning("the last job in ", output_->path(), " saved no checkpoint, so its steps are ",
                  "taken again. Its metrics are now ", set_aside(path, "earlier"));
   }
-  metrics_.emplace(path, step_, setup_.total_steps);
+  metrics_ = std::make_unique<MetricsLog>(path, step_, setup_.total_steps);
+  tracking_.emplace(config_.track, output_->path(), step_);
 
   // What the last step's rate would have been under today's settings.
   const std::optional<double> last = metrics_->last_lr();
@@ -146,15 +138,16 @@ void Trainer::loop(Pacing& pacing) {
   const int64_t last =
       std::min(setup_.total_steps, config_.train.stop_after.value_or(setup_.total_steps));
   const int64_t last_traced = std::min(last, step_ + config_.train.trace_steps);
+  const bool has_resumed = resumed_from_ != nullptr;
   prepare_algorithm(pacing);
   // It keeps no progress, so if it could be stopped again, the run might never get past it.
-  if (owes_evaluation_ && !interruption_) evaluate(nullptr);
+  if (owes_evaluation_ && !interruption_) evaluate(pacing, /*may_stop=*/!has_resumed);
   std::optional<engine::Trace> trace;
   if (last_traced > step_)
     trace.emplace(store().timeline(), setup_.layout(), runner_.world().rank());
 
   step_began_ = seconds_now();
-  while (step_ < last && !interruption_) {
+  while (step_ < last && !interruption_ && !evaluator_.is_out_of_patience()) {
     take_step(pacing);
     if (step_ == last_traced) {
       store().drain();
@@ -165,18 +158,21 @@ void Trainer::loop(Pacing& pacing) {
     }
     // An evaluation may take long or fail, so the step's save comes first. A run that is to end
     // with no checkpoint may have no room for one, and so cannot stop any more.
-    const bool ends_unsaved = step_ == setup_.total_steps && !config_.checkpoint.at_end;
-    if (ends_unsaved) {
+    if (ends_unsaved()) {
       saving_.finish(pacing);
-      export_once();
+      if (config_.exported.which == config::ExportedStep::kLast) export_once();
     } else if (step_ == last) {
       saving_.save(step_, pacing);
     } else {
       save_and_decide(pacing);
     }
-    if (is_evaluation_due() && !interruption_)
-      evaluate(ends_unsaved ? nullptr : stop_check(pacing));
+    if (evaluator_.is_due(step_) && !interruption_) evaluate(pacing, /*may_stop=*/!ends_unsaved());
   }
+  if (metrics_) metrics_->end_steps();
+}
+
+bool Trainer::ends_unsaved() const {
+  return step_ == setup_.total_steps && !config_.checkpoint.at_end;
 }
 
 void Trainer::save_and_decide(Pacing& pacing) {
@@ -197,8 +193,16 @@ std::optional<std::string> Trainer::confirmed(std::optional<std::string> interru
 }
 
 Ending Trainer::finish(Pacing& pacing) {
-  const bool finished = step_ >= setup_.total_steps && !interruption_;
+  const bool ends_early = step_ < setup_.total_steps && evaluator_.is_out_of_patience();
+  const bool finished = (step_ >= setup_.total_steps || ends_early) && !interruption_;
+  if (finished && ends_early) {
+    log::info("Ending after step ", step_.load(), ", since the last ", *config_.train.patience,
+              " evaluation(s) were no better than step ", evaluator_.best().step().value_or(0),
+              "'s");
+  }
+  saving_.finish(pacing);
   if (!finished || config_.checkpoint.at_end) saving_.save(step_, pacing);
+  saving_.prune();
   if (finished) export_once();
   conclude(finished ? Status::kFinished : Status::kStopped);
   if (!finished) {
@@ -265,8 +269,17 @@ void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr,
   // A peak that was measured on a busy machine is too low, which a faster step shows.
   peak_flops_ = std::max(peak_flops_, batch.flops / seconds);
   if (metrics_) {
+    const data::Corpus& corpus = setup_.data.corpus;
+    std::vector<std::pair<std::string, int64_t>> source_tokens;
+    if (!corpus.train_names.empty()) {
+      const int64_t taken = (position_ - 1) / config_.objective.updates_per_rollout;
+      for (const int64_t tokens : setup_.data.source_tokens(taken, config_.objective.record_use()))
+        source_tokens.emplace_back(corpus.train_names[source_tokens.size()], tokens);
+    }
     metrics_->completions(step_, completions);
     metrics_->step({.step = step_,
+                    .epoch = static_cast<double>(position_) /
+                             static_cast<double>(steps_per_epoch(config_, *corpus.train)),
                     .objective = metrics,
                     .grad_norm = result.grad_norm,
                     .lr = lr,
@@ -274,6 +287,7 @@ void Trainer::log_step(const objectives::Algorithm::Outcome& outcome, double lr,
                     .skipped = !result.applied,
                     .tokens = batch.tokens,
                     .trained_tokens = batch.trained_tokens,
+                    .source_tokens = source_tokens,
                     .seconds = seconds,
                     .mfu = batch.flops / seconds / peak_flops_,
                     .collective_bytes = result.collective_bytes,
@@ -292,30 +306,16 @@ void Trainer::mix_reference_if_due() {
   store().shards().mix_shadow(objective.mixup_alpha);
 }
 
-bool Trainer::is_evaluation_due() const {
-  if (!setup_.data.corpus.eval && !sample_generator_) return false;
-  const std::optional<int64_t> every = config_.train.eval_every;
-  return step_ == setup_.total_steps || (every && step_ % *every == 0);
-}
-
-// It logs all or nothing, since the log tells a resumed run whether it has been done.
-void Trainer::evaluate(const objectives::StopCheck& should_stop) {
+void Trainer::evaluate(Pacing& pacing, bool may_stop) {
   store().drain();  // the pending update belongs to the next step's time
   const double began = seconds_now();
-  std::optional<objectives::Metrics> metrics;
-  if (setup_.data.corpus.eval) metrics = algorithm_->evaluate(should_stop);
-  if (interruption_) return;
-  if (metrics && step_ == setup_.total_steps) guard_.require_finite(*metrics);
-  std::vector<generate::Completion> completions;
-  if (sample_generator_) {
-    completions =
-        sample_generator_->complete(sample_prompts_, RandomKey(config_.train.seed).with("samples"));
-  }
-  if (metrics_ && metrics) metrics_->evaluation(step_, *metrics);
-  for (size_t i = 0; metrics_ && i < completions.size(); ++i) {
-    metrics_->sample(step_, config_.samples.prompts[i],
-                     sample_generator_->detokenizer().text(completions[i].tokens));
-  }
+  const auto accept = [&](const objectives::Metrics& metrics) {
+    if (step_ == setup_.total_steps) guard_.require_finite(metrics);
+  };
+  const bool is_best =
+      evaluator_.evaluate(step_, metrics_.get(), may_stop ? stop_check(pacing) : nullptr, accept);
+  // model.path has the weights of step 0, and memory those of a last step that is not saved.
+  if (is_best && step_ > 0 && !ends_unsaved()) saving_.save_best(step_, pacing);
   step_began_ += seconds_now() - began;
 }
 
@@ -358,9 +358,33 @@ void Trainer::export_once() {
   saving_.follow_output();
   const std::filesystem::path folder = std::filesystem::path(config_.output) / "model";
   const DType dtype = config_.exported.dtype.value_or(setup_.layout().precision);
+  exported_step_ =
+      config_.exported.which == config::ExportedStep::kBest ? load_best() : step_.load();
   runtime::export_model(runner_, export_kind(setup_.model.source, config_), dtype, folder);
   exported_ = dtype;
-  log::info("Saved the model to ", folder.string());
+  log::info("Saved the model to ", folder.string(),
+            exported_step_ != step_ ? str(", as it was at step ", exported_step_) : "");
+}
+
+int64_t Trainer::load_best() {
+  const checkpoint::CheckpointDirectory directory(config_.output);
+  const int64_t best = evaluator_.best().step().value_or(step_);
+  if (best == step_) return best;
+  saving_.stop_saving();
+  if (best == 0) {
+    log::warning("no step has done better on data.eval than the model that the run began with, so ",
+                 "that is exported. Try a lower optimizer.lr, or evaluate more often");
+    runner_.load_initial();
+    return best;
+  }
+  const std::vector<std::filesystem::path> kept{directory.path(best)};
+  runtime::on_first_rank(runner_.world(), [&] {
+    if (std::filesystem::exists(kept[0])) return;
+    throw Error("step ", best, " has done best, but ", kept[0], " is gone. Restore it, or run ",
+                "again with export.which=last");
+  });
+  runner_.load_weights(runtime::first_whole(runner_.world(), kept).checkpoint);
+  return best;
 }
 
 Json Trainer::summarize(Status status) const {
@@ -397,6 +421,9 @@ void Trainer::conclude(Status status) {
   Json summary = summarize(status);
   summary["exported"] = exported_ ? Json(name_of(*exported_)) : Json();
   if (exported_) summary["exported_as"] = name_of(export_kind(setup_.model.source, config_));
+  if (exported_) summary["exported_step"] = exported_step_;
+  if (const std::optional<int64_t> best = evaluator_.best().step()) summary["best_step"] = *best;
+  summary["out_of_patience"] = step_ < setup_.total_steps && evaluator_.is_out_of_patience();
   summary["fingerprint"] = fingerprint_;
   runtime::on_first_rank(runner_.world(), [&] {
     metrics_->sync();

@@ -4,12 +4,13 @@
 #include <cstdint>
 #include <optional>
 
-#include "src/generate/generator.h"
 #include "src/objectives/judge.h"
 #include "src/train/divergence.h"
+#include "src/train/evaluator.h"
 #include "src/train/metrics.h"
 #include "src/train/saving.h"
 #include "src/train/setup.h"
+#include "src/train/tracking.h"
 
 namespace sluice::train {
 
@@ -52,11 +53,12 @@ class Trainer {
   void take_step(const Pacing& pacing);
   void log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale);
   void mix_reference_if_due();
-  bool is_evaluation_due() const;
-  void evaluate(const objectives::StopCheck& should_stop);
+  bool ends_unsaved() const;
+  void evaluate(Pacing& pacing, bool may_stop);
   RunRecord record() const;
   void add_to_checkpoint(const std::filesystem::path& folder) const;
   void export_once();
+  int64_t load_best();  // returns its step
   // Collective, unless the run has failed: the other ranks may be out of reach then, so the peaks
   // are this rank's own.
   Json summarize(Status status) const;
@@ -67,22 +69,23 @@ class Trainer {
   runtime::ModelRunner& runner_;
   config::Config config_;  // the setup's, with the output where it is now
   OutputFolder* output_;
-  std::optional<MetricsLog> metrics_;  // on the first rank
+  std::unique_ptr<MetricsLog> metrics_;  // on the first rank, like the next
+  std::optional<Tracking> tracking_;
   Json fingerprint_;
   std::shared_ptr<void> tensor_cap_;
   std::unique_ptr<objectives::Algorithm> algorithm_;
   DivergenceGuard guard_;
+  Evaluator evaluator_;
   SavePolicy saving_;
-  std::vector<generate::Tokens> sample_prompts_;
-  std::optional<generate::Generator> sample_generator_;
   // Until the algorithm has seen it. NFS could not prune it while its files are open.
   std::shared_ptr<const checkpoint::Checkpoint> resumed_from_;
 
   std::atomic<int64_t> step_ = 0;  // steps done; the watchdog's thread reads it
   int64_t position_ = 0;  // the place in the data: as step_, unless the batch size has been changed
-  bool owes_evaluation_ = false;             // of the step that it has resumed from
+  bool owes_evaluation_ = false;             // of the step that it begins at
   std::optional<std::string> interruption_;  // why it stops early, once it must
   std::optional<DType> exported_;
+  int64_t exported_step_ = 0;
   double peak_flops_ = 0;  // of all ranks together
   double step_began_ = 0;
 };

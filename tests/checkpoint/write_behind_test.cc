@@ -66,7 +66,7 @@ TEST(WriteBehindTest, AFailureOnEitherSideReleasesTheOther) {
   WriteBehindFile failing(folder.path() / "file", std::ssize(content), 0);
   std::atomic<int64_t> next = 0;
   const std::vector<std::jthread> threads = fill(failing, content, next);
-  EXPECT_THROW(failing.write([] { throw Error("the disk is gone"); }), Error);
+  EXPECT_THROW(failing.write([](int64_t) { throw Error("the disk is gone"); }), Error);
 
   WriteBehindFile starved(folder.path() / "other", std::ssize(content), 0);
   const std::jthread filler(

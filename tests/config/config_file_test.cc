@@ -47,6 +47,10 @@ TEST(ConfigFileTest, AKeyThatTakesOnlyTextGetsItAsItWasTyped) {
             R"({"output":"no","data.eval":0.1,"deepspeed":false})");
 }
 
+TEST(ConfigFileTest, AnEmptyLoraSectionCouldMeanEitherAndIsRefused) {
+  EXPECT_THAT([] { yaml_as_json("lora:\n  # rank: 8\noutput: a"); }, throws<InputError>("lora: {}"));
+}
+
 TEST(ConfigFileTest, AMapsOwnKeysWinOverMergedOnes) {
   EXPECT_EQ(yaml_as_json("a: &a {x: 1, y: 1}\nb: &b {y: 2, z: 2}\nc: {<<: [*a, *b], x: 3}"),
             R"({"a":{"x":1,"y":1},"b":{"y":2,"z":2},"c":{"x":3,"y":1,"z":2}})");

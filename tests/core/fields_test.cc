@@ -126,7 +126,7 @@ TEST_F(FieldsTest, AnUnknownKeyGetsASuggestion) {
   EXPECT_THAT(overriding("train.stpes=1"), throws<InputError>("Did you mean train.steps?"));
   EXPECT_THAT(overriding("train.shuffle=false"), throws<InputError>("Did you mean data.shuffle?"));
   EXPECT_THAT(reading(R"({"trian": {}})"), throws<InputError>("Did you mean train?"));
-  EXPECT_THAT(overriding("zzzzzzzz=1"), throws<InputError>("unknown key", "--help"));
+  EXPECT_THAT(overriding("zzzzzzzz=1"), throws<InputError>("unknown key", "sluice keys"));
 }
 
 TEST_F(FieldsTest, AnOptionalSectionIsNullUntilItOrOneOfItsKeysIsGiven) {

@@ -26,12 +26,28 @@ TEST_F(DataConfigTest, EvalIsPathsOrAShare) {
   EXPECT_EQ(config.eval.held_out, 0.02);
   EXPECT_EQ(fields.to_json()["data"]["eval"], 0.02);
   fields.apply_override("data.eval=held.txt");
-  EXPECT_THAT(config.eval.paths, ElementsAre("held.txt"));
+  EXPECT_EQ(config.eval.sources, at_paths({"held.txt"}));
   EXPECT_EQ(config.eval.held_out, 0);
   fields.apply_override("data.eval=null");
   EXPECT_FALSE(config.eval.given());
   EXPECT_THAT([&] { fields.read({{"data", {{"eval", 1}}}}, "a test"); },
               throws<InputError>("a share below 1"));
+}
+
+TEST_F(DataConfigTest, AListWithAnObjectHasASourceForEachItem) {
+  fields.apply_override(R"(data.train=["a", "b"])");
+  EXPECT_EQ(config.train, at_paths({"a", "b"}));
+  fields.apply_override(R"(data.train=["a", {"path": ["b", "c"], "weight": 2, "name": "n"}])");
+  const DataSources expected{{{"a"}}, {{"b", "c"}, 2, "n"}};
+  EXPECT_EQ(config.train, expected);
+  fields.read(fields.to_json(), "a test");
+  EXPECT_EQ(config.train, expected);
+
+  EXPECT_THAT(setting(R"(data.train=[{"path": "a", "wieght": 2}])"),
+              throws<InputError>("item 1 of data.train", "Did you mean weight?"));
+  EXPECT_THAT(setting(R"(data.train=["a", {"weight": 2}])"),
+              throws<InputError>("item 2", "no path"));
+  EXPECT_THAT(setting(R"(data.train=[{"path": "a", "weight": 0}])"), throws<InputError>("above 0"));
 }
 
 TEST_F(DataConfigTest, TheDocumentedDefaultsAreAccepted) {

@@ -51,7 +51,7 @@ class CorpusTest : public ::testing::Test {
   CorpusTest() { config.cache = cache; }
 
   void train_on(const std::string& name, const std::string& content) {
-    config.train = {scratch.write(name, content)};
+    config.train = at_paths({scratch.write(name, content)});
   }
   Corpus load() const {
     const std::string ticket = prepare_corpus(config, context);
@@ -187,7 +187,7 @@ TEST_F(CorpusTest, DataWithNoCopiesHoldsOutTheRowsThatItAlwaysHas) {
 }
 
 TEST_F(CorpusTest, NoCopyOfAHeldOutRecordIsTrained) {
-  config.train.assign(3, scratch.write("a.jsonl", numbered(0, 100)));
+  config.train = at_paths(std::vector<std::string>(3, scratch.write("a.jsonl", numbered(0, 100))));
   config.eval.held_out = 0.1;
   const Corpus corpus = load();
   const std::multiset<int32_t> trained = inputs_of(*corpus.train);
@@ -204,7 +204,7 @@ TEST_F(CorpusTest, NoCopyOfAHeldOutRecordIsTrained) {
 TEST_F(CorpusTest, HeldOutTextIsCutOutOfItsCopies) {
   std::string text(201, '\0');
   std::iota(text.begin(), text.end(), ' ');
-  config.train.assign(3, scratch.write("a.txt", text));
+  config.train = at_paths(std::vector<std::string>(3, scratch.write("a.txt", text)));
   config.eval.held_out = 0.2;
   for (context.sequence_length = 2; context.sequence_length < 20; ++context.sequence_length) {
     const Corpus corpus = load();
@@ -219,19 +219,19 @@ TEST_F(CorpusTest, HeldOutTextIsCutOutOfItsCopies) {
 
 TEST_F(CorpusTest, RecordsOfTheEvaluationFilesAreNotTrained) {
   train_on("a.jsonl", numbered(0, 4));
-  config.eval.paths = {scratch.write("b.jsonl", numbered(2, 6))};
+  config.eval.sources = at_paths({scratch.write("b.jsonl", numbered(2, 6))});
   EXPECT_THAT(inputs_of(*load().train), ElementsAre(0, 1));
   EXPECT_THAT(inputs_of(*load().eval), ElementsAre(2, 3, 4, 5));
   EXPECT_THAT(dropped_lines(), ElementsAre(3, 4));
-  config.eval.paths = {scratch.write("copy.jsonl", numbered(0, 4))};
+  config.eval.sources = at_paths({scratch.write("copy.jsonl", numbered(0, 4))});
   EXPECT_THAT(loading(), throws<InputError>("never trained", "a share such as"));
-  config.eval.paths = config.train;
+  config.eval.sources = config.train;
   EXPECT_TRUE(load().holds_nothing_out);
   EXPECT_EQ(load().train->counts().rows, 4);
 }
 
 TEST_F(CorpusTest, RandomRowsAreFullAndFollowTheSeed) {
-  config.train = config.eval.paths = {"random"};
+  config.train = config.eval.sources = at_paths({"random"});
   context = {.vocabulary = 5, .sequence_length = 99, .random_train_rows = 3, .random_eval_rows = 2};
   const Corpus corpus = load();
   EXPECT_EQ(corpus.train->counts().tokens, 3 * 99);
@@ -312,6 +312,22 @@ TEST(CacheFolderTest, FollowsTheXdgRules) {
   const ScopedVariable set("XDG_CACHE_HOME", "/fast");
   EXPECT_EQ(cache_folder(std::nullopt), "/fast/sluice");
   EXPECT_EQ(cache_folder("mine"), fs::current_path() / "mine");
+}
+
+TEST_F(CorpusTest, SourcesShareNoRowAndEachHoldsOutItsShareAndItsCopies) {
+  config.train = {{{scratch.write("a.jsonl", numbered(0, 41))}},
+                  {{scratch.write("b.jsonl", numbered(50, 55) + numbered(0, 41))}}};
+  config.pack = true;
+  context.sequence_length = 4;
+  EXPECT_THAT(load().train->source_rows(), ElementsAre(21, 23));
+
+  config.pack = false;
+  config.eval.held_out = 0.2;
+  const Corpus corpus = load();
+  EXPECT_THAT(corpus.eval->source_rows(), ElementsAre(8, 1));
+  EXPECT_THAT(corpus.train->source_rows(), ElementsAre(33, 37));
+  for (const int32_t held : inputs_of(*corpus.eval))
+    EXPECT_FALSE(inputs_of(*corpus.train).contains(held));
 }
 
 }  // namespace

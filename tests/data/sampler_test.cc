@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <span>
 
 #include <gmock/gmock.h>
 
@@ -51,6 +52,34 @@ TEST(SamplerTest, OverEpochsAllOrdersAreEquallyLikely) {
   for (int epoch = 0; epoch < 24 * 1000; ++epoch) ++seen[sampler.batch(epoch)];
   ASSERT_EQ(seen.size(), 24);
   for (const auto& [order, count] : seen) EXPECT_NEAR(count, 1000, 155);  // 5 standard deviations
+}
+
+TEST(SamplerTest, SourcesKeepToTheirSharesAndRepeatNoRowEarly) {
+  for (uint64_t seed = 0; seed < 50; ++seed) {
+    const RandomKey key(seed);
+    std::vector<Sampler::Source> sources(2 + (key.bits(0) % 4));
+    std::vector<int64_t> ends;
+    double total = 0;
+    for (Sampler::Source& source : sources) {
+      const RandomKey own = key.with(ends.size());
+      source = {static_cast<int64_t>(1 + (own.bits(0) % 40)), 0.1 * static_cast<double>(1 + (own.bits(1) % 30))};
+      ends.push_back(source.rows + (ends.empty() ? 0 : ends.back()));
+      total += source.weight;
+    }
+    std::vector<std::vector<int64_t>> taken(sources.size());
+    double turns = 0;
+    for (int epoch = 0; epoch < 4; ++epoch) {
+      const std::vector<int64_t> order = epoch_of(Sampler(sources, 7, key), epoch);
+      ASSERT_EQ(order, epoch_of(Sampler(sources, 32, key), epoch));
+      for (const int64_t row : order) {
+        const size_t i = std::ranges::upper_bound(ends, row) - ends.begin();
+        const auto pass = std::span(taken[i]).last(taken[i].size() % sources[i].rows);
+        ASSERT_EQ(std::ranges::count(pass, row), 0);
+        taken[i].push_back(row);
+        ASSERT_NEAR(static_cast<double>(taken[i].size()), ++turns * sources[i].weight / total, 2);
+      }
+    }
+  }
 }
 
 TEST(SamplerTest, SpreadsABatchOverATrillionRows) {

@@ -17,7 +17,7 @@ class SourcesTest : public ::testing::Test {
     for (std::string& name : names) name = scratch.path() / name;
     std::vector<std::string> paths;
     for (const SourceFile& source :
-         find_sources(names, {.train = {scratch.path() / "d"}}, key).files) {
+         find_sources(at_paths(names), {.train = at_paths({scratch.path() / "d"})}, key).files) {
       paths.push_back(source.path.lexically_relative(scratch.path()));
     }
     return paths;
@@ -100,7 +100,7 @@ TEST_F(SourcesTest, ADocumentMayStartLikeJson) {
   scratch.write("d/b.txt", R"({"a": 1} is an object)");
   EXPECT_THAT(finding("d"), throws<InputError>("b.txt", "data.format=text"));
   scratch.write("d/c.txt", "The end");
-  const Sources sources = find_sources({scratch.path() / "d"}, {}, "data.train");
+  const Sources sources = find_sources(at_paths({scratch.path() / "d"}), {}, "data.train");
   EXPECT_EQ(sources.files.at(1).format.layout, FileLayout::kText);
 }
 

@@ -10,6 +10,19 @@ def with_adapter(base, adapter, **options):
     return peft.PeftModel.from_pretrained(oracle.load_model(base), adapter, **options)
 
 
+def made_by_peft(base, folder, seed=1, **options):
+    """An adapter that PEFT has made and saved, with every trained tensor moved."""
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", **({"r": 4, "lora_alpha": 6} | options))
+    model = peft.get_peft_model(oracle.load_model(base), config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model
+
+
 def untrained(sluice, settings):
     """PEFT's model, with the adapters that a run begins with."""
     start = sluice.train(settings | {"optimizer.lr": 0, "train.steps": 1})

@@ -65,7 +65,9 @@ def test_evaluation_compares_with_the_first_model(sluice):
     method = Dpo(oracle.load_model(settings["model.path"]), settings)
     method.model = oracle.load_model(run.output / "model")
     expected = {name: value.item() for name, value in method.figures_of(held_out).items()}
-    assert run.events("eval") == [pytest.approx(expected | {"event": "eval", "step": 6}, abs=1e-5)]
+    first, last = run.events("eval")
+    assert (first["step"], first["margin"], last["step"]) == (0, 0, 6)
+    assert {name: last[name] for name in expected} == pytest.approx(expected, abs=1e-5)
 
     shutil.rmtree(run.output / "reference")
     printed = sluice.call(sluice.command("eval", settings | {"output": run.output})).stdout
@@ -194,8 +196,8 @@ def test_an_evaluation_gives_what_a_step_on_the_same_rows_does(sluice, loss):
     settings = dpo_settings(sluice) | sluice.records(PAIRS[:3]) | {"objective.loss": loss}
     settings |= {"train.global_batch": 6, "train.steps": 5, "train.eval_every": 1}
     run = sluice.train(settings | {"data.eval": settings["data.train"]})
-    for evaluation, step in zip(run.events("eval"), run.events("step")[1:], strict=False):
-        del evaluation["event"], evaluation["step"]
+    for evaluation, step in zip(run.events("eval"), run.events("step"), strict=False):
+        del evaluation["event"], evaluation["step"], evaluation["data"]
         assert evaluation == pytest.approx({key: step[key] for key in evaluation}, abs=1e-6)
     assert run.series("margin")[-1] > run.series("margin")[0] + 0.01
 

@@ -185,11 +185,12 @@ for _ in sys.stdin: print(1)
 
 
 def with_a_mishap_in_evaluation(sluice, mishap):
-    """Its reward runs `mishap` on the first of two held-out batches, if the file "armed" exists."""
+    """After step 0, its reward runs `mishap` on the first held-out batch if "armed" exists."""
     script = f"""
-import json, os, signal, sys
+import glob, json, os, signal, sys
 attempts = list(map(json.loads, sys.stdin))
-if attempts[0]["prompt"] == "held 0" and os.path.exists("armed"):
+has_begun = os.path.getsize(max(glob.glob("run-*/metrics.jsonl"))) > 0
+if attempts[0]["prompt"] == "held 0" and os.path.exists("armed") and has_begun:
     {mishap}
 for attempt in attempts: print(attempt["completion"].count("a"))
 """
@@ -253,7 +254,7 @@ def test_an_evaluation_stops_for_a_signal_once_and_is_then_made_up(sluice):
     assert not list(unsaved.output.glob("checkpoints/*"))
 
     settings = sluice.with_output(settings)
-    for step, evaluations in [(2, 0), (3, 1), (4, 1)]:
+    for step, evaluations in [(2, 1), (3, 2), (4, 2)]:
         run = sluice.train(settings, ranks=2, status=75)
         assert (run.checkpoints[-1], len(run.events("eval"))) == (f"step-{step}", evaluations)
     assert_same_bits(sluice.train(settings, ranks=2), unbroken)

@@ -25,7 +25,7 @@ def test_keys_describes_a_key_or_a_section(sluice):
         return re.findall(r"^  (\S+) = ", sluice.tool("keys", topic), re.MULTILINE)
 
     assert listed("optimizer.lr") == listed("lr") == ["optimizer.lr"]
-    assert listed("export")[:2] == ["export.at_end", "export.dtype"]
+    assert listed("export")[:2] == ["export.at_end", "export.which"]
     assert "Did you mean scaler?" in sluice.tool("keys", "scalar", status=2)
 
 

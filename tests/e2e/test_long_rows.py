@@ -48,7 +48,7 @@ def test_degrees_agree_on_packed_rows_with_dropout_and_across_a_resume(sluice):
     sluice.train(shared | {"train.sequence_parallel": 2, "train.stop_after": 3}, ranks=2)
     run = sluice.train(shared | {"train.sequence_parallel": 4}, ranks=4)
     assert_same_to_rounding(run, alone)
-    assert run.events("eval") == [pytest.approx(alone.events("eval")[0], abs=1e-5)]
+    assert run.events("eval") == [pytest.approx(it, abs=1e-5) for it in alone.events("eval")]
 
 
 @pytest.mark.long

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import oracle
-from adapters import assert_matches, untrained, with_adapter
+from adapters import assert_matches, made_by_peft, untrained, with_adapter
 from harness import OFFLOADED, assert_same_bits, completions, random_records
 from oracle import FAMILIES, RECIPE, VOCABULARY
 
@@ -32,19 +32,6 @@ def assert_same_logits(model, reference):
     with torch.no_grad():
         logits = [it.eval()(TOKENS).logits for it in (model, reference)]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-4)
-
-
-def peft_adapter(base, folder, **options):
-    """An adapter that PEFT has made and saved, with every trained tensor moved."""
-    torch.manual_seed(1)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", **({"r": 4, "lora_alpha": 6} | options))
-    model = peft.get_peft_model(oracle.load_model(base), config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.1 * torch.randn_like(parameter))
-    model.save_pretrained(folder)
-    return model
 
 
 @pytest.mark.long_except("qwen3-*")
@@ -95,6 +82,7 @@ def test_trained_tokens_match_pefts_trainable_tokens(sluice, family, ranks):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 def test_a_base_model_learns_to_stop_at_the_end_of_its_turn(sluice):
     records = [{"prompt": f"Gate {number}?", "completion": "It is open."} for number in range(4)]
     settings = {"model.path": "HuggingFaceTB/SmolLM2-135M", "data.chat_template": "chatml"}
@@ -265,7 +253,7 @@ def test_a_finished_run_exports_again_to_merge(sluice):
 )
 def test_training_on_top_of_an_adapter_is_training_the_merged_model(sluice, family, options):
     base = oracle.save_model(FAMILIES[family], sluice.folder / "base")
-    merged = peft_adapter(base, sluice.folder / "adapter", **options).merge_and_unload()
+    merged = made_by_peft(base, sluice.folder / "adapter", **options).merge_and_unload()
     for module in merged.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0
@@ -307,7 +295,7 @@ def test_what_cannot_be_done_exactly_is_refused_by_name(sluice):
 
     def refusal(options, changes=None):
         shutil.rmtree(folder, ignore_errors=True)
-        peft_adapter(base, folder, **options)
+        made_by_peft(base, folder, **options)
         file = folder / "adapter_config.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | (changes or {})))
         return sluice.refusal(settings | {"model.path": folder})

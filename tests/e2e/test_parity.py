@@ -107,7 +107,7 @@ def test_evaluation_has_no_dropout_and_sees_the_newest_weights(sluice):
     settings |= {"data.eval": sluice.records(held_out, "eval.jsonl")["data.train"]}
     settings |= sluice.records(RECORDS) | RECIPE | OFFLOADED | {"schedule.type": "constant"}
     run = sluice.train(settings, ranks=2, chaos=1)
-    assert [event["step"] for event in run.events("eval")] == [4, 8, 10]
+    assert [event["step"] for event in run.events("eval")] == [0, 4, 8, 10]
     expected = oracle.loss_of(oracle.load_model(run.output / "model"), held_out).item()
     assert run.events("eval")[-1]["loss"] == pytest.approx(expected, abs=1e-5)
 
@@ -123,7 +123,7 @@ def test_bf16_follows_fp32(sluice):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.smollm)])
 def test_first_loss_of_a_hub_model_on_text(sluice, name):
     text = sluice.prose(40)
     settings = {"model.path": name, "model.dropout": 0, "data.train": text, "data.shuffle": False}

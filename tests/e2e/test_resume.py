@@ -220,7 +220,7 @@ def test_eval_takes_the_checkpoint_or_the_model_that_it_is_given(sluice, toy):
         toy | {"model.path": base, "checkpoint.every": 2, "checkpoint.keep": 9}
     )
     run = sluice.train(toy | {"train.stop_after": 4})
-    early, late = (f"loss {event['loss']:.6f}" for event in run.events("eval"))
+    _, early, late = (f"loss {event['loss']:.6f}" for event in run.events("eval"))
     second = run.output / "checkpoints/step-2"
     sluice.tool("export", second, "exported")
     moved = base.rename(sluice.folder / "moved")

@@ -97,7 +97,7 @@ def test_evaluation_has_room_for_rows_longer_than_any_that_is_trained(sluice, on
     short = sluice.records(random_records([9, 4, 12, 7], VOCABULARY, 1), "short.jsonl")
     run = sluice.train(one_long | short | {"data.eval": one_long["data.train"]})
     assert run.summary["peak_bytes"]["device"] <= run.summary["predicted_bytes"]["device"]
-    assert len(run.events("eval")) == 1
+    assert len(run.events("eval")) == 2
 
 
 @pytest.mark.long

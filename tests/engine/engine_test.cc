@@ -63,9 +63,9 @@ class SummedLoss {
         pass_(model, split(device, factor ? std::optional(RandomKey(step)) : std::nullopt),
               [this, &head = model.head(), factor](const nn::Call& call, const at::Tensor& input) {
                 const nn::Head::Result result =
-                    factor ? head.backward(call, input,
-                                           input.new_full({input.size(0)}, -*factor, at::kFloat))
-                           : nn::Head::Result{head.log_probabilities(call, input)};
+                    factor ? head.run(call, input,
+                                      input.new_full({input.size(0)}, -*factor, at::kFloat))
+                           : head.run(call, input);
                 parts_.push_back(result.log_probabilities);
                 return result.grad_input;
               }) {}

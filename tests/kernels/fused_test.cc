@@ -147,6 +147,9 @@ TEST_P(FusedTest, CrossEntropy) {
     targets[1] = kUntrained;
     targets[2] = 0;
     targets[3] = vocabulary - 1;
+    const at::Tensor real = logits.detach().slice(1, 0, vocabulary);
+    targets[4] = real[4].argmax();
+    targets[5] = real[5].argmin();
     const at::Tensor weights = exact({kRows}).detach();
     const at::Tensor capped = cap > 0 ? logits.div(cap).tanh().mul(cap) : logits;
     const at::Tensor expected =
@@ -156,10 +159,15 @@ TEST_P(FusedTest, CrossEntropy) {
 
     const at::Tensor work = tested(logits);
     const at::Tensor where = on_device(targets, at::kInt);
-    EXPECT_TRUE(is_close(kernels::cross_entropy(work, vocabulary, where, {}, cap), expected));
+    const kernels::TargetScores scores = kernels::cross_entropy(work, vocabulary, where, {}, cap);
+    EXPECT_TRUE(is_close(scores.log_probabilities, expected));
+    EXPECT_EQ(scores.hits[1].item<float>(), 0);
+    EXPECT_EQ(scores.hits[4].item<float>(), 1);
+    EXPECT_EQ(scores.hits[5].item<float>(), 0);
     EXPECT_TRUE(work.equal(tested(logits)));
     EXPECT_TRUE(is_close(
-        kernels::cross_entropy(work, vocabulary, where, on_device(weights, at::kFloat), cap),
+        kernels::cross_entropy(work, vocabulary, where, on_device(weights, at::kFloat), cap)
+            .log_probabilities,
         expected));
     EXPECT_TRUE(is_close(work, logits.grad()));
     EXPECT_FALSE(work.slice(1, vocabulary).any().item<bool>());

@@ -203,12 +203,13 @@ def test_a_hung_tracker_holds_up_nothing_and_the_next_job_makes_up_for_it(
     wandb.state = "hung"
     with monkeypatch.context() as patch:
         patch.setenv("WANDB_INIT_TIMEOUT", "1")
-        first = sluice.train(settings | {"train.stop_after": 2})
+        first = sluice.train(settings)
     assert "lacks part of this run" in first.done.stderr
     assert history(mlflow, first.output, "train/loss") == list(enumerate(first.series("loss"), 1))
 
     wandb.state = "up"
     run = sluice.train(settings | {"track.to": "wandb"})
+    assert "has finished already" in run.done.stdout
     (rows,) = wandb.application.rows.values()
     assert [it["train/loss"] for it in rows if "train/loss" in it] == run.series("loss")
 

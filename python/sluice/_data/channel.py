@@ -7,14 +7,17 @@ them from that descriptor too, a line each.
 
 import ctypes
 import enum
+import json
 import os
 import select
 import signal
 import struct
 import sys
+import threading
 from collections.abc import Iterator
 
 REPLY_DESCRIPTOR = 3
+_sending = threading.Lock()
 
 
 class Reply(enum.IntEnum):
@@ -24,6 +27,7 @@ class Reply(enum.IntEnum):
     WARNING = 1
     REFUSAL = 2
     FAILURE = 3
+    PROGRESS = 4
 
 
 def end_with_parent() -> None:
@@ -59,5 +63,10 @@ def requests() -> Iterator[bytes]:
 def send(kind: Reply, content: bytes | str) -> None:
     """Sends one reply at once."""
     payload = os.fsencode(content)
-    with open(REPLY_DESCRIPTOR, "wb", closefd=False) as replies:
+    with _sending, open(REPLY_DESCRIPTOR, "wb", closefd=False) as replies:
         replies.write(struct.pack("<BI", kind, len(payload)) + payload)
+
+
+def progress(what: str, done_bytes: int, total_bytes: int) -> None:
+    """Has the trainer show how far some work has got."""
+    send(Reply.PROGRESS, json.dumps([what, done_bytes, total_bytes]))

@@ -5,6 +5,7 @@ Each imports its own library, so that it starts sooner and needs only that one i
 
 import functools
 import gc
+import importlib.util
 import json
 import os
 import signal
@@ -19,7 +20,7 @@ from sluice._data.watchdog import RunawayTemplateError, watching_templates
 
 
 def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
-    """Sends the tokens of the files, each given as its number, layout, compression and path.
+    """Sends the tokens of the files, each given as the five fields of a Source.
 
     A batch takes two results: where it ends, with the encode stats so far, and then its content.
     """
@@ -31,9 +32,9 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
 
     request = json.loads(request_json)
     sources = [
-        Source(int(number), layout, Path(path), compression)
-        for number, layout, compression, path in (
-            files[at : at + 4] for at in range(0, len(files), 4)
+        Source(int(number), layout, Path(path), compression, dataset)
+        for number, layout, compression, path, dataset in (
+            files[at : at + 5] for at in range(0, len(files), 5)
         )
     ]
     encoder = Encoder(tokenizer_name, **request["encoder"])
@@ -101,6 +102,18 @@ def prompts(request_json: str, tokenizer_name: str) -> None:
     channel.send(Reply.RESULT, spelling.table(tokenizer.backend))
 
 
+def add_tokens(tokens_json: str, cache: str, tokenizer_json: str, *files: str) -> None:
+    """Sends the folder of a tokenizer with more tokens, then their ids. Each file has a name."""
+    from sluice._data import added_tokens
+
+    paths = dict(zip(files[::2], map(Path, files[1::2]), strict=True))
+    folder, ids = added_tokens.add(
+        json.loads(tokens_json), Path(cache), Path(tokenizer_json), paths
+    )
+    channel.send(Reply.RESULT, str(folder))
+    channel.send(Reply.RESULT, json.dumps(ids))
+
+
 def final_values(*texts: str) -> None:
     """Sends the final value of each text, as the `number` reward reads it."""
     from sluice._data import number_reward
@@ -126,15 +139,58 @@ def fetch(name: str, *patterns: str, weights: bool) -> None:
     """Sends the folder of a hub model, once it holds the files asked for."""
     from sluice._data import hub
 
-    channel.send(Reply.RESULT, str(hub.fetch(name, patterns, weights=weights)))
+    channel.send(Reply.RESULT, str(hub.fetch(name, patterns, weights=weights, bars=hub.Progress)))
+
+
+def store_dataset(kind: str, place: str, config: str, split: str, key: str, stem: str) -> None:
+    """Sends the path of a new file with a split of a "hub" data set or a "saved" one."""
+    if importlib.util.find_spec("datasets") is None:
+        raise InputError(
+            f"Python ({sys.executable}) lacks the datasets library, which reads it. "
+            "Run `pip install 'sluice[datasets]'`"
+        )
+    from sluice._data import dataset_file, dataset_library
+
+    table = dataset_library.open_split(place, config, split, key, is_saved=kind == "saved")
+    channel.send(Reply.RESULT, str(dataset_file.write(table, Path(stem))))
+
+
+def require_trackers(*names: str) -> None:
+    """Sends an empty result, if their clients are installed."""
+    from sluice._tracking import tracker
+
+    for name in names:
+        tracker.require(name)
+    channel.send(Reply.RESULT, "")
+
+
+def track(tracker: str, output: str, project: str, name: str, steps_done: str) -> None:
+    """Sends a run to one tracker as it goes, and answers each request with the news of that."""
+    from sluice._tracking.follower import Follower, serve
+
+    serve(Follower(tracker, project, name, Path(output), resumes=int(steps_done) > 0))
+
+
+def convert(file: str, tool: str, ranks: str, *ignored: str) -> None:
+    """Sends the verdicts on another trainer's file, and then the config that it amounts to."""
+    from sluice import _convert
+
+    conversion = _convert.convert(file, tool, int(ranks), ignored)
+    channel.send(Reply.RESULT, conversion.table())
+    channel.send(Reply.RESULT, conversion.config())
 
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "encode": encode,
     "decode": decode,
     "prompts": prompts,
+    "add-tokens": add_tokens,
     "final-values": final_values,
     "rewards": rewards,
+    "convert": convert,
+    "store-dataset": store_dataset,
+    "require-trackers": require_trackers,
+    "track": track,
     "fetch": functools.partial(fetch, weights=False),
     "fetch-model": functools.partial(fetch, weights=True),
 }

@@ -1,13 +1,17 @@
 """Fetches the files of a hub model that Sluice reads, and no others."""
 
 import glob
+import io
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from tqdm import tqdm
 
+from sluice._data import channel
 from sluice._data.errors import InputError, summary
 
 WEIGHTS = "model.safetensors"
@@ -15,16 +19,30 @@ INDEX = "model.safetensors.index.json"
 ADAPTER = "adapter_model.safetensors"
 
 
-def fetch(name: str, patterns: Sequence[str], *, weights: bool) -> Path:
+class Progress(tqdm):  # type: ignore[misc]
+    """Takes the place of the client's bars, and tells the trainer of the bytes that have come."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._is_shown = kwargs.get("desc") == "Downloading bytes"
+        super().__init__(*args, **kwargs | {"file": io.StringIO()})
+
+    def display(self, *_: Any, **__: Any) -> None:
+        if self._is_shown and self.total:
+            channel.progress("Downloading", int(self.n), int(self.total))
+
+
+def fetch(
+    name: str, patterns: Sequence[str], *, weights: bool, bars: type[tqdm] | None = None
+) -> Path:
     """The model's folder in the cache, with the files that match and perhaps the weights."""
     if not weights:
-        return _download(name, patterns)
-    folder = _download(name, [*patterns, WEIGHTS, INDEX, ADAPTER])
+        return _download(name, patterns, bars)
+    folder = _download(name, [*patterns, WEIGHTS, INDEX, ADAPTER], bars)
     if (folder / WEIGHTS).exists():
         return folder
     if (folder / INDEX).exists():
         # By name, because a repository may hold other copies of the weights as safetensors too.
-        return _download(name, [*patterns, INDEX, *map(glob.escape, shards(folder / INDEX))])
+        return _download(name, [*patterns, INDEX, *map(glob.escape, shards(folder / INDEX))], bars)
     if (folder / "adapter_config.json").exists():
         return folder
     if huggingface_hub.constants.HF_HUB_OFFLINE:
@@ -43,10 +61,10 @@ def shards(index: Path) -> list[str]:
         raise InputError(f'its index "{index}" has no valid weight_map') from problem
 
 
-def _download(name: str, patterns: Sequence[str]) -> Path:
+def _download(name: str, patterns: Sequence[str], bars: type[tqdm] | None) -> Path:
     try:
         return _cached(name, patterns) or Path(
-            huggingface_hub.snapshot_download(name, allow_patterns=list(patterns))
+            huggingface_hub.snapshot_download(name, allow_patterns=list(patterns), tqdm_class=bars)
         )
     except Exception as problem:  # the client lets its HTTP library's errors through
         raise InputError(_explain(name, problem)) from problem

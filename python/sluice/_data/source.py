@@ -41,10 +41,12 @@ class Source:
     layout: str  # one of the names in src/data/sources/file_format.h
     path: Path
     compression: str = ""
+    dataset: str = ""  # the user's name for it, if it is a data set's copy in the cache
 
     def describe(self, line: int) -> str:
         """As in 'line 7 of "a.jsonl"'."""
-        return f'{"row" if self.layout == "parquet" else "line"} {line} of "{self.path}"'
+        has_rows = self.dataset or self.layout == "parquet"
+        return f'{"row" if has_rows else "line"} {line} of "{self.dataset or self.path}"'
 
     def error(self, line: int, predicate: str) -> InputError:
         """A refusal of one record."""

@@ -75,10 +75,10 @@ def for_bytes(vocabulary: int) -> TextTokenizer:
     return TextTokenizer(Tokenizer(model), None, [], [], {}, {})
 
 
-def load(path: Path, vocabulary: int) -> TextTokenizer:
-    """Loads the tokenizer.json at `path`, for a model with `vocabulary` embeddings."""
+def open_pretrained(path: Path) -> Any:
+    """The tokenizer.json at `path` as transformers' own object."""
     try:
-        loaded = _from_pretrained(path)
+        return _from_pretrained(path)
     except ModuleNotFoundError:
         raise
     except Exception as problem:  # tokenizers raises nothing more specific
@@ -87,6 +87,11 @@ def load(path: Path, vocabulary: int) -> TextTokenizer:
             "tokenizer.json, and valid JSON in any tokenizer_config.json beside it; if they came "
             "from Git, run `git lfs pull`"
         ) from problem
+
+
+def load(path: Path, vocabulary: int) -> TextTokenizer:
+    """Loads the tokenizer.json at `path`, for a model with `vocabulary` embeddings."""
+    loaded = open_pretrained(path)
     backend = loaded.backend_tokenizer
     # A saved tokenizer remembers these from its last use, and transformers overrides both.
     backend.no_truncation()

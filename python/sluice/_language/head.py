@@ -96,6 +96,10 @@ class HeadCall:
         self._head = head
         self._hidden = hidden.detach()
         self.gradient: torch.Tensor | None = None  # of the hidden states
+        self._hits = torch.zeros((), device=hidden.device)
+
+    def hits(self) -> torch.Tensor:
+        return self._hits
 
     def log_probabilities(
         self, targets: torch.Tensor, temperature: float, weights: torch.Tensor | None = None
@@ -104,6 +108,7 @@ class HeadCall:
         finish = self._head.finish
         assert finish is not None
         results = torch.zeros(len(targets), device=targets.device)
+        self._hits = torch.zeros((), device=targets.device)
         if weights is not None:
             self.gradient = torch.zeros_like(self._hidden)
         trained = (targets != UNTRAINED).nonzero().flatten()
@@ -114,6 +119,7 @@ class HeadCall:
                 logits = finish(self._head.module(rows))
                 logits = logits if temperature == 1 else logits / temperature
                 own = -nn.functional.cross_entropy(logits, targets[places].long(), reduction="none")
+            self._hits += logits.argmax(-1).eq(targets[places]).sum()
             del logits
             if weights is not None and self.gradient is not None:
                 own.backward(weights[places])

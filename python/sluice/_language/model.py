@@ -20,7 +20,7 @@ from sluice._language.attached import Attached
 from sluice._language.image_reader import ImageReader
 from sluice._module import buffers
 from sluice._module.blocks import describe, divide
-from sluice._pretrained import Weights, as_published, build_empty, read_config
+from sluice._pretrained import Weights, as_published, build_empty, parse_config
 from sluice._weight_writer import WeightWriter
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -36,8 +36,8 @@ PEFT_PREFIX = "base_model.model."
 class LanguageModel:
     """`weights` is a Hugging Face folder, a checkpoint, or None for random ones."""
 
-    def __init__(self, config_json: Path, weights: Path | None) -> None:
-        self._config = read_config(config_json)
+    def __init__(self, config_text: str, config_json: str, weights: Path | None) -> None:
+        self._config = parse_config(config_text, config_json)
         self._text = self._config.get_text_config(decoder=True)
         self._auto = _auto_class(self._config, config_json)
         try:
@@ -139,18 +139,25 @@ class LanguageModel:
         import peft
 
         ends = {model.get_input_embeddings(), model.get_output_embeddings()}
+        names = {name: it for name, it in model.named_modules() if it in ends}
+        named = tuple(settings["train_also"])
+        whole = {it.weight for name, it in names.items() if name.endswith(named)}
         by_weight = {
-            it.weight: name for name, it in reversed(list(model.named_modules())) if it in ends
+            it.weight: name for name, it in reversed(names.items()) if it.weight not in whole
         }
+        ties_head = bool(whole) and len({it.weight for it in names.values()}) < len(names)
         config = peft.LoraConfig(
             r=settings["rank"],
             lora_alpha=settings["alpha"],
             lora_dropout=settings["dropout"],
+            use_rslora=settings["rslora"],
             target_modules=settings["targets"],
             exclude_modules=f".*({'|'.join(self._towers)}).*" if self._towers else None,
             fan_in_fan_out=any(isinstance(it, Conv1D) for it in model.modules()),
+            modules_to_save=[*named, *(names if ties_head else ())] or None,
+            ensure_weight_tying=ties_head,
             trainable_token_indices=dict.fromkeys(by_weight.values(), settings["tokens"])
-            if settings["tokens"]
+            if settings["tokens"] and by_weight
             else None,
         )
         try:
@@ -174,8 +181,6 @@ class LanguageModel:
                     f'model.freeze has "{pattern}", which names no parameter. The model has {parts}'
                 )
             held |= matches
-        if len(held) == len(first_names):
-            raise InputError("model.freeze leaves nothing to train. Name fewer parameters")
         return held
 
     def blocks(self, tuning: str) -> str:
@@ -247,7 +252,7 @@ class LanguageModel:
         return WeightWriter(folder, dtype, functools.partial(as_published, self._empty), values)
 
 
-def _auto_class(config: Any, file: Path) -> Any:
+def _auto_class(config: Any, file: str) -> Any:
     """A model with a tower is kept whole, so that its export is."""
     kind = config.model_type
     named = (config.architectures or [""])[0]
@@ -267,8 +272,10 @@ def _auto_class(config: Any, file: Path) -> Any:
 
 def _as_saved(name: str) -> str:
     """PEFT's name for a parameter in memory, as the base's files or an adapter's have it."""
+    if ".modules_to_save.default." in name:
+        return name.replace(".modules_to_save.default", "")
     if name.endswith((".default", ".default.weight")):
         return name.replace(".default", "")
-    for wrapper in (".token_adapter", ".base_layer"):
+    for wrapper in (".token_adapter", ".base_layer", ".original_module"):
         name = name.replace(wrapper, "")
     return name.removeprefix(PEFT_PREFIX)

@@ -1,7 +1,6 @@
 #include "src/data/encode/encoder.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -14,6 +13,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "core/progress.h"
 #include "sluice/core/error.h"
 #include "sluice/core/json.h"
 #include "sluice/core/log.h"
@@ -29,41 +29,6 @@
 
 namespace sluice::data {
 namespace {
-
-// Logs how much of the data is prepared: soon at first, and less often as the work goes on.
-class ProgressLine {
- public:
-  explicit ProgressLine(int64_t total_bytes) : total_bytes_(total_bytes) {}
-
-  void report(int64_t done_bytes);
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  int64_t total_bytes_;
-  // The rate counts from the first report, which may include what an earlier job did.
-  std::optional<int64_t> first_bytes_;
-  Clock::time_point first_time_;
-  double next_seconds_ = 0;
-};
-
-void ProgressLine::report(int64_t done_bytes) {
-  constexpr double kShortestGap = 2;  // seconds
-  constexpr double kLongestGap = 60;
-  if (!first_bytes_) {
-    first_bytes_ = done_bytes;
-    first_time_ = Clock::now();
-    next_seconds_ = kShortestGap;
-  }
-  const double seconds = std::chrono::duration<double>(Clock::now() - first_time_).count();
-  if (seconds < next_seconds_ || done_bytes <= *first_bytes_) return;
-  next_seconds_ = seconds + std::clamp(seconds / 4, kShortestGap, kLongestGap);
-
-  const double rate = static_cast<double>(done_bytes - *first_bytes_) / seconds;
-  log::info("  ", done_bytes * 100 / total_bytes_, "% of ", format_bytes(total_bytes_), " at ",
-            format_bytes(static_cast<int64_t>(rate)), "/s, ",
-            format_duration(static_cast<double>(total_bytes_ - done_bytes) / rate), " left");
-}
 
 // Copies one source's tokens into a partial token file, from where that has got to.
 struct SourceCopy {
@@ -239,8 +204,8 @@ constexpr int kRevision = 5;
 
 constexpr int64_t kAnnouncedBytes = 8 * kMiB;  // less is done too soon to need a word
 
-Json request_for(const DataConfig& config, const std::optional<std::string>& chat_template,
-                 const CorpusContext& context) {
+Json python_request(const DataConfig& config, const std::optional<std::string>& chat_template,
+                    const CorpusContext& context) {
   Json request{{"format", config.format ? Json(name_of(*config.format)) : Json()},
                {"columns", config.columns},
                {"encoder", encoder_settings(config, chat_template, context.vocabulary)}};
@@ -282,9 +247,9 @@ Json encoder_settings(const DataConfig& config, const std::optional<std::string>
           {"train_on", name_of(config.train_on)}};
 }
 
-Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
+Encoder::Encoder(std::vector<SourceFile> files, const DataSources& listed, const DataConfig& config,
                  const CorpusContext& context)
-    : sources_(std::move(sources)),
+    : sources_(std::move(files)),
       vocabulary_(context.vocabulary),
       use_(context.use),
       is_bytes_(context.tokenizer == kByteTokenizer),
@@ -308,9 +273,13 @@ Encoder::Encoder(std::vector<SourceFile> sources, const DataConfig& config,
   // Plain text is not tokenized again for settings that have no bearing on it.
   DataConfig for_text;
   for_text.format = DataFormat::kText;
-  request_ = to_text(may_have_records
-                         ? request_for(config, chosen_chat_template(config, tokenizer), context)
-                         : request_for(for_text, std::nullopt, {.vocabulary = vocabulary_}));
+  const std::optional<std::string> chat_template =
+      may_have_records ? chosen_chat_template(config, tokenizer) : std::nullopt;
+  for (const DataSource& source : listed) {
+    requests_.push_back(to_text(
+        may_have_records ? python_request(config.of(source), chat_template, context)
+                         : python_request(for_text, std::nullopt, {.vocabulary = vocabulary_})));
+  }
 }
 
 int64_t Encoder::id_limit() const {
@@ -329,22 +298,20 @@ std::vector<fs::path> Encoder::inputs() const {
   paths.reserve(sources_.size());
   for (const SourceFile& source : sources_) paths.push_back(source.path);
   if (tokenizer_json_) {
-    for (const auto& [name, path] : tokenizer_files(*tokenizer_json_)) paths.push_back(path);
-    // Some tokenizers leave it to the model's config to name their class and their end token. The
-    // processor decides an image's tokens.
-    for (const char* name : {"config.json", "preprocessor_config.json", "processor_config.json"}) {
-      const fs::path config = tokenizer_json_->parent_path() / name;
-      if (fs::is_regular_file(config)) paths.push_back(config);
-    }
+    for (const auto& [name, path] : tokenizer_inputs(*tokenizer_json_)) paths.push_back(path);
   }
   return paths;
 }
 
 std::string Encoder::settings() const {
-  std::string text = str("revision ", kRevision, is_bytes_ ? ", bytes, " : ", ", request_);
+  std::string text = str("revision ", kRevision, is_bytes_ ? ", bytes, " : ", ", requests_[0]);
   if (skips_bad_records_) text += ", without bad records";
-  for (const SourceFile& source : sources_) text += str(", ", name_of(source.format.layout));
-  if (Json::parse(request_)["encoder"].contains("takes_images")) {  // whose paths may be relative
+  for (const SourceFile& file : sources_) {
+    text += str(", ", name_of(file.format.layout));
+    if (requests_[file.source] != requests_[0]) text += requests_[file.source];
+  }
+  if (Json::parse(requests_[0])["encoder"].contains(
+          "takes_images")) {  // whose paths may be relative
     for (const SourceFile& source : sources_)
       text += str(", in ", fs::absolute(source.path).parent_path());
     text += str(", from ", fs::current_path());
@@ -353,7 +320,7 @@ std::string Encoder::settings() const {
 }
 
 std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) const {
-  Json request = Json::parse(request_);
+  Json request = Json::parse(request_for(from.file));
   request["skip_bad_records"] = skips_bad_records_;
   request["skipped"] = from.pieces;
   request["notes"] = from.stats.empty() ? Json::object() : Json::parse(from.stats);
@@ -361,9 +328,11 @@ std::vector<std::string> Encoder::python_arguments(const SourcePlace& from) cons
       to_text(request), is_bytes_ ? kByteTokenizer : tokenizer_json_.value_or("").string()};
   for (int32_t file = from.file; file < std::ssize(sources_); ++file) {
     const SourceFile& source = sources_[file];
+    if (request_for(file) != request_for(from.file)) break;
     if (!needs_python(source)) continue;
-    arguments.insert(arguments.end(), {str(file), str(name_of(source.format.layout)),
-                                       str(source.format.compression), source.path});
+    arguments.insert(arguments.end(),
+                     {str(file), str(name_of(source.format.layout)), str(source.format.compression),
+                      source.path, source.dataset});
   }
   return arguments;
 }
@@ -379,12 +348,18 @@ void Encoder::write(PartialTokenFile& partial) const {
     log::info("Preparing ", format_bytes(starts.back()), " of data, once");
   }
 
-  ProgressLine progress(starts.back());
+  log::Progress progress("Tokenizing", starts.back());
+  const log::LiveText live;
+  live.show("Preparing the data");
   std::optional<PythonCommand> python;
   for (int32_t file = partial.place().file; file < std::ssize(sources_); ++file) {
     const SourceFile& source = sources_[file];
     const SourceCopy copy{source, vocabulary_, skips_bad_records_, partial,
-                          [&](int64_t bytes_read) { progress.report(starts[file] + bytes_read); }};
+                          [&](int64_t bytes_read) {
+                            live.clear();
+                            progress.reach(starts[file] + bytes_read);
+                          }};
+    if (file > 0 && request_for(file) != request_for(file - 1)) python.reset();
     if (needs_python(source)) {
       if (!python) python.emplace("encode", python_arguments(partial.place()));
       copy.from_python(*python);

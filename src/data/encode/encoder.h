@@ -26,7 +26,9 @@ Json encoder_settings(const DataConfig& config, const std::optional<std::string>
 // file to Python.
 class Encoder {
  public:
-  Encoder(std::vector<SourceFile> sources, const DataConfig& config, const CorpusContext& context);
+  // `files` are those of `listed`.
+  Encoder(std::vector<SourceFile> files, const DataSources& listed, const DataConfig& config,
+          const CorpusContext& context);
 
   // Together, these two decide every byte that write() writes.
   std::vector<std::filesystem::path> inputs() const;
@@ -39,6 +41,8 @@ class Encoder {
 
  private:
   bool needs_python(const SourceFile& source) const;
+  const std::string& request_for(int32_t file) const { return requests_[sources_[file].source]; }
+  // For the files from there on that have the same request.
   std::vector<std::string> python_arguments(const SourcePlace& from) const;
 
   std::vector<SourceFile> sources_;
@@ -47,7 +51,7 @@ class Encoder {
   bool is_bytes_;
   bool skips_bad_records_;
   std::optional<std::filesystem::path> tokenizer_json_;  // nothing, unless Python may need it
-  std::string request_;                                  // JSON: the settings for Python
+  std::vector<std::string> requests_;                    // JSON: the settings for Python, by source
 };
 
 }  // namespace sluice::data

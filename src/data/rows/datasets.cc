@@ -18,7 +18,8 @@ Rows::Rows(std::shared_ptr<const Selection> selection, std::shared_ptr<const Row
     : selection_(std::move(selection)),
       division_(std::move(division)),
       is_held_(is_held),
-      counts_{.dropped_records = is_held ? 0 : selection_->dropped_records()} {
+      counts_{.dropped_records = is_held ? 0 : selection_->dropped_records()},
+      source_rows_(selection_->packing().sources()) {
   constexpr int64_t kLongestWalk = 64;  // rows
   int64_t last_record = -1;
   selection_->for_each_row([&](int64_t file_row, const std::vector<Segment>& whole) {
@@ -35,6 +36,7 @@ Rows::Rows(std::shared_ptr<const Selection> selection, std::shared_ptr<const Row
       last_record = record;
     }
     ++counts_.rows;
+    ++source_rows_[selection_->source_of(last_record)];
     counts_.tokens += tokens;
     counts_.longest_row = std::max(counts_.longest_row, tokens);
   });
@@ -103,7 +105,9 @@ HeldOut<Rows> Rows::hold_out(double share) {
 }
 
 PairDataset::PairDataset(std::shared_ptr<const Selection> selection)
-    : selection_(std::move(selection)), counts_{.dropped_records = selection_->dropped_records()} {
+    : selection_(std::move(selection)),
+      counts_{.dropped_records = selection_->dropped_records()},
+      source_rows_(selection_->packing().sources()) {
   for_each_group(selection_->file(), [&](Group pair) {
     check(pair.end - pair.first == 2, "a pair has ", pair.end - pair.first, " records");
     if (selection_->includes(pair.first)) keep(pair.first);
@@ -127,6 +131,7 @@ void PairDataset::keep(int64_t first) {
   const int64_t tokens = kept_tokens(first) + (has_pairs() ? kept_tokens(first + 1) : 0);
   firsts_.push_back(first);
   counts_.records = ++counts_.rows;
+  ++source_rows_[selection_->source_of(first)];
   counts_.tokens += tokens;
   counts_.longest_row = std::max(counts_.longest_row, tokens);
 }
@@ -175,12 +180,13 @@ HeldOut<PairDataset> PairDataset::hold_out(double share) {
   };
   std::vector<bool> is_candidate = is_original;
   for (size_t i = 0; i < all.size(); ++i) is_candidate[i] = is_original[i] && !follows(i);
-  std::vector<bool> is_drawn = draw_held_out(is_candidate, share);
+  std::vector<bool> is_drawn = draw_held_out(is_candidate, source_rows_, share);
   for (size_t i = 0; i < all.size(); ++i) {
     if (is_original[i] && follows(i)) is_drawn[i] = is_drawn[i - 1];
   }
 
   counts_ = {};
+  std::ranges::fill(source_rows_, 0);
   HeldOut<PairDataset> held{*this};
   for (size_t i = 0; i < all.size(); ++i) {
     if (is_drawn[i]) {

@@ -21,6 +21,7 @@ class Rows final : public Dataset {
   explicit Rows(std::shared_ptr<const Selection> selection);
 
   DatasetCounts counts() const override { return counts_; }
+  std::vector<int64_t> source_rows() const override { return source_rows_; }
   Row row(int64_t index) const override;
   std::vector<int32_t> segment_lengths(int64_t index) const override;
 
@@ -44,6 +45,7 @@ class Rows final : public Dataset {
   bool is_held_;                                 // which side of it
   std::vector<Waypoint> waypoints_;
   DatasetCounts counts_;  // a text that both sides have a part of counts in both
+  std::vector<int64_t> source_rows_;
 };
 
 // Rows of two segments, from a token file of pairs, prompts or verdicts: see RecordUse.
@@ -55,6 +57,7 @@ class PairDataset final : public Dataset {
   explicit PairDataset(std::shared_ptr<const Selection> selection);
 
   DatasetCounts counts() const override { return counts_; }
+  std::vector<int64_t> source_rows() const override { return source_rows_; }
   Row row(int64_t index) const override;
   std::vector<int32_t> segment_lengths(int64_t index) const override;
   // What the model sees of a row.
@@ -73,6 +76,7 @@ class PairDataset final : public Dataset {
   std::shared_ptr<const Selection> selection_;
   std::vector<int64_t> firsts_;  // each row's first record
   DatasetCounts counts_;
+  std::vector<int64_t> source_rows_;
 };
 
 // A row of PairDataset of prompts.

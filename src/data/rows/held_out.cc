@@ -34,16 +34,17 @@ Copies::Copies(const Selection& selection) {
   }
 }
 
-std::vector<bool> draw_held_out(const std::vector<bool>& is_candidate, double share) {
+namespace {
+
+int64_t count_to_hold(int64_t candidates, double share) {
+  return std::max<int64_t>(std::llround(share * static_cast<double>(candidates)), 1);
+}
+
+std::vector<bool> draw_from_one_source(const std::vector<bool>& is_candidate, double share) {
   const int64_t rows = std::ssize(is_candidate);
   const int64_t candidates = std::ranges::count(is_candidate, true);
-  const int64_t count = std::max<int64_t>(std::llround(share * static_cast<double>(candidates)), 1);
-  if (count >= candidates) {
-    throw InputError("data.eval is ", share, ", which holds out ", count, " of ", candidates,
-                     candidates < rows ? " different records" : " rows",
-                     " and leaves none to train on. Give more data, or a shorter ",
-                     "data.sequence_length");
-  }
+  const int64_t count = count_to_hold(candidates, share);
+  if (count >= candidates) return std::vector<bool>(rows);
   const Permutation place_of(rows, RandomKey().with("held out"));
   std::vector<bool> has_candidate(rows);  // by place
   for (int64_t row = 0; row < rows; ++row) has_candidate[place_of(row)] = is_candidate[row];
@@ -58,6 +59,25 @@ std::vector<bool> draw_held_out(const std::vector<bool>& is_candidate, double sh
   return is_drawn;
 }
 
+}  // namespace
+
+std::vector<bool> draw_held_out(const std::vector<bool>& is_candidate,
+                                const std::vector<int64_t>& source_rows, double share) {
+  std::vector<bool> is_drawn;
+  for (const int64_t rows : source_rows) {
+    const auto first = is_candidate.begin() + std::ssize(is_drawn);
+    const std::vector<bool> own = draw_from_one_source({first, first + rows}, share);
+    is_drawn.insert(is_drawn.end(), own.begin(), own.end());
+  }
+  if (std::ranges::count(is_drawn, true) > 0) return is_drawn;
+  const int64_t candidates = std::ranges::count(is_candidate, true);
+  throw InputError("data.eval is ", share, ", which holds out ", count_to_hold(candidates, share),
+                   " of ", candidates,
+                   candidates < std::ssize(is_candidate) ? " different records" : " rows",
+                   " and leaves none to train on", source_rows.size() > 1 ? " in its source" : "",
+                   ". Give more data, or a shorter data.sequence_length");
+}
+
 RowDivision::RowDivision(const Selection& selection, double share)
     : copies_(selection), is_taken_along_(selection.file().records()) {
   // Every group has one chance to be drawn, however many records and copies it has.
@@ -66,10 +86,12 @@ RowDivision::RowDivision(const Selection& selection, double share)
     return copies_.original(record) == record && selection.opens_group(record);
   };
   std::vector<bool> is_candidate;
+  std::vector<int64_t> source_rows(selection.packing().sources());
   selection.for_each_row([&](int64_t /*row*/, const std::vector<Segment>& segments) {
+    ++source_rows[selection.source_of(segments[0].start.record)];
     is_candidate.push_back(std::ranges::any_of(segments, stands_for_group));
   });
-  is_drawn_ = draw_held_out(is_candidate, share);
+  is_drawn_ = draw_held_out(is_candidate, source_rows, share);
   selection.for_each_row([&](int64_t row, const std::vector<Segment>& segments) {
     if (!is_drawn_[row]) return;
     for (const Segment& segment : segments) hold(selection.file(), segment);

@@ -22,9 +22,11 @@ class Copies {
   std::vector<int64_t> originals_;
 };
 
-// Draws that share of the candidates, at least one and never all, from all over the data. The draw
-// takes no seed, so that runs with different seeds evaluate on the same rows.
-std::vector<bool> draw_held_out(const std::vector<bool>& is_candidate, double share);
+// Draws that share of each source's candidates, at least one and never all, from all over it. One
+// of several sources that is too small for that gives none. The draw takes no seed, so that runs
+// with different seeds evaluate on the same rows.
+std::vector<bool> draw_held_out(const std::vector<bool>& is_candidate,
+                                const std::vector<int64_t>& source_rows, double share);
 
 template <class Data>
 struct HeldOut {

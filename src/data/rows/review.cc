@@ -102,7 +102,7 @@ std::string list_dropped(const Selection& selection, const std::vector<Drop>& co
                "). A run lists them in its dropped.jsonl");
   std::string lines;
   for (const auto& [origin, reason] : dropped) {
-    const std::string file = sources.at(origin.file).path;
+    const std::string file = sources.at(origin.file).shown_path();
     lines += to_text({{"file", file}, {"line", origin.line}, {"reason", reason}}) + '\n';
   }
   return lines;

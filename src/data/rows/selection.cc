@@ -13,6 +13,7 @@ std::vector<Segment> Packing::next_row(const formats::TokenFile& file,
   std::vector<Segment> row;
   int64_t room = sequence_length;
   bool is_shared = true;  // whether the row takes any record that packs
+  size_t source = 0;
   while (room > 0 && at.record < file.records()) {
     const formats::Record record = file.record(at.record);
     const int64_t kept = is_included[at.record] ? kept_tokens(record) : 0;
@@ -27,8 +28,9 @@ std::vector<Segment> Packing::next_row(const formats::TokenFile& file,
     const bool joins = (packs && is_shared) || record.link == formats::Link::kSameRow;
     // Text that must be cut anyway may as well be cut where it fills the row.
     const bool fits = left <= room || (is_text && kept > sequence_length);
-    if (!row.empty() && !(joins && fits)) break;
+    if (!row.empty() && !(joins && fits && source_of(record) == source)) break;
 
+    source = source_of(record);
     const int64_t tokens = std::min(left, room);
     row.push_back({at, tokens, tokens == left});
     at.token += tokens;

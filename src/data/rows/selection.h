@@ -1,6 +1,7 @@
 // Which records of a token file are used, and how they are laid into rows.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -28,7 +29,13 @@ struct Packing {
   int64_t sequence_length = 0;
   Overlong overlong = Overlong::kAuto;
   std::optional<bool> pack;  // nothing: plain text only
+  // The first file of each source but the first. No row has records of two.
+  std::vector<int32_t> source_starts;
 
+  size_t sources() const { return source_starts.size() + 1; }
+  size_t source_of(const formats::Record& record) const {
+    return std::ranges::upper_bound(source_starts, record.origin.file) - source_starts.begin();
+  }
   bool is_overlong(const formats::Record& record) const { return record.tokens > sequence_length; }
   int64_t kept_tokens(const formats::Record& record) const {
     return is_overlong(record) && overlong == Overlong::kTruncate ? sequence_length : record.tokens;
@@ -86,6 +93,7 @@ class Selection {
   const Packing& packing() const { return packing_; }
   RecordUse use() const { return use_; }
 
+  size_t source_of(int64_t record) const { return packing_.source_of(file_->record(record)); }
   bool includes(int64_t record) const { return is_included_[record]; }
   bool opens_group(int64_t record) const;  // as the first of its records that is included
   std::vector<Segment> next_row(Position& at) const {

@@ -7,6 +7,7 @@
 #include <cctype>
 #include <cstdint>
 #include <map>
+#include <ranges>
 #include <set>
 #include <sstream>
 #include <string>
@@ -15,6 +16,8 @@
 #include <vector>
 
 #include "sluice/core/error.h"
+#include "src/data/encode/cache.h"
+#include "src/data/sources/dataset_library.h"
 
 namespace sluice::data {
 namespace {
@@ -192,12 +195,13 @@ Paths files_named(const std::string& name, const std::string& key) {
 // Among many documents, one may well start like JSON.
 void follow_the_majority(std::vector<SourceFile>& files) {
   std::map<fs::path, int64_t> text_lead;  // by extension
-  for (const auto& [path, format] : files) {
-    text_lead[path.extension()] += format.may_be_text() ? 1 : -1;
+  for (const SourceFile& file : files) {
+    text_lead[file.path.extension()] += file.format.may_be_text() ? 1 : -1;
   }
-  for (auto& [path, format] : files) {
-    if (format.is_guess && !format.may_be_text() && text_lead[path.extension()] > 0) {
-      format.layout = FileLayout::kText;
+  for (SourceFile& file : files) {
+    if (file.format.is_guess && !file.format.may_be_text() &&
+        text_lead[file.path.extension()] > 0) {
+      file.format.layout = FileLayout::kText;
     }
   }
 }
@@ -218,17 +222,22 @@ void require_one_kind(const std::vector<SourceFile>& files, const std::string& n
 }
 
 bool is_also_trained(const std::string& name, const DataConfig& config) {
-  return std::ranges::any_of(config.train, [&](const std::string& other) {
+  auto trained = config.train | std::views::transform(&DataSource::paths) | std::views::join;
+  return std::ranges::any_of(trained, [&](const std::string& other) {
     std::error_code ignored;
     return other == name || fs::equivalent(other, name, ignored);
   });
 }
 
 void add_sources(const std::string& name, const DataConfig& config, const std::string& key,
-                 Sources& sources) {
+                 int32_t source, Sources& sources) {
+  if (const auto stored = stored_dataset(name, key, cache_folder(config.cache))) {
+    sources.files.push_back({*stored, detect_format(*stored, config), source, name});
+    return;
+  }
   std::vector<SourceFile> found;
   for (const fs::path& path : files_named(name, key)) {
-    found.push_back({path, detect_format(path, config)});
+    found.push_back({path, detect_format(path, config), source});
   }
   follow_the_majority(found);
 
@@ -254,17 +263,20 @@ void add_sources(const std::string& name, const DataConfig& config, const std::s
 }  // namespace
 
 std::string SourceFile::describe(int64_t line) const {
-  if (line == 0) return str(path);
-  const bool has_lines =
-      format.layout != FileLayout::kParquet && format.layout != FileLayout::kNumpy;
-  return str(has_lines ? "line " : "row ", line, " of ", path);
+  if (line == 0) return str(shown_path());
+  const bool has_lines = dataset.empty() && format.layout != FileLayout::kParquet &&
+                         format.layout != FileLayout::kNumpy;
+  return str(has_lines ? "line " : "row ", line, " of ", shown_path());
 }
 
-Sources find_sources(const std::vector<std::string>& names, const DataConfig& config,
-                     const std::string& key) {
+Sources find_sources(const DataSources& listed, const DataConfig& config, const std::string& key) {
   Sources sources;
   try {
-    for (const std::string& name : names) add_sources(name, config, key, sources);
+    for (int32_t source = 0; source < std::ssize(listed); ++source) {
+      const DataConfig own = config.of(listed[source]);
+      for (const std::string& name : listed[source].paths)
+        add_sources(name, own, key, source, sources);
+    }
   } catch (const fs::filesystem_error& problem) {
     throw InputError(key, ": cannot read ", problem.path1(), ": ", problem.code().message());
   }

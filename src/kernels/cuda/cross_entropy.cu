@@ -12,13 +12,13 @@ constexpr int kThreads = 1024;
 template <class P, bool kCapped>
 __global__ void __launch_bounds__(kThreads)
     cross_entropy_kernel(int packs, int vocabulary, float cap, P* logits, const int32_t* targets,
-                         const float* weights, float* log_probabilities) {
+                         const float* weights, float* log_probabilities, float* hits) {
   const float inverse = kCapped ? 1 / cap : 0;
   const auto capped = [=](float x) { return kCapped ? cap * fast_tanh(x * inverse) : x; };
   P* row = logits + int64_t{blockIdx.x} * packs;
   const int target = targets[blockIdx.x];
   if (target == kUntrained) {
-    if (threadIdx.x == 0) log_probabilities[blockIdx.x] = 0;
+    if (threadIdx.x == 0) log_probabilities[blockIdx.x] = hits[blockIdx.x] = 0;
     for (int i = threadIdx.x; weights != nullptr && i < packs; i += blockDim.x) row[i] = P{};
     return;
   }
@@ -46,6 +46,7 @@ __global__ void __launch_bounds__(kThreads)
   const float log_sum = row_largest + logf(sum_block(sum * __expf(largest - row_largest)));
   if (threadIdx.x == target / P::kSize % blockDim.x) {
     log_probabilities[blockIdx.x] = chosen - log_sum;
+    hits[blockIdx.x] = chosen == row_largest ? 1 : 0;
   }
   if (weights == nullptr) return;
 
@@ -70,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
-                   Buffer log_probabilities) {
+                   Buffer log_probabilities, Buffer hits) {
   const int64_t width = logits.elements / targets.elements;
   with_pack(logits.dtype, {width}, {logits.data}, [&](auto pack) {
     using P = decltype(pack);
@@ -79,7 +80,7 @@ void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets,
     kernel<<<narrow<unsigned>(targets.elements), threads_for(packs, kThreads), 0,
              current_stream()>>>(packs, narrow<int>(vocabulary), cap, logits.as<P>(),
                                  targets.as<int32_t>(), weights.as<float>(),
-                                 log_probabilities.as<float>());
+                                 log_probabilities.as<float>(), hits.as<float>());
   });
   check_launch("cross-entropy");
 }

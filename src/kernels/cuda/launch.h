@@ -109,7 +109,7 @@ void draw_normals(Buffer factors, RandomKey key, int64_t first, Buffer pinned);
 
 // `weights` may be empty.
 void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
-                   Buffer log_probabilities);
+                   Buffer log_probabilities, Buffer hits);
 
 // Where a kernel puts a bf16 matrix in fp8. Its arrays must be aligned to 16 bytes.
 struct Fp8Result {

@@ -100,14 +100,25 @@ Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
   Machine machine{.device = cluster.device,
                   .ranks = cluster.ranks,
                   .ranks_per_node = narrow<int>(ceil_div(cluster.ranks, cluster.nodes))};
+  if (const Gpu* card = cluster.gpu) {
+    constexpr int64_t kContextBytes = kGiB / 2;  // CUDA's own
+    TierBytes free = free_bytes(nullptr, machine.ranks_per_node, cluster.sequence_parallel, memory);
+    free[Tier::kDevice] = static_cast<int64_t>(card->memory_gib * kGiB) - kContextBytes -
+                          gpu_reserve(machine.ranks_per_node, cluster.sequence_parallel);
+    free[Tier::kHost] = (card->host_gib * kGiB / 20 * 19) - kHostReservePerRank;
+    machine.threads = card->cores;
+    machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
+    machine.rates = card->rates();
+    return machine;
+  }
   machine.threads = std::max(1, cluster.threads_per_node / machine.ranks_per_node);
   machine.rates = Rates::of_this_host(machine.device, machine.threads);
 
   std::unique_ptr<Device> gpu;
   if (cluster.device == DeviceKind::kCuda && !memory.device_budget) {
     if (Device::count_gpus() == 0) {
-      throw InputError("there is no GPU here to measure. Give its memory, as in ",
-                       "memory.device_budget=78GiB");
+      throw InputError("there is no GPU here to measure. Name one, as in --gpu h100, or give ",
+                       "its memory, as in memory.device_budget=78GiB");
     }
     gpu = Device::open(DeviceKind::kCuda);
   }

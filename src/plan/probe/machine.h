@@ -5,6 +5,7 @@
 
 #include "sluice/dist/world.h"
 #include "sluice/plan/config.h"
+#include "src/plan/gpus.h"
 #include "src/plan/machine.h"
 
 namespace sluice::plan {
@@ -19,9 +20,11 @@ struct Cluster {
   int nodes = 1;
   int threads_per_node = 1;
   int sequence_parallel = 1;  // ranks that share a row
+  const Gpu* gpu = nullptr;
 };
 
-// A machine of nodes like this one, but for the budgets that `memory` gives.
+// A machine of nodes like this one, or like those that the cluster's `gpu` comes in, but for the
+// budgets that `memory` gives.
 Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory);
 
 }  // namespace sluice::plan
