@@ -1,4 +1,5 @@
 import fnmatch
+import functools
 import gc
 import os
 import subprocess
@@ -71,6 +72,21 @@ def small_disk(sluice, mount):
     return mount(sluice.folder / "disk")
 
 
+@functools.cache
+def is_on_the_hub(name):
+    import huggingface_hub
+
+    try:
+        huggingface_hub.snapshot_download(name, allow_patterns="config.json")
+    except huggingface_hub.errors.HfHubHTTPError as problem:
+        if problem.response.status_code not in (403, 404):
+            raise
+        return False
+    return True
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("smollm") and not is_on_the_hub("HuggingFaceTB/SmolLM2-135M"):
+        pytest.skip("this mirror of the hub lacks SmolLM2-135M")
     if item.get_closest_marker("gpu") and "SLUICE_TEST_REQUIRE_GPU" not in os.environ:
         pytest.skip("needs a GPU: run `make gpu-test`")

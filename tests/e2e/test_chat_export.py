@@ -6,7 +6,7 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.smollm]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"  # it has ChatML's markers, and no template
 GPT2 = "openai-community/gpt2"  # it has neither

@@ -19,7 +19,6 @@ from harness import (
 from objectives import MODEL
 from oracle import FAMILIES, LLAMA, RECIPE, VOCABULARY
 
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [it["input_ids"] for it in random_records([5, 140, 1, 33, 12], VOCABULARY)]
 
 
@@ -55,16 +54,16 @@ def test_copies_of_a_prompt_go_on_as_if_each_had_run_it(sluice, family, slots):
 @pytest.mark.long
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_pretrained_model_with_a_rank_that_stops_at_its_first_token(sluice, ranks):
-    questions = ["Say 'thank you' in Japanese.", "Count from 1 to 9.", "What is 2 + 2?"]
-    model = oracle.load_model(CHAT_MODEL)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
-    chats = [[{"role": "user", "content": question}] for question in questions]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True).input_ids
+    name = "openai-community/gpt2"
+    questions = ["Thank you, in Japanese, is", "1, 2, 3, 4, 5, 6,", "Two and two make"]
+    model = oracle.load_model(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompts = tokenizer(questions).input_ids
     ends = [tokenizer.eos_token_id, *oracle.complete_greedily(model, prompts[1], 1)]
     expected = [oracle.complete_greedily(model, it, 20, eos_token_id=ends) for it in prompts]
     assert [len(ids) > 1 for ids in expected] == [True, False, True]
 
-    done = sluice.generate(CHAT_MODEL, questions, "--max-tokens=20", "--stop", ends[1], ranks=ranks)
+    done = sluice.generate(name, questions, "--max-tokens=20", "--stop", ends[1], ranks=ranks)
     assert completions(done) == expected
     assert completions(done, "truncated") == [ids[-1] not in ends for ids in expected]
     texts = tokenizer.batch_decode(expected, skip_special_tokens=True)

@@ -256,6 +256,7 @@ def test_an_answer_never_merges_into_its_prompt(model):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 def test_a_pair_is_scored_from_one_position(smol):
     chosen, rejected = smol.records(JOINED, *given("merged-blank"), use="pairs")
     assert rejected[1] == [-100, -100, -100, 216, 41, 8473, 0]
@@ -275,6 +276,7 @@ def test_a_pair_is_two_records_or_an_error(model):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 def test_a_turn_that_ends_in_ordinary_tokens_is_followed_by_the_end_token(smol):
     encoder = smol.encoder(template("gemma"))
     batch = encode(encoder, {"messages": chat("q", "a", "r", "b")})
@@ -285,6 +287,7 @@ def test_a_turn_that_ends_in_ordinary_tokens_is_followed_by_the_end_token(smol):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 def test_notes_name_the_end_of_a_turn_and_the_markers(smol):
     notes = encode(smol.encoder(template("smollm2")), {"messages": chat("q", "a")}).notes
     start, end = smol.reference.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
@@ -326,6 +329,7 @@ def test_a_completion_ends_once(model, ending):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 def test_a_prompt_rendered_in_ordinary_tokens_is_known_by_its_headers(smol):
     prompt = smol.render(template("gemma"), chat("q"), add_generation_prompt=True, bos_token="")
     assert smol.texts(template("gemma"), {"prompt": prompt, "completion": "a"}) == [

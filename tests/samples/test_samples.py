@@ -5,6 +5,7 @@ import json
 import math
 import os
 import statistics
+from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,8 @@ pytestmark = [
     pytest.mark.long,
     pytest.mark.skipif("SLUICE_SAMPLES" not in os.environ, reason="no SLUICE_SAMPLES"),
 ]
-CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+ITS_TEMPLATE = Path(distribution("trl").locate_file("trl/chat_templates/smollm2.jinja"))
 ONE_GPU = {"train.device": "cuda", "memory.device_budget": "78GiB", "memory.host_budget": "120GiB"}
 
 
@@ -106,14 +108,15 @@ CHATS = {
 
 def chat_settings(sluice, name):
     model = {"model_type": "gpt2", "n_embd": 8, "n_head": 1, "n_layer": 1, "vocab_size": 49152}
-    settings = {"model.path": sluice.bare_model(model), "model.tokenizer": CHAT_MODEL}
-    return settings | {"data.train": SAMPLES / "data" / name}
+    settings = {"model.path": sluice.bare_model(model), "model.tokenizer": SMOL}
+    return settings | {"data.train": SAMPLES / "data" / name, "data.chat_template": ITS_TEMPLATE}
 
 
 def test_every_data_file_has_a_test():
     assert {path.name for path in (SAMPLES / "data").iterdir()} == {*CHATS, "tinyshakespeare.txt"}
 
 
+@pytest.mark.smollm
 @pytest.mark.parametrize("name", CHATS)
 def test_chats_get_transformers_ids_and_train_on_the_answers(sluice, name):
     format_name, messages_of = CHATS[name]
@@ -123,7 +126,8 @@ def test_chats_get_transformers_ids_and_train_on_the_answers(sluice, name):
     done = sluice.call(sluice.command("prepare", settings, flags=["--show", 10**6, "--json"]))
     assert done.returncode == 0, done.stderr
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.chat_template = ITS_TEMPLATE.read_text()
     found = map(json.loads, done.stdout.splitlines())
     for messages, record in zip(map(messages_of, records), found, strict=True):
         assert record["input_ids"] == tokenizer.apply_chat_template(messages).input_ids
@@ -135,6 +139,7 @@ def test_chats_get_transformers_ids_and_train_on_the_answers(sluice, name):
     assert run.series("loss") == [pytest.approx(math.log(49152), abs=0.2)]
 
 
+@pytest.mark.smollm
 def test_records_with_an_output_and_a_chosen_answer_need_a_choice(sluice):
     message = sluice.refusal(chat_settings(sluice, "preference_instruction_data.json"))
     assert "several formats: alpaca, preference. Set data.format" in message
@@ -147,12 +152,14 @@ def test_dpo_learns_the_preferences(sluice):
     run = sluice.train(settings | {"train.global_batch": 8, "train.steps": 40}, ranks=2)
     assert run.series("loss")[0] == pytest.approx(math.log(2))
     assert statistics.mean(run.series("accuracy")[-10:]) > 0.75
-    assert run.events("eval")[0]["accuracy"] > 0.75
+    assert run.events("eval")[-1]["accuracy"] > 0.75
 
 
+@pytest.mark.smollm
 def test_grpo_runs_on_gsm8k(sluice):
     settings = {
-        "model.path": CHAT_MODEL,
+        "model.path": SMOL,
+        "data.chat_template": ITS_TEMPLATE,
         "data.train": SAMPLES / "data/gsm8k_train_first2000.jsonl",
     }
     settings |= {"objective.type": "grpo", "objective.group_size": 4, "lora.rank": 4}
