@@ -219,7 +219,7 @@ def assert_same_bits(run, reference):
 
 
 def saved_state(checkpoint):
-    """Reads a checkpoint as docs/checkpoints.md describes it, with none of Sluice's code."""
+    """Reads a checkpoint as docs/formats.md describes it, with none of Sluice's code."""
     manifest = json.loads((checkpoint / "manifest.json").read_text())
     names = [file["name"] for file in manifest["files"]]
     files = [load_file(checkpoint / name) for name in names if name.startswith("rank-")]

@@ -91,7 +91,7 @@ def safetensors():
 
 
 def token_file():
-    """A plain record and a labelled one, in the layout that docs/data.md gives."""
+    """A plain record and a labelled one, in the layout that docs/formats.md gives."""
     for code, width, vocabulary in (("H", 2, 256), ("i", 4, 100_000)):
         ids = struct.pack(f"<3{code}", 1, 2, 3)
         data = ids + ids + struct.pack("<3i", -100, 2, 3)

@@ -22,7 +22,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
 def exchange(question, answer):
-    """As docs/data.md spells the plain template, in bytes."""
+    """As docs/chats.md spells the plain template, in bytes."""
     context, trained = f"User:\n{question}\n\nAssistant:\n".encode(), f"{answer}\n\n".encode()
     return {"input_ids": [*context, *trained], "labels": [-100] * len(context) + [*trained]}
 
