@@ -33,6 +33,6 @@ function(sluice_test_on_3 name filter shards)
 endfunction()
 
 foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint config
-                       engine nn models train api)
+                       engine nn models runtime train api)
   add_subdirectory(${layer})
 endforeach()

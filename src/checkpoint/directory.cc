@@ -22,6 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr std::string_view kPrefix = "step-";
 constexpr const char* kPartial = ".partial";
+constexpr const char* kExtraMark = "best.txt";
 
 // The N of every step-N`suffix` in `folder`. Other names are not Sluice's.
 std::vector<int64_t> steps_in(const fs::path& folder, std::string_view suffix) {
@@ -61,17 +62,19 @@ void CheckpointDirectory::start(int64_t step) const {
 
 void CheckpointDirectory::publish(int64_t step) const { publish_folder(partial(step), path(step)); }
 
-std::optional<int64_t> CheckpointDirectory::first_kept(const std::vector<int64_t>& wanted) const {
-  const auto found = std::ranges::find_first_of(wanted, steps());
-  return found != wanted.end() ? std::optional(*found) : std::nullopt;
+void CheckpointDirectory::mark_as_extra(const fs::path& folder) {
+  replace_file(folder / kExtraMark, "This step was saved for having done best so far.\n");
 }
 
 void CheckpointDirectory::prune(const CheckpointConfig& config,
                                 const std::vector<int64_t>& best) const {
-  const std::vector<int64_t> all = steps();
-  const std::optional<int64_t> spared = first_kept(best);
+  std::vector<int64_t> all = steps();
+  const int64_t newest = all.empty() ? 0 : all[0];
+  const auto spared = std::ranges::find_first_of(best, all);
+  std::ranges::stable_partition(all,
+                                [&](int64_t it) { return !fs::exists(path(it) / kExtraMark); });
   for (size_t i = config.keep; i < all.size(); ++i) {
-    if (all[i] == spared) continue;
+    if (all[i] == newest || (spared != best.end() && all[i] == *spared)) continue;
     if (config.keep_every && all[i] % *config.keep_every == 0) continue;
     if (config.resume.from && is_same_place(*config.resume.from, path(all[i]))) continue;
     std::error_code problem;
@@ -111,11 +114,11 @@ std::optional<fs::path> find_checkpoint(const fs::path& path) {
   if (found.empty()) return std::nullopt;
   std::ifstream file(path / "summary.json");
   const Json summary = Json::parse(file, nullptr, /*allow_exceptions=*/false);
-  const Json step = summary.is_object() ? summary.value("exported_step", Json()) : Json();
-  if (!step.is_number_integer() || step == summary.value("step", Json())) return found[0];
+  if (!summary.contains("best_step") || summary.value("which", Json()) != "best") return found[0];
+  const Json& step = summary["best_step"];
   const fs::path best = CheckpointDirectory(path).path(step);
   if (fs::exists(best)) return best;
-  throw InputError("the run in ", path, " has exported step ", step, ", which has no checkpoint. ",
+  throw InputError("the run in ", path, " did best at step ", step, ", which has no checkpoint. ",
                    "Name ", path / "model", ", or the checkpoint that you mean, such as ",
                    found[0]);
 }

@@ -29,10 +29,11 @@ class CheckpointDirectory {
 
   void start(int64_t step) const;
   void publish(int64_t step) const;
-  // The first of these steps that has a checkpoint.
-  std::optional<int64_t> first_kept(const std::vector<int64_t>& wanted) const;
-  // Spares the one that the config resumes from, and the first_kept() of `best`. A failure is only
-  // a warning, as for the next.
+  // Notes in a checkpoint that is being written that it is only there for having done best.
+  static void mark_as_extra(const std::filesystem::path& folder);
+  // Such a one takes no other's place among those to keep. It spares the newest, the one that the
+  // config resumes from, and the first of the `best` steps that it has. A failure is only a
+  // warning, as for the next.
   void prune(const CheckpointConfig& config, const std::vector<int64_t>& best = {}) const;
 
   // Removes what an interrupted save or prune has left.
@@ -44,7 +45,8 @@ class CheckpointDirectory {
 
 // `path` if it is a checkpoint; its own, newest first, if it is an output folder; else none.
 std::vector<std::filesystem::path> find_checkpoints(const std::filesystem::path& path);
-// The one that `path` stands for: the first of those, unless a run has exported its best.
+// The one that `path` stands for: the first of those, unless a run has ended with
+// export.which=best.
 std::optional<std::filesystem::path> find_checkpoint(const std::filesystem::path& path);
 // Likewise, but it is an InputError if there is none.
 std::filesystem::path require_checkpoint(const std::filesystem::path& path);

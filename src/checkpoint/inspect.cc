@@ -27,6 +27,7 @@ std::string inspect_checkpoint(const std::filesystem::path& path, bool verify) {
     text += str("\nLoRA adapters of rank ", adapter->lora.rank, " for ", adapter->base);
   }
   for (const auto& [key, value] : manifest.run.items()) {
+    if (value.is_object() && value.empty()) continue;
     text += str("\n", key, ":", value.is_object() ? "" : " " + to_text(value));
     if (!value.is_object()) continue;
     for (const auto& [name, item] : value.items()) text += str("\n  ", name, ": ", to_text(item));

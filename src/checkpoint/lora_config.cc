@@ -89,11 +89,11 @@ void LoraConfig::declare(Fields& fields) {
       [](const Names& list) { return list.empty() ? Json(kAllLinear) : Json(list); }};
   fields.add_optional_section(
       "lora", enabled, "Freezes the model and trains adapters; {} or any lora key asks for it");
-  fields.add("lora.rank", rank, codec::integer(1, kMaxRank), "Of each adapter");
+  fields.add("lora.rank", rank, codec::integer(1, kMaxRank), "The rank of each adapter");
   fields.add("lora.alpha", alpha, codec::number({.max = 1e6, .excludes_min = true}),
              "An adapter's output is scaled by alpha / rank");
   fields.add("lora.dropout", dropout, codec::number({.max = 1, .excludes_max = true}),
-             "On an adapter's input");
+             "The probability of dropout on an adapter's input");
   fields.add("lora.targets", targets, names,
              "The projections of each layer that get an adapter, such as q_proj,v_proj");
   fields.add("lora.train_tokens", tokens, codec::or_auto(token_ids()),

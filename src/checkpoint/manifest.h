@@ -1,4 +1,4 @@
-// A checkpoint's manifest.json. docs/checkpoints.md specifies the format.
+// A checkpoint's manifest.json. docs/formats.md specifies the format.
 #pragma once
 
 #include <array>

@@ -8,6 +8,8 @@
 
 #include "src/checkpoint/writer.h"
 #include "src/cli/command.h"
+#include "src/data/encode/cache.h"
+#include "src/data/sources/dataset_library.h"
 #include "src/data/sources/files.h"
 #include "src/formats/weight_files.h"
 #include "src/plan/memory.h"
@@ -92,18 +94,30 @@ std::vector<std::string> list_assumptions(const config::Config& config,
   return found;
 }
 
-void require_quick_to_read(const data::DataConfig& config) {
+bool is_quick_to_read(const data::DataSources& sources, const std::string& key,
+                      const data::DataConfig& config) {
   constexpr int64_t kMostBytes = 128 * kMiB;
+  for (const data::DataSource& source : sources) {
+    for (const std::string& name : source.paths) {
+      if (data::is_unstored_dataset(name, key, data::cache_folder(config.cache))) return false;
+    }
+  }
   int64_t bytes = 0;
-  for (const data::SourceFile& file :
-       data::find_sources(config.train, config, "data.train").files) {
+  for (const data::SourceFile& file : data::find_sources(sources, config, key).files) {
     std::error_code not_regular;
     bytes += narrow<int64_t>(
         std::min<uintmax_t>(std::filesystem::file_size(file.path, not_regular), kMostBytes));
   }
-  if (bytes >= kMostBytes)
-    throw InputError(
-        "data.train may take long to read. With --read-data, the plan follows its real lengths");
+  return bytes < kMostBytes;
+}
+
+void require_quick_to_read(const data::DataConfig& config) {
+  for (const auto& [sources, key] :
+       {std::pair(&config.train, "data.train"), std::pair(&config.eval.sources, "data.eval")}) {
+    if (data::is_random(*sources, key) || is_quick_to_read(*sources, key, config)) continue;
+    throw InputError(key,
+                     " may take long to read. With --read-data, the plan follows its real lengths");
+  }
 }
 
 // Tokenizes it as the run would, which then finds that in the cache. It sets the rows' `length`.
@@ -175,7 +189,16 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
     model = models::layout_of(architecture,
                               train::with_fewest_tiles(architecture, options, machine, request));
   }
-  const plan::Plan plan = train::plan_or_advise(config, architecture, model, machine, request);
+  plan::Plan plan;
+  try {
+    plan = train::plan_or_advise(config, architecture, model, machine, request);
+  } catch (plan::DoesNotFit& refusal) {
+    if (gpu == nullptr || config.memory.device_budget) throw;
+    // The plan has had all of that card.
+    std::erase_if(refusal.remedies,
+                  [](const auto& it) { return it.starts_with("memory.device_budget"); });
+    throw plan::DoesNotFit(refusal.shortfall, refusal.remedies);
+  }
 
   const plan::StepTime time = plan::predict_step_time(model, plan, machine);
   const int64_t rows = plan.data.has_full_rows

@@ -89,7 +89,8 @@ void add_prepare(CLI::App& app) {
       ->check(CLI::Range(1, 1 << 30));
   command->add_flag("--json", options->as_json, "Print JSON");
   command
-      ->add_option("--ranks", options->ranks, "Of the run, if a DeepSpeed file's batch needs them")
+      ->add_option("--ranks", options->ranks,
+                   "The run's ranks, if a DeepSpeed file's batch needs them")
       ->check(CLI::Range(1, kMaxRanks));
   command->callback([config, options] {
     config->start_python_if_needed();

@@ -9,20 +9,47 @@
 namespace sluice::cli {
 namespace {
 
-// A run's folder, or a checkpoint in one, stands for that run's own config.
-void look_into_run(ConfigArguments& arguments) {
-  if (!std::filesystem::is_directory(arguments.file)) return;
-  const std::filesystem::path checkpoint = checkpoint::require_checkpoint(arguments.file);
-  const std::filesystem::path output =
-      (std::filesystem::absolute(checkpoint) / "../../").lexically_normal();
-  if (!std::filesystem::exists(output / "metrics.jsonl")) {
-    throw InputError(str(checkpoint), " is not in a run's folder, which would have its settings. ",
-                     "Use: sluice eval CONFIG model.path=", checkpoint.string());
+namespace fs = std::filesystem;
+
+bool is_run(const fs::path& folder) { return fs::exists(folder / "metrics.jsonl"); }
+
+// Nothing, if only the run's export has the weights that `given` stands for.
+std::optional<fs::path> checkpoint_for(const fs::path& given) {
+  if (is_run(given / "..") && given.filename() == "model") return std::nullopt;
+  try {
+    return checkpoint::require_checkpoint(given);
+  } catch (const InputError&) {
+    if (!is_run(given) || !fs::exists(given / "model")) throw;
+    return std::nullopt;
   }
-  arguments.overrides.insert(
-      arguments.overrides.begin(),
-      {"output=" + to_text(output.string()), "checkpoint.resume=" + to_text(checkpoint.string())});
+}
+
+// A run's folder, or its export or a checkpoint in it, stands for that run's own config.
+void look_into_run(ConfigArguments& arguments) {
+  if (!fs::is_directory(arguments.file)) return;
+  const fs::path given = (fs::absolute(arguments.file) / "").lexically_normal().parent_path();
+  const std::optional<fs::path> checkpoint = checkpoint_for(given);
+  fs::path output = given;
+  if (!is_run(given)) output = checkpoint ? given.parent_path().parent_path() : given.parent_path();
+  if (!is_run(output)) {
+    throw InputError(str(given), " is not in a run's folder, which would have its settings. Use: ",
+                     "sluice eval CONFIG model.path=", given.string());
+  }
   arguments.file = output / "config.json";
+
+  const auto quoted = [](const fs::path& path) { return to_text(path.string()); };
+  const std::string exported = quoted(output / "model");
+  if (!checkpoint && config::Config::load(arguments.file, {}).objective.has_reference()) {
+    throw InputError("the run in ", output,
+                     " compares with a reference model, so only a checkpoint ",
+                     "of it can be evaluated. Name one in ", output / "checkpoints");
+  }
+  const std::vector<std::string> own =
+      checkpoint
+          ? std::vector{"output=" + quoted(output), "checkpoint.resume=" + quoted(*checkpoint)}
+          : std::vector<std::string>{"output=" + exported, "model.path=" + exported, "lora=null",
+                                     "model.quantize=null", "checkpoint.resume=auto"};
+  arguments.overrides.insert(arguments.overrides.begin(), own.begin(), own.end());
 }
 
 }  // namespace
@@ -45,7 +72,7 @@ void add_eval(CLI::App& app, int& status) {
   const auto config = std::make_shared<ConfigArguments>();
   CLI::App* command = app.add_subcommand("eval", "Evaluate a run, a checkpoint or a model");
   config->add_to(*command)->description(
-      "A file of settings, a run's folder, or a checkpoint in one");
+      "A file of settings, a run's folder, or its export or one of its checkpoints");
   command->callback([config, &status] {
     look_into_run(*config);
     config->start_python_if_needed();

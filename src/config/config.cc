@@ -135,7 +135,7 @@ void ModelSettings::declare(Fields& fields) {
              codec::or_auto(codec::choice<models::Implementation>()),
              "Whose layers run; auto is native for a built-in family");
   fields.add("model.freeze", freeze, codec::list_of(codec::text(), "a pattern, or a list of them"),
-             "The parameters not to train, such as embed_tokens, layers.0 or *visual*");
+             "The parameters not to train, such as embed_tokens, layers.0 or visual");
   fields.add("model.add_tokens", add_tokens,
              codec::list_of(codec::text(), "a token, or a list of them"),
              "Special tokens to add; the embedding and the head grow if they must");
@@ -164,9 +164,10 @@ void TrainSettings::declare(Fields& fields) {
              "Ranks that share each row; it must divide the ranks and the model's heads");
   fields.add("train.device", device, codec::or_auto(codec::choice<DeviceKind>()),
              "What to compute on; auto is the GPU wherever there is one, even if it then fails");
-  fields.add("train.precision", precision, codec::or_auto(codec::choice<Precision>()),
-             "Of weights and activations; auto is bf16 on a GPU and fp32 on the CPU. fp8 is bf16 "
-             "with the layers' GEMMs in fp8");
+  fields.add(
+      "train.precision", precision, codec::or_auto(codec::choice<Precision>()),
+      "The type of weights and activations; auto is bf16 on a GPU and fp32 on the CPU. fp8 is bf16 "
+      "with the layers' GEMMs in fp8");
   fields.add("train.seed", seed, codec::seed(),
              "Decides the data's order, dropout, and random weights");
   fields.add("train.deterministic", deterministic, codec::boolean(),
@@ -193,7 +194,7 @@ void ExportSettings::declare(Fields& fields) {
              "The last step's weights, or those that did best on data.eval");
   fields.add("export.dtype", dtype,
              codec::or_auto(codec::choice<DType>({DType::kFp32, DType::kBf16, DType::kFp16})),
-             "Of the exported weights; auto is the training precision");
+             "The type of the exported weights; auto is the training precision");
   fields.add(
       "export.merge_lora", merge_lora, codec::boolean(),
       "Under LoRA, writes a whole model with the adapters merged in, not the adapters alone");

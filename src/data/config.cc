@@ -188,8 +188,8 @@ void DataConfig::declare(Fields& fields) {
   fields.add("data.train_on", train_on, codec::choice<TrainOn>(),
              "What is trained in a chat: the assistant's turns, its last one, or every token");
   fields.add("data.overlong", overlong, codec::choice<Overlong>(),
-             "Records longer than a row: auto splits text and refuses the rest, which drop leaves "
-             "out");
+             "What becomes of a record that is longer than a row; auto splits text, and refuses "
+             "any other");
   fields.add("data.skip_bad_records", skip_bad_records, codec::boolean(),
              "Leaves out records that are malformed or that the template rejects, and lists them");
   fields.add("data.cache", cache, codec::or_auto(codec::text()),

@@ -1,5 +1,5 @@
 // Token files: records of token ids, written as a stream and read through a memory map.
-// docs/data.md gives the layout. It is a released format, which every later version must open.
+// docs/formats.md gives the layout. It is a released format, which every later version must open.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// The bytes of a token file, for its reader and its writer. docs/data.md describes them.
+// The bytes of a token file, for its reader and its writer. docs/formats.md describes them.
 #pragma once
 
 #include <array>

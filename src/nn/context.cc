@@ -64,8 +64,8 @@ plan::ParameterId UnitBuilder::add(int to, std::vector<plan::NamedTensor> tensor
                      "model.implementation=transformers");
   }
   if (!named->name.ends_with(".weight") && !named->name.ends_with(".bias")) {
-    throw InputError("lora.train_also names the module of ", named->name, "; expected an ",
-                     "embedding, a head, a norm, a router or a projection");
+    throw InputError("lora.train_also names the module of ", named->name, ", and can train only ",
+                     "modules that have nothing but a weight and a bias. Remove the name");
   }
   for (plan::NamedTensor& tensor : tensors) tensor.name.insert(0, checkpoint::kAdapterPrefix);
   const int copies =

@@ -28,7 +28,7 @@ Router::Router(const UnitBuilder& builder, const ExpertsSpec& spec)
     bias_ = builder.add(builder.experts_unit(), {{name + ".bias", {rule_.experts}, random}});
   }
   if (spec.choice_bias) {
-    choice_bias_ = builder.layout.add_parameter(
+    choice_bias_ = builder.add(
         builder.buffer_unit(),
         {{.name = name + "." + *spec.choice_bias, .shape = {rule_.experts}, .is_buffer = true}});
   }

@@ -150,10 +150,10 @@ void ObjectiveConfig::declare(Fields& fields) {
   fields.add("objective.updates_per_rollout", updates_per_rollout, codec::integer(1, 1024),
              "Steps that GRPO takes on each batch of completions");
   fields.add("objective.clip_eps", clip_eps, codec::number({.max = 1, .excludes_min = true}),
-             "How far from 1 GRPO's probability ratio may still gain");
+             "GRPO clips the probability ratio at 1 minus this");
   fields.add("objective.clip_eps_high", clip_eps_high,
              codec::or_auto(codec::number({.excludes_min = true})),
-             "Likewise above 1; auto is objective.clip_eps");
+             "GRPO clips the probability ratio at 1 plus this; auto is objective.clip_eps");
   fields.add(
       "objective.scale_rewards", scale_rewards, codec::or_auto(codec::boolean()),
       "Divides advantages by their group's standard deviation; auto is true but for dr_grpo");
@@ -164,7 +164,7 @@ void ObjectiveConfig::declare(Fields& fields) {
              "The longest that a call of the functions, or of a program, may take");
   fields.add("objective.reward_secrets", reward_secrets,
              codec::list_of(codec::text(), "a variable's name, or a list of them"),
-             "Variables that those get although they look like tokens or keys");
+             "Environment variables that rewards may see, although they look like secrets");
   fields.add("objective.log_completions", log_completions, codec::integer(0),
              "How many completions of each rollout go to completions.jsonl");
   sampling.declare(fields, "objective");

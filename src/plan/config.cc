@@ -19,9 +19,9 @@ void MemoryConfig::declare(Fields& fields) {
              "The most that one disk request moves; with several folders, never over 1MiB");
   fields.add("memory.nvme_queue_depth", nvme_queue_depth, codec::integer(1, 4096),
              "The most disk requests that one thread has in flight, under io_uring");
-  fields.add("memory.weights", weights, tier, "Where the weights' shards rest");
-  fields.add("memory.gradients", gradients, tier, "Where the gradients' shards rest");
-  fields.add("memory.optimizer", optimizer, tier, "Where the master and the moments rest");
+  fields.add("memory.weights", weights, tier, "Where the weights' shards are kept");
+  fields.add("memory.gradients", gradients, tier, "Where the gradients' shards are kept");
+  fields.add("memory.optimizer", optimizer, tier, "Where the optimizer's state is kept");
   fields.add("memory.activations", activations, codec::or_auto(codec::choice<StashPolicy>()),
              "What becomes of activations between forward and backward");
 }

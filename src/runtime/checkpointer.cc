@@ -7,7 +7,6 @@
 #include <utility>
 
 #include "core/host.h"
-#include "core/progress.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
 #include "src/formats/model_config.h"
@@ -162,11 +161,12 @@ void Checkpointer::write(const checkpoint::CheckpointDirectory& directory, int64
   std::exception_ptr failure;
   std::vector<uint64_t> checksums(writers_->size());
   try {
-    log::Progress shown(str("Saving step ", step),
-                        checkpoint::checkpoint_bytes(runtime_.layout(), writers_->size()));
+    const auto shown =
+        runtime_.progress(str("Saving step ", step),
+                          checkpoint::checkpoint_bytes(runtime_.layout(), writers_->size()));
     checksums[writers_->rank()] = file->write([&](int64_t bytes) {
       runtime_.note("saving a checkpoint");
-      shown.advance(bytes * writers_->size());
+      if (shown) shown->advance(bytes * writers_->size());
     });
   } catch (...) {
     failure = std::current_exception();

@@ -14,23 +14,32 @@ namespace {
 
 bool has_text_config(const Json& config) { return config.value("text_config", Json()).is_object(); }
 
-// A key in the other version's spelling would be ignored, or would hide what the config has.
-Json in_own_spelling(const Json& config, const std::string& key, Json value) {
-  const Json parameters = config.value("rope_parameters", Json());
-  const bool is_of_5 = parameters.is_object() && config.value("rope_scaling", Json()).empty();
-  if (key == "rope_theta" && is_of_5 && parameters.contains(key))
-    return {{key, value}, {"rope_parameters", {{key, value}}}};
-  if ((key != "rope_scaling" && key != "rope_parameters") || !value.is_object() ||
-      parameters.contains("full_attention")) {
-    return {{key, value}};
+// RoPE's settings may stand in up to three places, and one that stayed as it was could hide the
+// rest.
+void amend_rope(Json& config, const std::string& key, const Json& value) {
+  Json change = value;
+  if (key == "rope_theta") change = {{key, value}};
+  if (change.is_null()) change = {{"rope_type", "default"}};
+  if (!change.is_object() || change.contains("full_attention") ||
+      change.contains("sliding_attention"))
+    return config.merge_patch({{key, value}});
+  if (change.contains("type")) change.emplace("rope_type", Json(change["type"]));
+  if (change.contains("rope_theta")) config["rope_theta"] = change["rope_theta"];
+
+  const bool has_parameters = config.value("rope_parameters", Json()).is_object();
+  if (has_parameters) {
+    Json& all = config["rope_parameters"];
+    (all.contains("full_attention") ? all["full_attention"] : all).merge_patch(change);
   }
-  if (value.contains("type")) value.emplace("rope_type", Json(value["type"]));
-  return {{is_of_5 ? "rope_parameters" : "rope_scaling", value}};
+  const bool scales = change.size() > change.count("rope_theta");
+  if (!config.value("rope_scaling", Json()).empty() || (scales && !has_parameters))
+    config["rope_scaling"].merge_patch(change);
+  if (change.value("rope_type", Json()) == "default") config.erase("rope_scaling");
 }
 
 // It may be one that was left at its default, so that is no error.
 void warn_if_unknown(const Json& config, const std::string& key) {
-  if (config.contains(key) || key == "rope_scaling" || key == "rope_parameters") return;
+  if (config.contains(key)) return;
   std::vector<std::string> known;
   for (const auto& [name, value] : config.items()) known.push_back(name);
   const std::optional<std::string> guess = nearest(key.substr(0, 200), known);
@@ -52,8 +61,12 @@ Json amended(Json config, const Json& asked) {
     const bool is_of_text =
         has_text_config(config) && (config["text_config"].contains(key) || !config.contains(key));
     Json& part = is_of_text ? config["text_config"] : config;
+    if (key == "rope_theta" || key == "rope_scaling" || key == "rope_parameters") {
+      amend_rope(part, key, value);
+      continue;
+    }
     warn_if_unknown(part, key);
-    part.merge_patch(in_own_spelling(part, key, value));
+    part.merge_patch({{key, value}});
   }
   return config;
 }
@@ -88,7 +101,8 @@ Json with_vocabulary(Json config, std::optional<int64_t> vocabulary) {
   Json& text = has_text_config(config) ? config["text_config"] : config;
   // Gemma 4 has a second embedding, which every token needs a row of.
   constexpr const char* kSecond = "vocab_size_per_layer_input";
-  if (text.contains(kSecond) && text[kSecond] == text.value("vocab_size", Json())) text[kSecond] = size;
+  if (text.contains(kSecond) && text[kSecond] == text.value("vocab_size", Json()))
+    text[kSecond] = size;
   text.merge_patch({{"vocab_size", size}});
   return config;
 }

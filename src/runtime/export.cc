@@ -32,7 +32,9 @@ void export_trained(ModelRunner& runner, DType dtype, const std::filesystem::pat
     writer.emplace(tensors.specs(dtype), folder, kSetAside, model.other_parts, model.adapter());
   });
 
-  log::Progress shown("Exporting", model.layout().count_trained_parameters() * size_of(dtype));
+  int64_t bytes = 0;
+  for (const formats::TensorSpec& tensor : tensors.specs(dtype)) bytes += tensor.bytes();
+  log::Progress shown("Exporting", bytes);
   const auto write = [&](const plan::NamedTensor& tensor, int64_t first, Buffer part) {
     writer->write(tensor.name, first, part);
     shown.advance(part.elements * size_of(dtype));

@@ -11,17 +11,20 @@ class NativeHeadCall final : public nn::HeadCall {
   NativeHeadCall(const nn::Head& head, const nn::Call& call, const at::Tensor& input)
       : HeadCall(call.batch), head_(head), call_(call), input_(input) {}
 
-  at::Tensor log_probabilities(double temperature) override { return backward({}, temperature); }
-
+  at::Tensor log_probabilities(double temperature) override { return run({}, temperature); }
   at::Tensor backward(const at::Tensor& weights, double temperature) override {
-    result_ = head_.run(call_, input_, weights, temperature);
-    return std::move(result_.log_probabilities);
+    return run(weights, temperature);
   }
 
   at::Tensor hits() const override { return result_.hits; }
   const at::Tensor& grad_input() const { return result_.grad_input; }
 
  private:
+  at::Tensor run(const at::Tensor& weights, double temperature) {
+    result_ = head_.run(call_, input_, weights, temperature);
+    return std::move(result_.log_probabilities);
+  }
+
   const nn::Head& head_;
   const nn::Call& call_;
   const at::Tensor& input_;

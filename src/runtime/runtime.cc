@@ -4,14 +4,13 @@
 
 #include <ATen/ops/empty.h>
 
-#include "core/progress.h"
 #include "sluice/core/log.h"
 
 namespace sluice::runtime {
 
 Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
                  const plan::Plan& plan, const Settings& settings)
-    : world_(world), device_(device), own_rendezvous_(world) {
+    : world_(world), device_(device), is_command_(settings.is_command), own_rendezvous_(world) {
   if (settings.timeout) {
     watchdog_ = std::make_unique<Watchdog>(world, std::chrono::duration<double>(*settings.timeout));
   }
@@ -25,7 +24,7 @@ Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
     const IoFeatures io{.request_bytes = memory.nvme_block_size,
                         .queue_depth = memory.nvme_queue_depth};
     // Each node has disks and limits of its own, so its first rank may have something to warn of.
-    const bool is_muted = settings.mutes_other_ranks && world.rank() > 0 && world.local_rank() == 0;
+    const bool is_muted = is_command_ && world.rank() > 0 && world.local_rank() == 0;
     if (is_muted) log::set_level(log::Level::kWarning);
     store_ = std::make_unique<engine::ParameterStore>(
         layout, plan, settings.optimizer, settings.scaler,
@@ -67,15 +66,22 @@ void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
     if (unit.frozen() && !(is_master && units == engine::Shards::Units::kAll)) continue;
     bytes += unit.format.stored_elements(unit.elements) * size_of(unit.format.stored_type());
   }
-  log::Progress shown(is_master ? "Loading the weights" : "Loading the training state", bytes);
+  const auto shown =
+      progress(is_master ? "Loading the weights" : "Loading the training state", bytes);
   const auto source = [&](int unit, int64_t first, Buffer to) {
     note("loading the model");
     state.read(unit, part, first, to);
-    shown.advance(world_.size() * to.elements * size_of(layout().units[unit].format.stored_type()));
+    if (shown)
+      shown->advance(world_.size() * to.elements *
+                     size_of(layout().units[unit].format.stored_type()));
     if (digest != nullptr)
       base.for_each_in(unit, first, to, std::bind_front(&checkpoint::WeightDigest::add, digest));
   };
   store_->shards().load(part, source, units);
+}
+
+std::unique_ptr<log::Progress> Runtime::progress(std::string what, int64_t total_bytes) const {
+  return is_command_ ? std::make_unique<log::Progress>(std::move(what), total_bytes) : nullptr;
 }
 
 void Runtime::note(std::string what) {

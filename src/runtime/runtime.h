@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/progress.h"
 #include "dist/watchdog.h"
 #include "src/checkpoint/initial_state.h"
 #include "src/checkpoint/weight_digest.h"
@@ -27,7 +28,8 @@ class Runtime {
     // These two are for a front end that owns the process. With a timeout, in seconds, the job ends
     // if it hangs for that long.
     std::optional<double> timeout;
-    bool mutes_other_ranks = false;  // it has set the log's level of all but the first to errors
+    // It has set the log's level of all ranks but the first to errors, and shows its progress.
+    bool is_command = false;
     // For a model with hooks that shares its ranks with others. It must outlive the runtime.
     engine::Rendezvous* rendezvous = nullptr;
   };
@@ -45,6 +47,8 @@ class Runtime {
   // Tells the watchdog that this rank has made progress, and what it does now. Thread safe.
   void note(std::string what);
   void note(int64_t step, std::string what);
+  // Null in a program of the user's, whose standard output is its own.
+  std::unique_ptr<log::Progress> progress(std::string what, int64_t total_bytes) const;
   // As in Watchdog.
   void set_last_action(std::function<void(const std::string& message)> action);
 
@@ -61,6 +65,7 @@ class Runtime {
  private:
   World& world_;
   Device& device_;
+  bool is_command_;
   std::atomic<int64_t> step_ = 0;
   std::unique_ptr<engine::ParameterStore> store_;
   std::unique_ptr<engine::ScheduleDriver> driver_;

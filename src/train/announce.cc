@@ -154,8 +154,8 @@ void announce(const Setup& setup, const Device& device, int64_t steps_done) {
               ", so the export will have the adapters merged in");
   }
   if (!source.added_tokens.empty()) {
-    log::info("model.add_tokens have the ids ", join(source.added_tokens), ", in a vocabulary of ",
-              format_count(setup.model.architecture.embedding.vocabulary));
+    log::info("The added tokens have the id(s) ", join(source.added_tokens),
+              ", in a vocabulary of ", format_count(setup.model.architecture.embedding.vocabulary));
   }
   if (!setup.model.architecture.file_layout.other_parts.empty() &&
       setup.model.other_parts.tensors().empty()) {

@@ -28,6 +28,10 @@ int64_t export_bytes_on_outputs_disk(const config::Config& config,
          (is_whole ? model.other_parts.bytes() : 0);
 }
 
+int64_t count_kept(const config::Config& config) {
+  return config.checkpoint.keep + (keeps_best(config) ? 1 : 0);
+}
+
 // The most that are on disk at once beyond those there now. One is pruned only when the next is
 // whole.
 int64_t count_new_checkpoints(const config::Config& config, int64_t steps_done,
@@ -38,27 +42,31 @@ int64_t count_new_checkpoints(const config::Config& config, int64_t steps_done,
   const auto multiples = [&](int64_t of) { return ((last - 1) / of) - (steps_done / of); };
   int64_t saves = saving.at_end || last < total_steps || config.train.max_time ? 1 : 0;
   if (saving.every) saves += multiples(std::max<int64_t>(1, saving.every->steps));
-  // The best one must be there to be exported.
-  const bool needs_best =
-      config.exported.which == config::ExportedStep::kBest && config.train.eval_every;
-  if (needs_best) saves += last - steps_done;
+  if (keeps_best(config) && config.train.eval_every) saves += last - steps_done;
   int64_t lasting = 0;
   if (saving.keep_every && saving.every && saving.every->steps > 0) {
     lasting = multiples(std::lcm(*saving.keep_every, saving.every->steps));
   }
-  const int64_t there =
-      std::min(std::ssize(checkpoint::CheckpointDirectory(config.output).steps()), saving.keep);
-  return std::min(saves, saving.keep + 1 - there + lasting + (needs_best ? 1 : 0));
+  const int64_t there = std::ssize(checkpoint::CheckpointDirectory(config.output).steps());
+  return std::min(saves, std::max<int64_t>(count_kept(config) - there, 0) + 1 + lasting);
 }
 
 }  // namespace
+
+bool keeps_best(const config::Config& config) {
+  const bool is_exported = config.exported.which == config::ExportedStep::kBest;
+  return is_exported ||
+         (config.data.eval.given() && config.train.eval_every && config.checkpoint.at_end);
+}
 
 int64_t export_bytes(const config::Config& config, const runtime::ModelSource& source,
                      const plan::ModelLayout& model) {
   if (!config.exported.at_end) return 0;
   const int64_t element = size_of(config.exported.dtype.value_or(model.precision));
   const int64_t trained = model.count_trained_parameters();
-  if (export_kind(source, config) != runtime::ExportKind::kMerged) return trained * element;
+  const runtime::ExportKind kind = export_kind(source, config);
+  if (kind == runtime::ExportKind::kModel) return model.count_parameters() * element;
+  if (kind == runtime::ExportKind::kAdapters) return trained * element;
   // The adapters are written first, and then merged from that file.
   return (trained * size_of(DType::kFp32)) + ((model.count_parameters() - trained) * element);
 }
@@ -92,7 +100,7 @@ bool has_room_for_another_checkpoint(const config::Config& config,
                                      const runtime::LoadedModel& model, int ranks) {
   // Unless it displaces an old one, it is still there when the next is written.
   const bool displaces =
-      std::ssize(checkpoint::CheckpointDirectory(config.output).steps()) >= config.checkpoint.keep;
+      std::ssize(checkpoint::CheckpointDirectory(config.output).steps()) >= count_kept(config);
   return free_disk_bytes(config.output) >=
          ((displaces ? 1 : 2) * bytes_of_checkpoint(model, ranks)) +
              export_bytes_on_outputs_disk(config, model);

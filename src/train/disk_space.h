@@ -7,6 +7,9 @@
 
 namespace sluice::train {
 
+// Whether the checkpoint that has done best on data.eval stays beside the newest ones.
+bool keeps_best(const config::Config& config);
+
 int64_t export_bytes(const config::Config& config, const runtime::ModelSource& source,
                      const plan::ModelLayout& model);
 

@@ -75,6 +75,12 @@ bool Evaluator::evaluate(int64_t step, MetricsLog* log, const objectives::StopCh
   return best_.add(step, measure, std::bit_cast<double>(bits));
 }
 
+bool Evaluator::lacks_baseline() const {
+  const config::Config& config = setup_.config;
+  return !best_.step() &&
+         (config.train.patience || config.exported.which == config::ExportedStep::kBest);
+}
+
 bool Evaluator::is_out_of_patience() const {
   const std::optional<int64_t> patience = setup_.config.train.patience;
   return patience && best_.evaluations_since() >= *patience;

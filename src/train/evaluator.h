@@ -29,6 +29,8 @@ class Evaluator {
 
   const BestStep& best() const { return best_; }
   bool is_out_of_patience() const;
+  // Whether the run must find a best step, and has yet to see how it does on these rows.
+  bool lacks_baseline() const;
 
  private:
   void prepare_samples();

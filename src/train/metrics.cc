@@ -94,18 +94,20 @@ void MetricsLog::step(const StepMetrics& metrics) {
   const auto weight = static_cast<double>(std::clamp<int64_t>(steps_seen_++, 1, 20));
   typical_seconds_ += (metrics.seconds - typical_seconds_) / weight;
   const std::string total = std::to_string(total_steps_);
-  const std::string line = str(
-      "step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
-      "  loss ", right(7, format_fixed(metrics.objective[0].second, 4)),
-      headline(metrics.objective), "  norm ", right(7, format_fixed(metrics.grad_norm, 3)), "  lr ",
-      std::scientific, std::setprecision(2), metrics.lr, "  ",
-      right(9, format_count(std::llround(rate))), " tokens/s", "  MFU ",
-      right(4, format_fixed(100 * metrics.mfu, 1)), "%", "  ",
-      right(6,
-            format_duration(typical_seconds_ * static_cast<double>(total_steps_ - metrics.step))),
-      " left", metrics.skipped ? "  skipped" : "");
-  if (!live_.show(line)) return log::info(line);
-  live_line_ = line;
+  const std::string start =
+      str("step ", right(narrow<int>(total.size()), std::to_string(metrics.step)), "/", total,
+          "  loss ", right(7, format_fixed(metrics.objective[0].second, 4)));
+  const std::string figures =
+      str(headline(metrics.objective), "  norm ", right(7, format_fixed(metrics.grad_norm, 3)),
+          "  lr ", std::scientific, std::setprecision(2), metrics.lr, "  ",
+          right(9, format_count(std::llround(rate))), " tokens/s", "  MFU ",
+          right(4, format_fixed(100 * metrics.mfu, 1)), "%");
+  const double seconds_left = typical_seconds_ * static_cast<double>(total_steps_ - metrics.step);
+  const std::string end = str("  ", right(6, format_duration(seconds_left)), " left",
+                              metrics.skipped ? "  skipped" : "");
+  // A narrow terminal cuts the live line's end off.
+  if (!live_.show(start + end + figures)) return log::info(start, figures, end);
+  live_line_ = start + figures + end;
 }
 
 void MetricsLog::end_steps() {

@@ -69,7 +69,7 @@ void require_names_fit(const models::Architecture& architecture, const config::C
       [&](const auto& it) { names.push_back(it.name); });
   const auto require = [&](const char* key, const std::string& given, const auto& matches) {
     if (std::ranges::any_of(names, matches)) return;
-    throw InputError(key, " has ", to_text(given), ", which names no parameter. The model's have ",
+    throw InputError(key, " has ", to_text(given), ", which names no parameter. Parameters have ",
                      "names such as ", layout.units[0].tensors()[0].name, " and ",
                      names[names.size() / 2]);
   };
@@ -226,7 +226,7 @@ runtime::LoadedModel load_model_for(World& world, const Device& device,
 
 runtime::Runtime::Settings runtime_settings(const config::Config& config) {
   return {config.optimizer, config.scaler, config.memory, config.train.timeout,
-          /*mutes_other_ranks=*/true};
+          /*is_command=*/true};
 }
 
 }  // namespace sluice::train

@@ -32,7 +32,8 @@ Ending Run::train(StopSignals* signals) {
   if (!start) {
     log::info("The run in ", config_.output, " has finished already");
     runtime::on_first_rank(world_, [&] {  // a tracker that was down then gets the rest now
-      const Tracking catching_up(config_.track, output_->path(), output_->summary().value("step", 0));
+      const Tracking catching_up(config_.track, output_->path(),
+                                 output_->summary().value("step", 0));
     });
     return Ending::kDone;
   }
@@ -166,11 +167,8 @@ bool Run::has_finished(const Json& summary, const runtime::LoadedModel& model) {
   return runtime::on_first_rank(world_, [&] {
     require_same_run(earlier, now, config_, str(output_->path()));
     const Json dtype = summary.value("exported", Json());
-    const Json last = summary.value("step", Json());
-    const bool wants_best = config_.exported.which == config::ExportedStep::kBest;
     const bool current =
-        summary.value("exported_step", last) ==
-            (wants_best ? summary.value("best_step", last) : last) &&
+        summary.value("which", Json("last")) == name_of(config_.exported.which) &&
         (config_.exported.dtype ? dtype == name_of(*config_.exported.dtype) : !dtype.is_null()) &&
         summary.value("exported_as", Json("model")) == name_of(export_kind(model.source, config_));
     const bool exported = !config_.exported.at_end ||

@@ -24,7 +24,7 @@ void SavePolicy::resume(const checkpoint::Checkpoint& checkpoint,
   earlier_save_seconds_ = its_save_seconds;
 }
 
-void SavePolicy::begin(int64_t step, Pacing& pacing, Staging staging) {
+void SavePolicy::begin(int64_t step, Pacing& pacing, Staging staging, bool is_extra) {
   has_unsaved_updates_ = false;
   const double began = seconds_now();
   guard_.require_sound_weights(step);
@@ -36,15 +36,20 @@ void SavePolicy::begin(int64_t step, Pacing& pacing, Staging staging) {
   };
   // While gradients overflow, the older checkpoints may be the only ones that can be trained.
   const auto tidy_up = [step, began, output = config_.output, keeping = config_.checkpoint,
-                        best = best_.steps(), prunes = !guard_.is_overflowing()] {
+                        best = keeps_best(config_) ? best_.steps() : std::vector<int64_t>(),
+                        prunes = !guard_.is_overflowing()] {
     const checkpoint::CheckpointDirectory directory(output);
     if (prunes) directory.prune(keeping, best);
     log::info("Saved ", directory.path(step).string(), " in ",
               format_fixed(seconds_now() - began, 1), " s");
     OutputFolder::note_saved(output, step);
   };
-  runner_.checkpointer().begin_save(
-      config_.output, step, {contents_.record(), contents_.add_files, note_time, tidy_up}, staging);
+  const auto add_files = [&](const std::filesystem::path& folder) {
+    contents_.add_files(folder);
+    if (is_extra) checkpoint::CheckpointDirectory::mark_as_extra(folder);
+  };
+  runner_.checkpointer().begin_save(config_.output, step,
+                                    {contents_.record(), add_files, note_time, tidy_up}, staging);
   pending_ = {step, seconds};
   pacing.began_save();
 }
@@ -87,36 +92,31 @@ void SavePolicy::save_if_due(int64_t step, Pacing& pacing, Pacing::Save due) {
   // A skipped step has nothing to add, so its save waits for the next that has.
   owed_ = std::max(owed_, due);
   if (owed_ == Pacing::Save::kNo || guard_.is_skipping()) return;
-  begin_if_room(step, pacing, owed_);
-}
-
-void SavePolicy::save_best(int64_t step, Pacing& pacing) {
-  const bool is_exported = config_.exported.which == config::ExportedStep::kBest;
-  if (!is_exported && !config_.checkpoint.at_end) return;
-  if (saved_step_ == step || (pending_ && pending_->step == step)) return;
-  begin_if_room(step, pacing, is_exported ? Pacing::Save::kYes : Pacing::Save::kIfRoom);
-}
-
-void SavePolicy::prune() {
-  if (!best_.step() || !saved_step_ || guard_.is_overflowing()) return;
-  runtime::on_first_rank(runner_.world(), [&] {
-    checkpoint::CheckpointDirectory(config_.output).prune(config_.checkpoint, best_.steps());
-  });
-}
-
-void SavePolicy::begin_if_room(int64_t step, Pacing& pacing, Pacing::Save due) {
   finish(pacing);
   follow_output();
   const auto has_room = [&] {
     return has_room_for_another_checkpoint(config_, runner_.model(), runner_.world().size());
   };
-  if (std::max(std::exchange(owed_, Pacing::Save::kNo), due) == Pacing::Save::kYes ||
+  if (std::exchange(owed_, Pacing::Save::kNo) == Pacing::Save::kYes ||
       runtime::on_first_rank(runner_.world(), has_room)) {
     return begin(step, pacing, Staging::kSpare);
   }
   log::warning("step ", step, " is not saved, since the disk would then have no room for the ",
                "run's last checkpoint and its export");
   pacing.saved(std::nullopt);
+}
+
+void SavePolicy::save_best(int64_t step, Pacing& pacing) {
+  if (!keeps_best(config_) || saved_step_ == step || (pending_ && pending_->step == step)) return;
+  finish(pacing);
+  begin(step, pacing, Staging::kSpare, /*is_extra=*/true);
+}
+
+void SavePolicy::prune() {
+  if (!keeps_best(config_) || !saved_step_ || guard_.is_overflowing()) return;
+  runtime::on_first_rank(runner_.world(), [&] {
+    checkpoint::CheckpointDirectory(config_.output).prune(config_.checkpoint, best_.steps());
+  });
 }
 
 // Such an error is thrown between two steps, where the state is whole.

@@ -72,8 +72,8 @@ class SavePolicy {
     std::shared_ptr<double> seconds;  // on the first rank, once it is written
   };
 
-  void begin(int64_t step, Pacing& pacing, runtime::Checkpointer::Staging staging);
-  void begin_if_room(int64_t step, Pacing& pacing, Pacing::Save due);
+  void begin(int64_t step, Pacing& pacing, runtime::Checkpointer::Staging staging,
+             bool is_extra = false);
   void note_published(int64_t step);
 
   runtime::ModelRunner& runner_;

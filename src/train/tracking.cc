@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
-#include <set>
 #include <stop_token>
 #include <string>
 
@@ -74,7 +73,7 @@ void require_trackers(const config::TrackSettings& settings) {
 Tracking::Tracking(const config::TrackSettings& settings, const std::filesystem::path& output,
                    int64_t steps_done) {
   const std::filesystem::path folder = std::filesystem::canonical(output);
-  for (const config::Tracker tracker : std::set(settings.to.begin(), settings.to.end())) {
+  for (const config::Tracker tracker : settings.to) {
     const std::vector<std::string> arguments{str(name_of(tracker)), folder, settings.project,
                                              settings.name.value_or(folder.filename()),
                                              str(steps_done)};

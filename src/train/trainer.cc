@@ -77,6 +77,7 @@ void Trainer::begin(std::shared_ptr<const checkpoint::Checkpoint> checkpoint, Js
       runtime::on_first_rank(runner_.world(), [&] { return metrics_->ends_unevaluated(); }) &&
       evaluator_.is_due(step_);
   evaluator_.resume(metrics_.get());
+  owes_evaluation_ |= evaluator_.lacks_baseline();
   runner_.world().require_same(OutputFolder::holder(config_.output),
                                "the output folder, which all nodes must share,");
   runner_.runtime().set_last_action([this](const std::string& why) { record_failure(why); });
@@ -423,6 +424,7 @@ void Trainer::conclude(Status status) {
   if (exported_) summary["exported_as"] = name_of(export_kind(setup_.model.source, config_));
   if (exported_) summary["exported_step"] = exported_step_;
   if (const std::optional<int64_t> best = evaluator_.best().step()) summary["best_step"] = *best;
+  if (status == Status::kFinished) summary["which"] = name_of(config_.exported.which);
   summary["out_of_patience"] = step_ < setup_.total_steps && evaluator_.is_out_of_patience();
   summary["fingerprint"] = fingerprint_;
   runtime::on_first_rank(runner_.world(), [&] {

@@ -48,7 +48,8 @@ TEST(ConfigFileTest, AKeyThatTakesOnlyTextGetsItAsItWasTyped) {
 }
 
 TEST(ConfigFileTest, AnEmptyLoraSectionCouldMeanEitherAndIsRefused) {
-  EXPECT_THAT([] { yaml_as_json("lora:\n  # rank: 8\noutput: a"); }, throws<InputError>("lora: {}"));
+  EXPECT_THAT([] { yaml_as_json("lora:\n  # rank: 8\noutput: a"); },
+              throws<InputError>("lora: {}"));
 }
 
 TEST(ConfigFileTest, AMapsOwnKeysWinOverMergedOnes) {

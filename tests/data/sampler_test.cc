@@ -62,7 +62,8 @@ TEST(SamplerTest, SourcesKeepToTheirSharesAndRepeatNoRowEarly) {
     double total = 0;
     for (Sampler::Source& source : sources) {
       const RandomKey own = key.with(ends.size());
-      source = {static_cast<int64_t>(1 + (own.bits(0) % 40)), 0.1 * static_cast<double>(1 + (own.bits(1) % 30))};
+      source = {static_cast<int64_t>(1 + (own.bits(0) % 40)),
+                0.1 * static_cast<double>(1 + (own.bits(1) % 30))};
       ends.push_back(source.rows + (ends.empty() ? 0 : ends.back()));
       total += source.weight;
     }

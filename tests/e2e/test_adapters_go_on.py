@@ -62,6 +62,12 @@ def test_dpo_goes_on_from_an_adapter_which_is_its_reference(sluice, more):
 
 
 @pytest.mark.long
+def test_a_module_that_peft_could_not_load_again_is_refused(sluice):
+    settings = {"model.path": sluice.bare_model(FAMILIES["glm4_moe"]), "lora.train_also": "gate"}
+    assert "e_score_correction_bias" in sluice.refusal(settings | sluice.records(RECORDS))
+
+
+@pytest.mark.long
 def test_a_resumed_run_asks_the_first_adapter_again(sluice):
     settings, _ = going_on(sluice, objectives.dpo_settings(sluice))
     stopped = sluice.with_output(settings)

@@ -32,6 +32,10 @@ def best_of(run):
     return min(run.events("eval"), key=lambda event: event["loss"])
 
 
+def evaluated(sluice, place):
+    return float(re.search(r"loss (\S+),", sluice.tool("eval", place))[1])
+
+
 def accuracy_of(folder, records):
     ids = torch.tensor([it["input_ids"] for it in records])
     with torch.no_grad():
@@ -58,8 +62,7 @@ def test_a_run_ends_when_out_of_patience_and_exports_its_best(sluice, overfits):
 
     newest = run.output / f"checkpoints/step-{last}"
     for place, event in ((run.output, best), (newest, run.events("eval")[-1])):
-        said = re.search(r"loss (\S+),", sluice.tool("eval", place))
-        assert float(said[1]) == pytest.approx(event["loss"], abs=1e-5)
+        assert evaluated(sluice, place) == pytest.approx(event["loss"], abs=1e-5)
     assert "has finished already" in sluice.train(settings).done.stdout
 
 
@@ -102,4 +105,26 @@ def test_the_export_is_no_worse_than_the_base(sluice, overfits, more):
     run = sluice.train(overfits | ruinous | more)
     assert (run.summary["best_step"], len(run.events("eval"))) == (0, 3)
     assert "no step has done better" in run.done.stderr
+    for place in (run.output, run.output / "model"):
+        assert evaluated(sluice, place) == pytest.approx(run.events("eval")[0]["loss"], abs=1e-5)
     torch.testing.assert_close(run.weights, weights_in(overfits["model.path"]), rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_saves_of_the_best_displace_no_others(sluice, overfits):
+    slowly = {"optimizer.lr": 1e-4, "train.steps": 30, "checkpoint.every": 10, "checkpoint.keep": 3}
+    run = sluice.train(overfits | slowly)
+    assert "step-28 in" in run.done.stdout
+    assert run.checkpoints == ["step-10", "step-20", "step-30"]
+
+
+@pytest.mark.long
+def test_a_run_that_resumes_from_another_compares_with_its_start(sluice, overfits):
+    first = sluice.train(overfits | {"train.stop_after": 4})
+    ruinous = {"optimizer.lr": 2, "train.steps": 8, "export.which": "best"}
+    ruinous |= {"checkpoint.allow_changes": ["optimizer.lr", "train.steps"]}
+    ruinous |= {"checkpoint.resume": first.output, "output": sluice.folder / "second"}
+    run = sluice.train(overfits | ruinous)
+    assert run.summary["exported_step"] == 4
+    state = saved_state(first.output / "checkpoints/step-4")
+    assert all(torch.equal(it, state[name, "master"]) for name, it in run.weights.items())

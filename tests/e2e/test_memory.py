@@ -83,6 +83,7 @@ def test_nothing_grows_over_two_thousand_steps(sluice, update):
         | {"train.global_batch": 3, "train.micro_batch": 1, "train.sweep": 2}
         | {"memory.weights": "host", "memory.gradients": "host", "memory.optimizer": "nvme"}
         | {"memory.activations": "host", "memory.nvme_paths": sluice.folder / "swap"}
+        | {"checkpoint.at_end": False}  # or a save of the best step could be under way at a sample
         | update
     )
 

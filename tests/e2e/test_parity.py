@@ -123,7 +123,10 @@ def test_bf16_follows_fp32(sluice):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.smollm)])
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.smollm)],
+)
 def test_first_loss_of_a_hub_model_on_text(sluice, name):
     text = sluice.prose(40)
     settings = {"model.path": name, "model.dropout": 0, "data.train": text, "data.shuffle": False}

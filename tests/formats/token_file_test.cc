@@ -24,7 +24,7 @@ std::string u16(int64_t value) { return little_endian(value, 2); }
 std::string i32(int64_t value) { return little_endian(value, 4); }
 std::string i64(int64_t value) { return little_endian(value, 8); }
 
-// Both versions are spelled out from docs/data.md. Every later one must still read these bytes.
+// Both versions are spelled out from docs/formats.md. Every later one must still read these bytes.
 std::string version_1() {
   return str("SLUICETK", i32(1), i32(2), i64(300), i64(2), i64(82), std::string(24, '\0'),  //
              u16(7), u16(8), u16(299),                                                      //

@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-
 from chatting import Model, chat, template
 
 SYSTEM = [{"role": "system", "content": "Be brief."}]

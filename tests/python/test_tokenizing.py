@@ -52,7 +52,10 @@ def trained_tokenizer(style: str) -> Tokenizer:
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.smollm)])
+@pytest.mark.parametrize(
+    "name",
+    ["openai-community/gpt2", pytest.param("HuggingFaceTB/SmolLM2-135M", marks=pytest.mark.smollm)],
+)
 def test_hub_tokenizers_agree_with_transformers_also_once_exported(driver, name):
     texts = [awkward_text(1, 120_000), "Hello, world"]
     assert len(texts[0]) > 3 * text.BLOCK_CHARACTERS

@@ -4,9 +4,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sysconfig
-import venv
 
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -16,19 +13,6 @@ from oracle import LLAMA
 
 WHEEL = os.environ.get("SLUICE_WHEEL")
 pytestmark = [pytest.mark.long, pytest.mark.skipif(not WHEEL, reason="SLUICE_WHEEL names no wheel")]
-
-
-@pytest.fixture
-def packages(tmp_path, monkeypatch):
-    """Makes the harness run the installed command, and returns its site-packages."""
-    root = tmp_path / "environment"
-    venv.create(root, with_pip=True)
-    subprocess.run([root / "bin/pip", "install", "--no-deps", "--no-index", WHEEL], check=True)
-    (packages,) = root.glob("lib/python*/site-packages")
-    # Its dependencies are gigabytes, so it borrows ours.
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    monkeypatch.setattr(harness, "PROGRAM", root / "bin/sluice")
-    return packages
 
 
 def test_it_tokenizes_with_its_own_package_and_trains_on_two_ranks(sluice, packages):

@@ -261,7 +261,7 @@ def _read_trackers(file: Section) -> None:
         if tracker not in trackers:
             file.pass_over(f"{switch} {tracker}_*", "that tracker is off")
             continue
-        file[switch].use({}, "track.to")
+        file[switch].use({}, f"track.to has {tracker}")
         for key, ours in ((file[project], "track.project"), (file[name], "track.name")):
             if ours in file.account.settings:
                 key.differ(f"both trackers get the same {ours}")

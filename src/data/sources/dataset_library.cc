@@ -42,6 +42,11 @@ std::pair<std::string, std::string> parted_at(const std::string& text, char mark
   return {text.substr(0, at), text.substr(at + 1)};
 }
 
+LibraryEntry with_whole_path(LibraryEntry entry) {
+  if (fs::is_directory(entry.place)) entry.place = fs::canonical(entry.place);
+  return entry;
+}
+
 std::optional<LibraryEntry> library_entry(const std::string& name, const std::string& key) {
   LibraryEntry entry;
   if (std::error_code ignored; fs::exists(name, ignored)) {  // whatever signs its name has
@@ -50,7 +55,7 @@ std::optional<LibraryEntry> library_entry(const std::string& name, const std::st
     std::tie(entry.place, entry.split) = parted_at(name, '@');
   }
   entry.is_saved = !entry.place.empty() && is_saved_dataset(entry.place);
-  if (entry.is_saved) return entry;
+  if (entry.is_saved) return with_whole_path(entry);
   if (!name.starts_with(kHubDatasetPrefix) || fs::exists(name)) return std::nullopt;
 
   const std::string place = entry.place.substr(kHubDatasetPrefix.size());
@@ -60,7 +65,7 @@ std::optional<LibraryEntry> library_entry(const std::string& name, const std::st
     throw InputError(key, " names ", fs::path(name), "; expected hf:NAME[:CONFIG][@SPLIT], such ",
                      "as hf:openai/gsm8k:main@train[:20%]");
   }
-  return entry;
+  return with_whole_path(entry);
 }
 
 // Changes when a file in the folder does. Reading them all would take too long for every call.
@@ -81,26 +86,39 @@ std::string stamp_of_folder(const fs::path& folder, const fs::path& cache) {
   return join(lines, "\n");
 }
 
-}  // namespace
-
-std::optional<fs::path> stored_dataset(const std::string& name, const std::string& key,
-                                       const fs::path& cache) {
-  std::optional<LibraryEntry> entry = library_entry(name, key);
-  if (!entry) return std::nullopt;
-  auto& [is_saved, place, config, split] = *entry;
-  const bool is_local = fs::is_directory(place);
-  if (is_local) place = fs::canonical(place);
-
+// Its file's path, without the extension.
+fs::path stem_in_cache(const LibraryEntry& entry, const std::string& key, const fs::path& cache) {
+  const auto& [is_saved, place, config, split] = entry;
   // Users may share a cache, but not this file, which is private.
   const std::string identity =
       str(geteuid(), '\n', place, '\n', config, '\n', split.empty() ? key : split, '\n',
-          is_local ? stamp_of_folder(place, cache) : "");
-  const fs::path stem = cache / str("dataset-", fs::path(place).filename().string(), "-", std::hex,
-                                    XXH3_64bits(identity.data(), identity.size()));
+          fs::is_directory(place) ? stamp_of_folder(place, cache) : "");
+  return cache / str("dataset-", fs::path(place).filename().string(), "-", std::hex,
+                     XXH3_64bits(identity.data(), identity.size()));
+}
+
+std::optional<fs::path> file_at_stem(const fs::path& stem) {
   for (const char* extension : {".parquet", ".jsonl"}) {
     if (fs::path file = stem.string() + extension; fs::exists(file)) return file;
   }
-  log::info(is_local ? "Reading " : "Fetching ", name);
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool is_unstored_dataset(const std::string& name, const std::string& key, const fs::path& cache) {
+  const std::optional<LibraryEntry> entry = library_entry(name, key);
+  return entry && !file_at_stem(stem_in_cache(*entry, key, cache));
+}
+
+std::optional<fs::path> stored_dataset(const std::string& name, const std::string& key,
+                                       const fs::path& cache) {
+  const std::optional<LibraryEntry> entry = library_entry(name, key);
+  if (!entry) return std::nullopt;
+  const fs::path stem = stem_in_cache(*entry, key, cache);
+  if (std::optional<fs::path> file = file_at_stem(stem)) return file;
+  const auto& [is_saved, place, config, split] = *entry;
+  log::info(fs::is_directory(place) ? "Reading " : "Fetching ", name);
   try {
     return PythonCommand("store-dataset",
                          {is_saved ? "saved" : "hub", place, config, split, key, stem})

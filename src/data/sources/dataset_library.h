@@ -14,4 +14,8 @@ namespace sluice::data {
 std::optional<std::filesystem::path> stored_dataset(const std::string& name, const std::string& key,
                                                     const std::filesystem::path& cache);
 
+// Whether that would have to fetch or read the data set first, which may take long.
+bool is_unstored_dataset(const std::string& name, const std::string& key,
+                         const std::filesystem::path& cache);
+
 }  // namespace sluice::data

@@ -1,6 +1,6 @@
 """The commands of docs/tutorial.md, in order, and what the page says of their results.
 
-With SLUICE_BINARY naming the `sluice` of an installed wheel, they run in that wheel's environment.
+They run from the wheel that SLUICE_WHEEL names, if there is one.
 """
 
 import os
@@ -10,21 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from harness import CHECKOUT, PROGRAM, Run
+import harness
+from harness import CHECKOUT, Run
 
 PAGE = (CHECKOUT / "docs/tutorial.md").read_text()
 BLOCKS = re.findall(r"^```sh\n(.*?)^```$", PAGE, re.MULTILINE | re.DOTALL)
-# The lines of output that the text relies on, none of which has a number that may vary.
+# The lines of output that the text relies on, none of which turns on a run's last digits.
 SHOWN = [
     "used: export.which=best",
     "  weights: device",
     "66.7% of each step",
     r'trained  "<call>open(1)<|im_end|>"',
     "evaluation(s) were no better than step",
-    "\nNo idea.\n",
     "Wrote comparison.html",
-    "Shut gate 12. -> <call>close(12)<|im_end|>",
-    "Tell me about ships. -> Sorry, I only work the gates.<|im_end|>",
+    "Shut gate 12. -> <call>",
 ]
 
 
@@ -40,7 +39,9 @@ def follow_the_page(sluice):
     """Returns the folder that the commands ran in, and all that they printed."""
     folder = sluice.folder / "empty"
     folder.mkdir()
-    path = os.pathsep.join(map(str, [PROGRAM.parent, Path(sys.executable).parent, os.defpath]))
+    path = os.pathsep.join(
+        map(str, [harness.PROGRAM.parent, Path(sys.executable).parent, os.defpath])
+    )
     # Tokens go to a cache of the test's own, and the model stays in the user's.
     cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
     environment = {
@@ -58,14 +59,18 @@ def follow_the_page(sluice):
 
 
 @pytest.mark.long
+@pytest.mark.smollm
 @pytest.mark.usefixtures("private_mlflow")
-def test_the_tutorial_works_as_written(sluice):
+def test_the_tutorial_works_as_written(sluice, request):
     from mlflow import MlflowClient
 
+    if "SLUICE_WHEEL" in os.environ:
+        request.getfixturevalue("packages")
     folder, printed = follow_the_page(sluice)
     for line in SHOWN:
         assert line in PAGE
         assert line in printed
+    assert len(re.findall(r"\. -> .+<\|im_end\|>$", printed, re.MULTILINE)) == 2
 
     sft, dpo = (Run(folder / "runs" / name, done=None) for name in ("sft", "dpo"))
     first, best = sft.events("eval")[0], min(sft.events("eval"), key=lambda it: it["loss"])
