@@ -17,6 +17,8 @@ OWNERS = {
 }
 # The engine stores parameters, and must not learn what they are trained on or how they are saved.
 FORBIDDEN = {("src/engine", "src/data"), ("src/engine", "src/checkpoint")}
+# Chat templates are called after families, but any model may use any of them.
+TEMPLATES = "src/data/named_templates.h"
 # These use the layers, and may include any of them.
 USERS = ("tests", "bench")
 
@@ -77,7 +79,7 @@ def problems() -> Iterator[str]:
                 included = match[1] or match[2]
                 if problem := include_problem(file, included, layers, known):
                     yield f"{file}:{number}: includes {included}, {problem}"
-            elif layer not in (None, "src/models"):
+            elif layer not in (None, "src/models") and file != TEMPLATES:
                 for family in sorted(families.intersection(STRING.findall(line))):
                     yield f'{file}:{number}: names the family "{family}"; only src/models may'
 

@@ -53,6 +53,15 @@ void add_row_product(std::span<float> row, float scale, std::span<const float> f
   }
 }
 
+// That is only a copy of the embedding.
+std::map<std::string, std::vector<int64_t>> without_tied_head(
+    std::map<std::string, std::vector<int64_t>> shapes, const TensorMap& base,
+    const AdapterConfig& config) {
+  if (config.ties_head && base.find(kHeadName) == nullptr)
+    shapes.erase(str(kAdapterPrefix, kHeadName));
+  return shapes;
+}
+
 // PEFT keeps the rows of single tokens tied, and a whole embedding if it is asked to.
 bool breaks_tie(const TensorMap& base, const AdapterConfig& config, const std::string& saved) {
   if (base.find(kHeadName) != nullptr) return false;
@@ -130,11 +139,8 @@ Adapter::Adapter(const TensorMap& base, const SavedAdapter& adapter)
                      ", or merge it with PEFT");
   };
   require(!adapter.shapes.empty(), formats::kAdapterWeightsFile, "is empty");
-  for (const auto& [name, shape] : adapter.shapes) {
+  for (const auto& [name, shape] : without_tied_head(adapter.shapes, base, config_)) {
     const std::string subject = subject_of(base, name);
-    const bool is_tied_head = config_.ties_head && base.find(kHeadName) == nullptr &&
-                              name == str(kAdapterPrefix, kHeadName);
-    if (is_tied_head) continue;  // a copy of the embedding
     require(!breaks_tie(base, config_, name), name,
             "would part the head from the embedding, which the base ties");
     const plan::NamedTensor* tensor = base.find(subject);

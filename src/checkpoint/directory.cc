@@ -116,7 +116,7 @@ std::optional<fs::path> find_checkpoint(const fs::path& path) {
   const Json summary = Json::parse(file, nullptr, /*allow_exceptions=*/false);
   if (!summary.contains("best_step") || summary.value("which", Json()) != "best") return found[0];
   const Json& step = summary["best_step"];
-  const fs::path best = CheckpointDirectory(path).path(step);
+  fs::path best = CheckpointDirectory(path).path(step);
   if (fs::exists(best)) return best;
   throw InputError("the run in ", path, " did best at step ", step, ", which has no checkpoint. ",
                    "Name ", path / "model", ", or the checkpoint that you mean, such as ",

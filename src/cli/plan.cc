@@ -134,6 +134,37 @@ runtime::TrainingData open_data(const config::Config& config, const runtime::Mod
   return train::in_batches(config, data::open_corpus(config.data, context, ticket));
 }
 
+// Data that cannot be read is one more of the `assumptions`.
+std::optional<runtime::TrainingData> find_data(const config::Config& config, const PlanQuery& query,
+                                               const runtime::ModelSource& source,
+                                               const models::Architecture& architecture,
+                                               int64_t& length,
+                                               std::vector<std::string>& assumptions) {
+  try {
+    if (config.data.train.empty() || train::has_random_data(config)) return std::nullopt;
+    if (!query.reads_any_data) require_quick_to_read(config.data);
+    return open_data(config, source, architecture, length);
+  } catch (const InputError& error) {
+    assumptions.push_back(str("the plan is for full rows of ", format_count(length),
+                              " tokens, since ", error.what()));
+    return std::nullopt;
+  }
+}
+
+// A plan that has had all of a named card cannot be given more of it.
+plan::Plan plan_for(const plan::Gpu* gpu, const config::Config& config,
+                    const models::Architecture& architecture, const plan::ModelLayout& model,
+                    const plan::Machine& machine, const plan::PlanRequest& request) {
+  try {
+    return train::plan_or_advise(config, architecture, model, machine, request);
+  } catch (plan::DoesNotFit& refusal) {
+    if (gpu == nullptr || config.memory.device_budget) throw;
+    std::erase_if(refusal.remedies,
+                  [](const auto& it) { return it.starts_with("memory.device_budget"); });
+    throw plan::DoesNotFit(refusal.shortfall, refusal.remedies);
+  }
+}
+
 std::string report_plan(World& world, config::Config config, const PlanQuery& query) {
   if (query.nodes > query.ranks) {
     throw InputError("--nodes is ", query.nodes, ", more than the ", query.ranks,
@@ -160,17 +191,8 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
         "the plan takes all of the model's projections to be quantized, since its weights are not "
         "here");
   }
-  std::optional<runtime::TrainingData> data;
-  try {
-    if (!config.data.train.empty() && !train::has_random_data(config)) {
-      if (!query.reads_any_data) require_quick_to_read(config.data);
-      data = open_data(config, source, architecture, options.sequence_length);
-    }
-  } catch (const InputError& error) {
-    assumptions.push_back(str("the plan is for full rows of ",
-                              format_count(options.sequence_length), " tokens, since ",
-                              error.what()));
-  }
+  const std::optional<runtime::TrainingData> data =
+      find_data(config, query, source, architecture, options.sequence_length, assumptions);
   if (gpu != nullptr && config.data.train.empty()) {
     assumptions.push_back(str("a step has ", config.train.global_batch, " full rows of ",
                               format_count(options.sequence_length),
@@ -189,16 +211,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
     model = models::layout_of(architecture,
                               train::with_fewest_tiles(architecture, options, machine, request));
   }
-  plan::Plan plan;
-  try {
-    plan = train::plan_or_advise(config, architecture, model, machine, request);
-  } catch (plan::DoesNotFit& refusal) {
-    if (gpu == nullptr || config.memory.device_budget) throw;
-    // The plan has had all of that card.
-    std::erase_if(refusal.remedies,
-                  [](const auto& it) { return it.starts_with("memory.device_budget"); });
-    throw plan::DoesNotFit(refusal.shortfall, refusal.remedies);
-  }
+  const plan::Plan plan = plan_for(gpu, config, architecture, model, machine, request);
 
   const plan::StepTime time = plan::predict_step_time(model, plan, machine);
   const int64_t rows = plan.data.has_full_rows

@@ -256,7 +256,7 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
                                            int share, int shares) const {
   const Stage last{architecture, checkpoint::TensorMap::of_base(model)};
   const auto stage_of = [&](const Json& earlier) {
-    if (vocabulary_in(earlier) == vocabulary_in(config)) return last;
+    if (vocabulary_in(earlier) == vocabulary_in(config)) return Stage(last);
     ModelSource smaller = *this;
     smaller.config = with_vocabulary(config, vocabulary_in(earlier));
     const models::Architecture own = smaller.architecture();

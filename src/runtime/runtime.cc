@@ -61,9 +61,10 @@ void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
                    engine::Shards::Units units, checkpoint::WeightDigest* digest) {
   const checkpoint::TensorMap base = checkpoint::TensorMap::of_base(layout());
   const bool is_master = part == optim::StatePart::kMaster;
+  const bool has_frozen = is_master && units == engine::Shards::Units::kAll;
   int64_t bytes = 0;
   for (const plan::UnitLayout& unit : layout().units) {
-    if (unit.frozen() && !(is_master && units == engine::Shards::Units::kAll)) continue;
+    if (unit.frozen() && !has_frozen) continue;
     bytes += unit.format.stored_elements(unit.elements) * size_of(unit.format.stored_type());
   }
   const auto shown =

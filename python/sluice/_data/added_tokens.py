@@ -42,7 +42,8 @@ def _add_to(backend: Tokenizer, tokens: Sequence[str]) -> list[int]:
             raise InputError(f"model.add_tokens has {json.dumps(token)}, which is blank. Remove it")
         if token not in known:
             backend.add_special_tokens([AddedToken(token, special=True, normalized=False)])
-    return [backend.token_to_id(token) for token in tokens]
+    ids = {it.content: number for number, it in backend.get_added_tokens_decoder().items()}
+    return [ids[token] for token in tokens]
 
 
 def _listing_added_tokens(backend: Tokenizer, contents: Mapping[str, bytes]) -> dict[str, Any]:

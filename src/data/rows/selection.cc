@@ -28,7 +28,7 @@ std::vector<Segment> Packing::next_row(const formats::TokenFile& file,
     const bool joins = (packs && is_shared) || record.link == formats::Link::kSameRow;
     // Text that must be cut anyway may as well be cut where it fills the row.
     const bool fits = left <= room || (is_text && kept > sequence_length);
-    if (!row.empty() && !(joins && fits && source_of(record) == source)) break;
+    if (!row.empty() && (!joins || !fits || source_of(record) != source)) break;
 
     source = source_of(record);
     const int64_t tokens = std::min(left, room);
@@ -59,7 +59,7 @@ uint64_t Group::digest(const formats::TokenFile& file) const {
 Selection::Selection(std::shared_ptr<const formats::TokenFile> file, Packing packing, RecordUse use,
                      const formats::TokenFile* held_out)
     : file_(std::move(file)),
-      packing_(packing),
+      packing_(std::move(packing)),
       use_(use),
       is_included_(file_->records(), true),
       unread_(std::ranges::count(file_->dropped(), '\n')) {
