@@ -78,7 +78,8 @@ def test_the_tutorial_works_as_written(sluice, request):
     assert sft.summary["exported_step"] == best["step"] == sft.summary["step"] - 10
     for source in ("orders.jsonl", "chatter.jsonl"):
         assert best["source_loss"][source] < first["source_loss"][source] / 10
-    evaluated = re.search(rf"step-{best['step']} on 9 rows\nloss (\S+),", printed)
+    assert f"step-{best['step']} on 9 rows" in printed
+    evaluated = re.search(r"^loss (\S+),", printed, re.MULTILINE)
     assert float(evaluated[1]) == pytest.approx(best["loss"], abs=1e-4)
 
     before, after = dpo.events("eval")
