@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -21,7 +23,8 @@ class StopSignals:
     def __init__(self) -> None:
         self._has_caught = self._interrupts = False
         _handle_with(self._catch)  # SIG_IGN would be inherited
-        os.register_at_fork(after_in_child=lambda: _handle_with(signal.SIG_DFL))
+        _restore_in_children()
+        _wake_the_main_thread()
 
     def undisturbed(self, call: Callable[[], Result]) -> Result:
         """Begins the call again if a signal comes meanwhile.
@@ -53,3 +56,38 @@ class StopSignals:
 def _handle_with(handler: Callable[..., None] | signal.Handlers) -> None:
     for stop in STOPS:
         signal.signal(stop, handler)
+
+
+def _restore_in_children() -> None:
+    """They are blocked across a fork. A pool would wait for ever for a worker that missed one."""
+    forking = threading.local()
+
+    def block() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOPS)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        signal.set_wakeup_fd(-1)
+        _handle_with(signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def _wake_the_main_thread() -> None:
+    """Python runs handlers there alone, and not if it was just about to wait for a lock."""
+    caught, notify = os.pipe()
+    os.set_blocking(notify, False)
+    signal.set_wakeup_fd(notify, warn_on_full_buffer=False)
+    signal.signal(signal.SIGURG, lambda *_: None)
+    main = threading.get_ident()
+
+    def watch() -> None:
+        while numbers := os.read(caught, 256):
+            if any(number in STOPS for number in numbers):
+                time.sleep(0.2)
+                signal.pthread_kill(main, signal.SIGURG)
+
+    threading.Thread(target=watch, daemon=True).start()
