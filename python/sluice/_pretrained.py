@@ -5,6 +5,7 @@ import functools
 import json
 import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,8 @@ from sluice._data import hub
 from sluice._engine import InputError
 from sluice._module.parameters import no_values, replace_data
 from sluice._weight_writer import Tensors
+
+DRAWN_AT_ONCE = 1 << 20  # numbers, by one thread
 
 
 def read_config(file: Path) -> Any:
@@ -164,7 +167,7 @@ class Weights:
         ]
         lineage[-1]._parameters[own_name] = value
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.random.fork_rng(devices=[]), torch.no_grad(), _DrawingInPieces():
                 torch.default_generator.manual_seed(
                     (seed * 0x9E3779B1 + zlib.crc32(name.encode())) % 2**63
                 )
@@ -182,6 +185,34 @@ class Weights:
                 f"transformers has no rule to make {name} afresh. Give a folder with weights"
             )
         return value.detach()
+
+
+class _DrawingInPieces(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """PyTorch draws on one thread, which would take minutes for a large model."""
+
+    def __torch_function__(
+        self, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        tensor = kwargs.get("tensor") if function is nn.init.normal_ else None
+        if (
+            tensor is None
+            or tensor.is_meta
+            or tensor.numel() <= DRAWN_AT_ONCE
+            or kwargs["generator"]
+        ):
+            return function(*args, **kwargs)
+
+        def draw(piece: torch.Tensor, seed: int) -> None:
+            piece.normal_(
+                kwargs["mean"], kwargs["std"], generator=torch.Generator().manual_seed(seed)
+            )
+
+        pieces = tensor.detach().split(max(DRAWN_AT_ONCE * len(tensor) // tensor.numel(), 1))
+        first = int(torch.randint(2**31, ()))
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            list(threads.map(draw, pieces, range(first, first + len(pieces))))
+        return tensor
 
 
 def _open(file: Path) -> Any:
