@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -226,3 +227,17 @@ def test_srun_with_the_wrong_mpi_is_refused_before_anything_is_written(sluice, s
     assert "use srun --mpi=pmi" in done.stderr
     assert contents(sluice.folder) == before
     assert not (sluice.folder / "runs").exists()
+
+
+def test_a_script_that_shards_its_model_starts_under_srun(sluice, slurm):
+    script = sluice.folder / "script.py"
+    script.write_text("""
+import torch, sluice
+model, optimizer = sluice.shard(torch.nn.Linear(1, 1, bias=False), {"train.device": "cpu"})
+model(torch.tensor([1.0 + 4 * sluice.rank()])).sum().backward()
+print(f"{sluice.rank()} of {sluice.world_size()}: {optimizer.step().grad_norm}")
+""")
+    mpi = "pmix" if "libopen-pal" in sluice.call(["ldd", PROGRAM]).stdout else "pmi2"
+    srun = ["srun", "--nodes=2", f"--mpi={mpi}", sys.executable, script]
+    lines = slurm.run(*srun, cwd=sluice.folder).splitlines()
+    assert {"0 of 2: 3.0", "1 of 2: 3.0"} <= set(lines)  # the mean of the gradients 1 and 5
