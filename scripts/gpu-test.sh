@@ -2,8 +2,9 @@
 # gpu-test.sh BUNDLE [STEP ...]
 #
 # Runs the GPU tests from a bundle that `make gpu-bundle` made, and builds nothing. The steps are
-# the layers (core, optim, ...), LAYER_on_RANKS and e2e; by default, all of them. They run
-# side by side, each for at most STEP_SECONDS (420), with their output in LOGS (BUNDLE-logs).
+# the layers (core, optim, ...), LAYER_on_RANKS, e2e, python and python_on_RANKS; by default, all of
+# them. They run side by side, each for at most STEP_SECONDS (420), with their output in LOGS
+# (BUNDLE-logs).
 set -euo pipefail
 
 bundle=$(realpath "${1:?usage: $0 BUNDLE [STEP ...]}")
@@ -23,13 +24,22 @@ export OMP_NUM_THREADS=1 # OpenMP's threads spin, which crawls when steps share 
 
 if ((${#steps[@]} == 0)); then
   for program in "$bundle"/bin/*_test; do steps+=("$(basename "$program" _test)"); done
-  steps+=(dist_on_2 dist_on_3 scaler_on_3 api_on_3 e2e)
+  steps+=(dist_on_2 dist_on_3 scaler_on_3 api_on_3 e2e python python_on_2)
 fi
 
 # Runs the step $1, prints its line of the summary, and returns its status.
 run_step() {
   local command scratch status=0 start=$SECONDS verdict
+  # With the bundle's package, since the checkout's has no extension here.
+  local python=(python3 -m pytest -v --tb=short --durations=5 -p no:cacheprovider
+    -o "pythonpath='$bundle/python' tests/e2e" tests/module/cases_gpu.py)
   case $1 in
+    python) command=("${python[@]}" -n 6 --dist worksteal) ;;
+    # After a failure, the ranks would be in different tests.
+    python_on_*)
+      command=(env SLUICE_TEST_SHARE_GPU=1
+        scripts/mpirun.sh -n "${1#*_on_}" "${python[@]}" -x -k shard)
+      ;;
     *_on_*)
       command=(env SLUICE_TEST_SHARE_GPU=1
         scripts/mpirun.sh -n "${1#*_on_}" "$bundle/bin/${1%_on_*}_test")

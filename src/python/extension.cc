@@ -4,6 +4,7 @@
 #include <ATen/ops/from_blob.h>
 #include <nlohmann/json.hpp>
 
+#include "sluice/core/log.h"
 #include "src/api/fine_tune.h"
 #include "src/checkpoint/staged_folder.h"
 #include "src/cli/program.h"
@@ -196,6 +197,7 @@ void bind_all(py::module_& module) {
   module.def("resolve_settings", [](const std::string& settings) {
     return to_text(config::Config::for_module(Json::parse(settings)).to_json());
   });
+  module.def("announce", [](const std::string& line) { log::info(line); });
   module.def("run_program", &run_program, Unlocked());
   offer_transformers_models();
 }

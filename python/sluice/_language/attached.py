@@ -1,7 +1,8 @@
 """Runs a language model on a store. Its methods are those of TransformersModel::Attached.
 
 Records never see each other, because each is a row of its own, padded at its end. That holds for
-any causal model, with attention, convolutions or recurrent state, and needs no mask.
+any causal model, with attention, convolutions or recurrent state, and needs no mask. But uneven
+records then take many small forwards, so the types that packing.py knows get them as one row.
 """
 
 import contextlib
@@ -16,15 +17,18 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from sluice._engine import Driver, InputError
+from sluice._engine import Driver, InputError, announce
+from sluice._language import packing
 from sluice._language.head import Head, HeadCall
 from sluice._language.image_reader import ImageReader
+from sluice._language.kernels import Kernels
 from sluice._module import buffers
 from sluice._module.blocks import Block
 from sluice._module.hooks import Hooks
 from sluice._module.lockstep import in_lock_step
 
 MOST_PADDING = 1 / 8  # of a row
+USUAL_MULTIPLE = 128  # of the lengths that full rows have
 # A micro-batch's tokens, its records' lengths, and the attachments of those that have images.
 Records = tuple[torch.Tensor, list[int], dict[int, str]]
 
@@ -52,6 +56,7 @@ class Attached:
         self._reader = reader
         self._model = model
         self._base = base
+        self._kernels = Kernels(base, driver.device, driver.dtype)
         self._hooks = Hooks(base, blocks, driver, gradient_factor=1, autocasts=True)
         self._hooks.is_loss_scaled = True  # by the objective
         self._device = driver.device
@@ -59,7 +64,7 @@ class Attached:
         if base.get_output_embeddings() is None:
             self._refuse("it has no head that transformers names as such")
         self._head = Head(base)
-        self._is_examined = False
+        self._is_examined = self._has_trained = self._can_pack = False
         self._arguments = inspect.signature(base.forward).parameters
         # LongRoPE's angles depend on the row's length, so padding or a cache would change them.
         self._length_matters = "longrope" in str(
@@ -103,7 +108,7 @@ class Attached:
         rows, others = self._some_tokens(2, 2, 8)
         others[0, :4] = rows[0, :4]
         try:
-            with self._hooks.as_one_pass():
+            with self._hooks.as_one_pass(), self._kernels.in_force(is_trial=True):
                 hidden, changed = self._hidden_states([(rows, ""), (others, "")])
                 has_head = hidden is not None and hidden.shape[:-1] == rows.shape
                 has_plain_head = has_head and self._head.find_finish(
@@ -122,7 +127,21 @@ class Attached:
                 "a token's result depends on later tokens or other rows. Its config may lack "
                 "is_decoder"
             )
+        self._can_pack = self._packs_alike(rows, hidden)
         self._is_examined = True
+
+    def _packs_alike(self, rows: torch.Tensor, hidden: torch.Tensor) -> bool:
+        """A later transformers may mix tokens in a way that packing.py does not know."""
+        text = self._base.config.get_text_config(decoder=True)
+        if (
+            text.model_type not in packing.TYPES
+            or self._length_matters
+            or getattr(text, "use_bidirectional_attention", False)
+        ):
+            return False
+        with self._hooks.as_one_pass(), self._kernels.in_force(packed=True, is_trial=True):
+            [packed] = self._hidden_when_packed([(rows.flatten(), [len(it) for it in rows], {})])
+        return not self._differ(hidden.flatten(0, 1), packed)
 
     def sweep(
         self,
@@ -135,18 +154,33 @@ class Attached:
         self._sequences.clear()
         self._model.train(trains)
         torch.manual_seed(seed)
+        if trains and not self._has_trained:
+            self._has_trained = True
+            packs = "share a row" if self._can_pack else "have a row each"
+            announce(f"Kernels: {self._kernels.describe()}. Uneven records {packs}")
+        lengths = {length for _, own, _ in batches for length in own}
+        is_full = len(lengths) == 1 and min(lengths) % USUAL_MULTIPLE == 0
+        packed = self._can_pack and not is_full and not any(images for _, _, images in batches)
         with (
             self._hooks.as_one_pass(),
+            self._kernels.in_force(packed=packed, has_usual_shapes=is_full),
             contextlib.nullcontext() if adapters else self._model.disable_adapter(),
         ):
             with torch.set_grad_enabled(trains):
-                hidden = self._hidden_by_batch(batches)
+                hidden = (self._hidden_when_packed if packed else self._hidden_by_batch)(batches)
             calls = [HeadCall(self._head, it) for it in hidden]
-            with self._hooks.handing_in_once():
+            with self._hooks.handing_in_once(but_for=self._base.get_input_embeddings()):
                 for index, call in enumerate(calls):
                     score(index, call)
             if trains and hidden[0].requires_grad:
                 torch.autograd.backward(hidden, [it.gradient for it in calls])
+
+    def _hidden_when_packed(self, batches: list[Records]) -> list[Any]:
+        inputs = [packing.inputs(tokens, lengths) for tokens, lengths, _ in batches]
+        hidden: list[Any] = self._head.inputs(
+            [functools.partial(self._forward, it) for it in inputs]
+        )
+        return [it.flatten(0, 1) for it in hidden]
 
     def _hidden_by_batch(self, batches: list[Records]) -> list[torch.Tensor]:
         """With a row for each token, in the micro-batch's own order."""
@@ -177,7 +211,7 @@ class Attached:
                 due.append(self._sequences[slot])
         if not due:
             return None
-        with self._hooks.as_one_pass():
+        with self._hooks.as_one_pass(), self._kernels.in_force():
             forwards = [functools.partial(self._next_logits, it, self._cache_name) for it in due]
             if not any(it.attachment for it in self._sequences.values()):
                 return torch.stack(in_lock_step(forwards))

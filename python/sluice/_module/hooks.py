@@ -117,7 +117,7 @@ class Hooks:
             it.get_base_layer() for it in model.modules() if type(it).__name__ == "ParamWrapper"
         }
         for module in set(model.modules()) - moved:
-            vars(module)["_parameters"] = Parameters(module)
+            vars(module)["_parameters"] = Parameters(module, self.device)
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters = lambda: None  # on a GPU it would move them
         layers = dict.fromkeys(layers_of(model).values())
@@ -328,22 +328,30 @@ class Hooks:
         """Other ranks are waited for only at its end, not after each forward and backward."""
         paused, self._pauses = self._pauses, False
         try:
-            yield
+            # A GPU's own thread would start on one micro-batch before it has been given the others,
+            # so the order of the gradients' sum would vary.
+            with torch.autograd.set_multithreading_enabled(False):
+                yield
         finally:
             self._pauses = paused
         if paused:
             self.driver.pause()
 
     @contextlib.contextmanager
-    def handing_in_once(self) -> Iterator[None]:
-        """For many short backward passes through the same few blocks."""
+    def handing_in_once(self, *, but_for: nn.Module | None = None) -> Iterator[None]:
+        """For many short backward passes through the same few blocks.
+
+        The gradients of `but_for` stay longer, since a later backward will add to them.
+        """
+        later = but_for.parameters() if but_for is not None else ()
+        staying = {it.slot.unit for it in later if isinstance(it, ShardedParameter)}
         units: set[int] = set()
         self._held_back = units
         try:
             yield
         finally:
             self._held_back = None
-        for unit in sorted(units, reverse=True):
+        for unit in sorted(units - staying, reverse=True):
             self.hand_in(unit)
 
 

@@ -155,10 +155,12 @@ class Parameters(dict[str, Any]):
     That also serves code which hands a weight to a kernel of its own, unseen by PyTorch.
     """
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__(module._parameters)
         # Their running statistics stay in fp32, and their kernels want weights of the same type.
         self._widens = isinstance(module, nn.modules.batchnorm._NormBase)
+        # Only a GPU's autocast lets these take fp32 inputs with narrower weights.
+        self._widens |= device.type == "cpu" and type(module) in (nn.LayerNorm, nn.GroupNorm)
 
     def __getitem__(self, name: str) -> Any:
         parameter = super().__getitem__(name)
