@@ -157,9 +157,9 @@ void TrainSettings::declare(Fields& fields) {
              "Tokens that pass through a block together; a longer row goes alone");
   fields.add("train.sweep", sweep, codec::or_auto(codec::integer(1, plan::kMaxSweep)),
              "Micro-batches that share one gather of each unit");
-  fields.add(
-      "train.generation_batch", generation_batch, codec::or_auto(codec::integer(1, kMaxRows)),
-      "Sequences that a rank generates at once; auto gives their cache a quarter of the device");
+  fields.add("train.generation_batch", generation_batch,
+             codec::or_auto(codec::integer(1, kMaxRows)),
+             "Sequences that a rank generates at once; auto follows the room for their cache");
   fields.add("train.sequence_parallel", sequence_parallel, codec::integer(1, 4096),
              "Ranks that share each row; it must divide the ranks and the model's heads");
   fields.add("train.device", device, codec::or_auto(codec::choice<DeviceKind>()),

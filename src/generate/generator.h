@@ -44,7 +44,7 @@ class Generator {
 
   // Every rank gives the same prompts and gets all their completions, having made a Share of them.
   // What is sampled depends on the key, the prompt's place and the position, not on who draws it.
-  // Equal prompts in a row are run through the model once. `attachments` are as in Prompting.
+  // Equal prompts in a row share their keys and values. `attachments` are as in Prompting.
   // Collective.
   std::vector<Completion> complete(std::span<const Tokens> prompts, RandomKey key,
                                    const Listener& listener = {},

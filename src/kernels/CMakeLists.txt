@@ -1,6 +1,6 @@
 sluice_layer(kernels
   CUDA_SOURCES cuda/fp8_gemm.cc attention/capped.cc attention/cudnn_ragged.cc
-               attention/cudnn_rows.cc attention/flash.cc
+               attention/cudnn_rows.cc attention/flash.cc attention/paged.cc
   USES formats core
   LIBRARIES Sluice::torch)
 if(SLUICE_WITH_CUDA)

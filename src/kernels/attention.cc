@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "src/kernels/attention/backends.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice::kernels {
 
@@ -17,17 +18,47 @@ std::optional<int64_t> Attention::reach() const {
   return window - 1;
 }
 
+void store_in_cache(const at::Tensor& cache, const Heads& heads, const at::Tensor& places) {
+  if (!cache.is_cuda()) {
+    cache[0].index_copy_(0, places.to(at::kLong), heads.keys);
+    cache[1].index_copy_(0, places.to(at::kLong), heads.values);
+  } else if constexpr (cuda::kBuilt) {
+    cuda::store_in_cache(buffer_of(cache), cache.stride(1), strided(heads.keys),
+                         strided(heads.values), buffer_of(places));
+  }
+}
+
+Sequences::Sequences(std::span<const InCache> all, at::Device device) {
+  std::vector<int32_t> found;
+  for (const auto& [pages, length] : all) {
+    for (int64_t position = 0; position < length; ++position)
+      found.push_back(place_in_cache(pages, position));
+    starts.push_back(narrow<int32_t>(found.size()));
+    lengths.push_back(narrow<int32_t>(length));
+  }
+  starts_on_device = upload(starts, device);
+  places = upload(found, device);
+}
+
+Heads Sequences::gather(const Heads& cached) const {
+  return {cached.queries, cached.keys.index_select(0, places),
+          cached.values.index_select(0, places)};
+}
+
+bool has_fused_attention(const at::TensorOptions& options, int64_t head_dim) {
+  return options.device().is_cuda() && options.dtype() != at::kFloat && head_dim % 8 == 0 &&
+         head_dim <= 256;
+}
+
 std::vector<AttentionBackend> attention_backends(const Attention& attention,
                                                  const at::Tensor& queries) {
   std::vector<AttentionBackend> backends;
   if constexpr (cuda::kBuilt) {
-    const int64_t head_dim = queries.size(2);
-    if (queries.is_cuda() && queries.scalar_type() != at::kFloat && head_dim % 8 == 0 &&
-        head_dim <= 256) {
-      // cuDNN on ragged rows is faster than FlashAttention. It belongs before it as soon as
-      // AttentionTest has passed with it on a GPU.
-      backends = {cudnn_rows_attention(), flash_attention(), cudnn_ragged_attention(),
-                  capped_attention()};
+    if (has_fused_attention(queries.options(), queries.size(2))) {
+      backends = attention.pages != nullptr
+                     ? std::vector{paged_attention()}
+                     : std::vector{cudnn_rows_attention(), cudnn_ragged_attention(),
+                                   flash_attention(), capped_attention()};
     }
   }
   backends.push_back(reference_attention());

@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
+#include "sluice/core/error.h"
+#include "sluice/core/numeric.h"
 #include "src/kernels/fused.h"
 
 namespace sluice::kernels {
@@ -18,12 +21,42 @@ struct Segments {
   bool full_rows = false;  // all have the run's sequence length
 };
 
-// In generation a segment is the end of a sequence, whose keys and values are in a cache.
+// Each is [tokens, heads, head_dim] with any stride between tokens. Keys and values may have fewer
+// heads than queries.
+struct Heads {
+  at::Tensor queries;
+  at::Tensor keys;
+  at::Tensor values;
+};
+
+// Where a sequence with these pages has a token in a cache.
+inline int32_t place_in_cache(std::span<const int32_t> pages, int64_t position) {
+  return (pages[position / kPageTokens] * kPageTokens) + narrow<int32_t>(position % kPageTokens);
+}
+// Puts the keys and values at int32 `places` of a cache, which is [2, tokens, heads, head_dim].
+void store_in_cache(const at::Tensor& cache, const Heads& heads, const at::Tensor& places);
+
+// While prompts are read, a segment is the end of a sequence, whose earlier tokens have keys too.
 struct Sequences {
-  std::vector<int32_t> starts;   // in the cache; then one more, which nothing reads
-  std::vector<int32_t> lengths;  // with the segment's own tokens
+  struct InCache {
+    std::span<const int32_t> pages;
+    int64_t length = 0;  // with the segment's own tokens
+  };
+  Sequences(std::span<const InCache> all, at::Device device);
+  // With these sequences' keys and values out of a cache's, one after the other.
+  Heads gather(const Heads& cached) const;
+
+  std::vector<int32_t> starts{0};  // among those, and then their end
+  std::vector<int32_t> lengths;
   at::Tensor starts_on_device;
-  at::Tensor lengths_on_device;
+  at::Tensor places;  // in the cache
+};
+
+// In decoding each token is the last of a sequence, and the keys and values are a whole cache's.
+// Only the device knows how long the sequences are. Both are int32.
+struct Pages {
+  at::Tensor table;      // [sequences, the most pages that one may have]
+  at::Tensor positions;  // of the tokens
 };
 
 struct Attention {
@@ -35,8 +68,10 @@ struct Attention {
   // The fused kernels draw their own dropout masks, from this seed instead of the tokens' ids.
   uint64_t fused_seed = 0;
   bool deterministic = false;
-  int64_t first_head = 0;                // among the model's, for dropout
-  const Sequences* sequences = nullptr;  // if the keys and values are a cache. No backward then.
+  int64_t first_head = 0;  // among the model's, for dropout
+  // One of these in generation, which has no backward. Pages need no segments.
+  const Sequences* sequences = nullptr;
+  const Pages* pages = nullptr;
   // For each head, a score that takes part in every softmax but has no value. May be undefined.
   at::Tensor sinks;
 
@@ -44,14 +79,6 @@ struct Attention {
   int64_t most_keys() const;
   // How many earlier tokens one sees, if the window hides any.
   std::optional<int64_t> reach() const;
-};
-
-// Each is [tokens, heads, head_dim] with any stride between tokens. Keys and values may have fewer
-// heads than queries.
-struct Heads {
-  at::Tensor queries;
-  at::Tensor keys;
-  at::Tensor values;
 };
 
 // The output, shaped like the queries, and after it whatever else the backward needs.
@@ -77,6 +104,9 @@ struct AttentionBackend {
   at::Tensor sinks_backward(const Attention& attention, const Attended& attended,
                             const at::Tensor& grad_output) const;
 };
+
+// Else only the reference takes such heads.
+bool has_fused_attention(const at::TensorOptions& options, int64_t head_dim);
 
 // Those that support this, in the order of preference. The last is the reference, which supports
 // everything.

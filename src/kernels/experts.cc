@@ -26,10 +26,12 @@ cuda::GateArgs args_of(const Gate& gate, int64_t width) {
 
 // LibTorch's operator takes only matrices whose rows, or columns, start on 16 bytes. Where it has
 // no kernel, it does what for_each_expert() does.
+bool can_group(const at::TensorOptions& options, at::IntArrayRef sizes) {
+  const auto is_aligned = [&](int64_t size) { return size * options.dtype().itemsize() % 16 == 0; };
+  return options.device().is_cuda() && std::ranges::all_of(sizes, is_aligned);
+}
 bool can_group(const at::Tensor& matrices) {
-  const auto is_aligned = [&](int64_t size) { return size * matrices.element_size() % 16 == 0; };
-  return matrices.is_cuda() && is_aligned(matrices.size(-1)) &&
-         (matrices.dim() == 2 || is_aligned(matrices.size(-2)));
+  return can_group(matrices.options(), matrices.sizes().slice(1));
 }
 
 // Calls `visit(expert, a function that cuts its rows from a tensor)` for those that have any.
@@ -127,6 +129,15 @@ at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
     at::mm_out(own, cut(rows), matrices[expert]);
   });
   return result;
+}
+
+bool groups_without_host(const at::TensorOptions& options, at::IntArrayRef sizes) {
+  if constexpr (cuda::kBuilt) {
+    if (!can_group(options, sizes) || options.dtype() != at::kBFloat16) return false;
+    const int major = cuda::describe_gpu(options.device().index()).major;
+    return major == 9 || major == 10;
+  }
+  return false;
 }
 
 void add_grouped_product(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,

@@ -60,6 +60,8 @@ GateGradients gate_backward(const Gate& gate, const at::Tensor& grad_output,
 // the transposes of contiguous ones.
 at::Tensor grouped_product(const at::Tensor& rows, const at::Tensor& matrices,
                            const at::Tensor& ends);
+// Whether that waits for nothing on the host, if its matrices have sides of these `sizes`.
+bool groups_without_host(const at::TensorOptions& options, at::IntArrayRef sizes);
 // sums[e] += a^T b over the rows of expert e, with fp32 `sums`. The product is rounded to the
 // factors' type first.
 void add_grouped_product(const at::Tensor& sums, const at::Tensor& a, const at::Tensor& b,

@@ -12,8 +12,12 @@
 namespace sluice::kernels {
 namespace {
 
-// Rows of partial sums for a norm's weight gradient: enough blocks to fill a GPU.
-constexpr int64_t kNormPartials = 512;
+// Rows of partial sums for a norm's weight gradient: enough to fill a GPU, also if they are heads.
+int64_t count_partials(int64_t rows, int64_t width) {
+  return std::min<int64_t>(rows, width > 256 ? 512 : 8192);
+}
+
+int64_t heads_in(const at::Tensor& rows) { return rows.dim() == 3 ? rows.size(1) : 1; }
 
 at::Tensor like(const at::Tensor& tensor) { return tensor.new_empty(tensor.sizes()); }
 
@@ -35,24 +39,28 @@ Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor&
   const at::Tensor sum = residual.defined() ? like(input) : at::Tensor();
   const at::Tensor output = like(input);
   if constexpr (cuda::kBuilt) {
-    cuda::norm_forward(norm.args(), buffer_of(input), buffer_of(residual), buffer_of(sum),
-                       buffer_of(output));
+    cuda::norm_forward(norm.args(), heads_in(input), strided(input), buffer_of(residual),
+                       buffer_of(sum), buffer_of(output));
   }
   return {sum.defined() ? sum : input, output};
 }
 
 at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const at::Tensor& sum,
-                         const at::Tensor& grad_residual, const at::Tensor& grad_weight) {
+                         const at::Tensor& grad_residual, const at::Tensor& grad_weight,
+                         const at::Tensor& into) {
   if (!sum.is_cuda()) {
-    return reference::norm_backward(norm, grad_output, sum, grad_residual, grad_weight);
+    at::Tensor grad = reference::norm_backward(norm, grad_output, sum, grad_residual, grad_weight);
+    return into.defined() ? into.copy_(grad) : grad;
   }
-  at::Tensor grad_sum = like(sum);
-  const at::Tensor statistics = fp32_scratch(sum, {sum.size(0), 2});
-  const at::Tensor partials = fp32_scratch(
-      sum, {grad_weight.defined() ? std::min(sum.size(0), kNormPartials) : 0, sum.size(1)});
+  at::Tensor grad_sum = into.defined() ? into : like(sum);
+  const int64_t rows = sum.size(0) * heads_in(sum);
+  const int64_t width = sum.size(-1);
+  const at::Tensor statistics = fp32_scratch(sum, {rows, 2});
+  const at::Tensor partials =
+      fp32_scratch(sum, {grad_weight.defined() ? count_partials(rows, width) : 0, width});
   if constexpr (cuda::kBuilt) {
-    cuda::norm_backward(norm.args(), buffer_of(grad_output), buffer_of(sum),
-                        buffer_of(grad_residual), buffer_of(grad_sum), buffer_of(statistics),
+    cuda::norm_backward(norm.args(), heads_in(sum), buffer_of(grad_output), strided(sum),
+                        buffer_of(grad_residual), strided(grad_sum), buffer_of(statistics),
                         buffer_of(partials));
   }
   if (grad_weight.defined()) grad_weight.add_(partials.sum(0));

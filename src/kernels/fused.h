@@ -29,11 +29,13 @@ struct Normed {
   at::Tensor output;  // the norm of `sum`
 };
 
+// The input may also be [tokens, heads, width], with any stride between tokens.
 Normed norm_forward(const Norm& norm, const at::Tensor& input, const at::Tensor& residual = {});
 // The gradient of `sum`: what flows back through the norm, plus `grad_residual` if it is defined.
-// `grad_weight` is undefined for a frozen weight.
+// `grad_weight` is undefined for a frozen weight. The result goes `into` such heads, if given.
 at::Tensor norm_backward(const Norm& norm, const at::Tensor& grad_output, const at::Tensor& sum,
-                         const at::Tensor& grad_residual, const at::Tensor& grad_weight);
+                         const at::Tensor& grad_residual, const at::Tensor& grad_weight,
+                         const at::Tensor& into = {});
 
 // [tokens, heads, head_dim], as the kernels take it.
 cuda::StridedHeads strided(const at::Tensor& heads);

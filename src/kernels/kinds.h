@@ -50,6 +50,9 @@ enum class Gating : uint8_t {
 inline constexpr float kClampedSlope = 1.702F;
 inline constexpr float kClampedLimit = 7;
 
+// What is drawn from logits that are not finite.
+inline constexpr int32_t kNoToken = -1;
+
 enum class Fp8Format : uint8_t {
   kE4M3,  // for weights and activations
   kE5M2,  // for gradients, which spread further

@@ -22,7 +22,7 @@ struct Normalized {
 };
 
 Normalized normalize(const kernels::Norm& norm, const at::Tensor& input) {
-  at::Tensor rows = fp32(input);
+  at::Tensor rows = fp32(input).contiguous();
   if (norm.kind == NormKind::kLayer) rows = rows.sub(row_mean(rows));
   const at::Tensor scale = row_mean(rows.square()).add_(norm.eps).rsqrt_();
   return {rows.mul(scale), scale};
@@ -57,7 +57,7 @@ at::Tensor norm_backward(const kernels::Norm& norm, const at::Tensor& grad_outpu
                          const at::Tensor& sum, const at::Tensor& grad_residual,
                          const at::Tensor& grad_weight) {
   const auto [rows, scale] = normalize(norm, sum);
-  if (grad_weight.defined()) grad_weight.add_(rows.mul(grad_output).sum(0));
+  if (grad_weight.defined()) grad_weight.add_(rows.mul(grad_output).flatten(0, -2).sum(0));
 
   // Normalizing discards the gradient's components along the row itself and along a constant row.
   const at::Tensor grad = fp32(grad_output).mul(gain_of(norm));

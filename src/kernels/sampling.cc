@@ -4,6 +4,9 @@
 
 #include <ATen/ops/searchsorted.h>
 
+#include "src/kernels/cuda/launch.h"
+#include "src/kernels/tensor.h"
+
 namespace sluice::kernels {
 namespace {
 
@@ -54,21 +57,44 @@ at::Tensor choose(const at::Tensor& scores, const Sampling& sampling, const at::
   return ids.gather(1, draw(likely(sorted), uniform)).squeeze(1);
 }
 
-}  // namespace
-
-Sampling Sampling::for_rows(int64_t first, int64_t end) const {
-  Sampling part = *this;
-  for (at::Tensor* ids : {&part.repeated, &part.banned}) {
-    if (ids->defined()) *ids = ids->slice(0, first, end);
-  }
-  return part;
-}
-
-at::Tensor sample(const at::Tensor& logits, const Sampling& sampling, const at::Tensor& uniform) {
+at::Tensor sample_some(const at::Tensor& logits, const Sampling& sampling,
+                       const at::Tensor& uniform) {
   const at::Tensor scores = logits.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  if (sampling.soft_cap > 0) scores.div_(sampling.soft_cap).tanh_().mul_(sampling.soft_cap);
   const at::Tensor is_sound = scores.amax(1).lt(-kImpossible);  // a NaN is the greatest
   rule_out(scores, sampling);
   return choose(scores, sampling, uniform).where(is_sound, kNoToken);
+}
+
+bool needs_only_temperature(const Sampling& it) {
+  const bool cuts_the_tail = it.top_k > 0 || it.top_p < 1 || it.min_p > 0;
+  return it.soft_cap == 0 && !it.repeated.defined() && !it.banned.defined() &&
+         !it.suppressed.defined() && (it.temperature < kColdest || !cuts_the_tail);
+}
+
+}  // namespace
+
+at::Tensor sample(const at::Tensor& logits, const Sampling& sampling, const at::Tensor& uniform) {
+  at::Tensor tokens = logits.new_empty({logits.size(0)}, at::kLong);
+  if constexpr (cuda::kBuilt) {
+    if (logits.is_cuda() && needs_only_temperature(sampling)) {
+      const double temperature = sampling.temperature < kColdest ? 0 : sampling.temperature;
+      cuda::draw_tokens(buffer_of(logits[0]).dtype, logits.data_ptr(), logits.stride(0),
+                        logits.size(1), static_cast<float>(temperature), buffer_of(uniform),
+                        buffer_of(tokens));
+      return tokens;
+    }
+  }
+  for (int64_t first = 0; first < logits.size(0); first += kRowsSampledAtOnce) {
+    const auto slice = [&](const at::Tensor& all) {
+      return all.defined() ? all.slice(0, first, first + kRowsSampledAtOnce) : all;
+    };
+    Sampling part = sampling;
+    part.repeated = slice(sampling.repeated);
+    part.banned = slice(sampling.banned);
+    slice(tokens).copy_(sample_some(slice(logits), part, slice(uniform)));
+  }
+  return tokens;
 }
 
 }  // namespace sluice::kernels

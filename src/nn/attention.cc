@@ -9,9 +9,9 @@ namespace {
 
 using Of = RopeTable::Of;
 
-// [tokens, heads, head_dim] as the rows that `norm` takes.
+// [tokens, heads, head_dim] as the rows that `norm` takes, which may each span all heads.
 at::Tensor rows_for(const Normalization& norm, const at::Tensor& heads) {
-  return heads.contiguous().view({-1, norm.width()});
+  return heads.view({heads.size(0), -1, norm.width()});
 }
 
 }  // namespace
@@ -75,6 +75,10 @@ SublayerLayout SelfAttention::declare(const UnitBuilder& builder) const {
           .exchanged_bytes_per_token = exchanged,
           .cached_bytes_per_token = keys_and_values,
           .window = spec_.window};
+}
+
+bool SelfAttention::decodes_without_host(const at::TensorOptions& options) const {
+  return kernels::has_fused_attention(options, spec_.head_dim);
 }
 
 int64_t SelfAttention::copies_in(int group) const {
@@ -157,8 +161,8 @@ at::Tensor SelfAttention::prepare_backward(const Call& call, const kernels::Head
     }
     if (norms_) {
       const Normalization& norm = which == Of::kQueries ? norms_->queries : norms_->keys;
-      (to.*part).copy_(
-          norm.backward(call, rows_for(norm, from), rows_for(norm, raw.*part)).view(from.sizes()));
+      norm.backward(call, rows_for(norm, from.contiguous()), rows_for(norm, raw.*part), {},
+                    rows_for(norm, to.*part));
     } else if (rope_ == nullptr) {
       (to.*part).copy_(from);
     }
@@ -191,7 +195,8 @@ kernels::Attention SelfAttention::settings(const Call& call) const {
           .fused_seed = dropout.key.bits(batch.first_token_id) + member,
           .deterministic = deterministic_,
           .first_head = member * own_heads,
-          .sequences = batch.cache != nullptr ? &batch.sequences : nullptr,
+          .sequences = batch.sequences ? &*batch.sequences : nullptr,
+          .pages = batch.pages ? &*batch.pages : nullptr,
           .sinks = sinks_ ? call.weight(*sinks_).narrow(0, member * own_heads, own_heads)
                           : at::Tensor()};
 }
@@ -199,7 +204,10 @@ kernels::Attention SelfAttention::settings(const Call& call) const {
 kernels::Attended SelfAttention::attend(const Call& call, const at::Tensor& projected) const {
   const MicroBatch& batch = call.batch;
   kernels::Heads heads = prepare(call, projected);
-  if (batch.cache != nullptr) heads = batch.cache->add(name_, heads, batch.cache_places);
+  if (batch.cache != nullptr) {
+    heads = batch.cache->add(name_, heads, batch.cache_places);
+    if (batch.sequences) heads = batch.sequences->gather(heads);
+  }
   if (batch.group != nullptr) heads = to_own_heads(*batch.group, heads);
   const kernels::Attention attention = settings(call);
   kernels::Attended attended =

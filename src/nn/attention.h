@@ -22,6 +22,7 @@ class SelfAttention final : public Sublayer {
   kernels::Fp8Forms input_forms(const Call& call) const override {
     return input_.input_forms(call);
   }
+  bool decodes_without_host(const at::TensorOptions& options) const override;
 
   void recompute(const Call& call, const kernels::GemmOperand& input,
                  std::span<engine::SavedTensors> saved) const override;

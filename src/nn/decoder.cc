@@ -96,6 +96,12 @@ bool Decoder::outgrows_cache_at(int64_t length) const {
   });
 }
 
+bool Decoder::decodes_without_host(at::Device device) const {
+  const auto options = at::TensorOptions(kernels::scalar_type(options_.precision)).device(device);
+  return std::ranges::all_of(
+      layers_, [&](const Layer& layer) { return layer.decodes_without_host(options); });
+}
+
 std::vector<int64_t> DecoderPass::micro_batch_sizes() const {
   std::vector<int64_t> sizes(batches_.size());
   std::ranges::transform(batches_, sizes.begin(), &MicroBatch::size);

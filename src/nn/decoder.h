@@ -26,6 +26,7 @@ class Decoder {
   const std::vector<std::string>& lora_targets() const { return lora_targets_; }  // spelled out
   // Whether a sequence that has just grown to `length` needs all its keys and values made again.
   bool outgrows_cache_at(int64_t length) const;
+  bool decodes_without_host(at::Device device) const;  // as in Sublayer
 
   // Under DecoderOptions::stores_fp8, these frozen units must go through round_unit() once they are
   // loaded, and every pass be given the `scales` that it adds to.

@@ -82,6 +82,11 @@ void Experts::declare_shared(const UnitBuilder& builder, int64_t hidden,
   layout.matrix_bytes = std::max(layout.matrix_bytes, own.matrix_bytes);
 }
 
+bool Experts::decodes_without_host(const at::TensorOptions& options) const {
+  return kernels::groups_without_host(options, up_.sides()) &&
+         kernels::groups_without_host(options, down_.sides());
+}
+
 kernels::Gate Experts::gate(const Call& call, const Routing& routing) const {
   return {gating_, up_.bias() ? call.weight(*up_.bias()) : at::Tensor(), routing.choices,
           routing.order.choice_of_row};

@@ -20,6 +20,7 @@ class Experts final : public Sublayer {
 
   const SublayerLayout& layout() const override { return layout_; }
   kernels::Fp8Forms input_forms(const Call& /*call*/) const override { return {}; }
+  bool decodes_without_host(const at::TensorOptions& options) const override;
 
   void recompute(const Call& call, const kernels::GemmOperand& input,
                  std::span<engine::SavedTensors> saved) const override;

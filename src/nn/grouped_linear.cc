@@ -15,6 +15,7 @@ GroupedLinear::GroupedLinear(const UnitBuilder& builder, const ExpertsSpec& spec
   const std::string name = is_up ? str(spec.block, checkpoint::kExpertsUp) : down;
   const int64_t inputs = is_up ? spec.hidden : spec.width;
   const int64_t outputs = is_up ? 2 * spec.width : spec.hidden;
+  sides_ = {inputs, outputs};
   weight_ = builder.add_matrix(builder.experts_unit(),
                                {{builder.prefix + name,
                                  transposed_ ? std::vector{experts_, inputs, outputs}
@@ -58,6 +59,7 @@ void GroupedLinear::add_adapters(const UnitBuilder& builder, const std::string& 
   adapters_ = {
       add({str(module, checkpoint::kAdapterDown), {ranks, inputs}, adapter_initializer(inputs)}),
       add({str(module, checkpoint::kAdapterUp), {outputs, ranks}}), lora.scale()};
+  sides_.push_back(lora.rank);
   matrix_bytes_ += builder.bytes(ranks * std::max(inputs, outputs));
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "src/nn/context.h"
 
@@ -25,6 +26,7 @@ class GroupedLinear {
   const std::optional<plan::ParameterId>& bias() const { return bias_; }
   bool reads_input() const { return is_trained_ || has_adapters(); }
   bool has_adapters() const { return adapters_.has_value(); }
+  const std::vector<int64_t>& sides() const { return sides_; }  // of all its matrices
   plan::Cost cost() const { return cost_; }
   // All matrices expanded, or their gradient in a micro-batch.
   int64_t matrix_bytes() const { return matrix_bytes_; }
@@ -52,6 +54,7 @@ class GroupedLinear {
 
   int64_t experts_;
   bool transposed_;
+  std::vector<int64_t> sides_;
   bool is_trained_ = false;
   plan::ParameterId weight_;
   std::optional<plan::ParameterId> bias_;

@@ -3,16 +3,13 @@
 #include <algorithm>
 #include <bit>
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
 #include "src/checkpoint/tensor_map.h"
 
 namespace sluice::nn {
 namespace {
-
-constexpr int64_t kRowsSampledAtOnce = 64;
-// Scores, probabilities, and for top_p their sorted copies, order and sums.
-constexpr int64_t kSamplingBytesPerLogit = 56;
 
 // Each slice reads the whole matrix and adds to its whole gradient, so a GPU needs thousands of
 // tokens in one to stay bound by arithmetic.
@@ -54,29 +51,31 @@ Head::Head(const UnitBuilder& builder, const HeadSpec& spec, const EmbeddingSpec
   if (!builder.layout.trains(matrix_.weight)) block.forward.frozen_flops = block.forward.flops;
   if (spec.tied) block.units.insert(block.units.end(), matrix_.units.begin(), matrix_.units.end());
   builder.layout.blocks.push_back(block);
-  builder.layout.sampling_bytes = kRowsSampledAtOnce * vocabulary_ * kSamplingBytesPerLogit;
+  builder.layout.sampling_bytes =
+      kernels::kRowsSampledAtOnce * vocabulary_ * kernels::kSamplingBytesPerLogit;
+  builder.layout.logit_bytes = logits;
 }
 
-at::Tensor Head::sample(const Call& call, const at::Tensor& input,
-                        const kernels::Sampling& sampling, const at::Tensor& uniform) const {
-  const at::Tensor hidden = divided(norm_.forward(call, input), logit_divisor_);
-  at::Tensor tokens = input.new_empty({input.size(0)}, at::kLong);
-  for (int64_t first = 0; first < input.size(0); first += kRowsSampledAtOnce) {
-    const auto slice = [&](const at::Tensor& all) {
-      return all.slice(0, first, first + kRowsSampledAtOnce);
-    };
-    at::Tensor logits = logits_of(call, slice(hidden)).slice(1, 0, vocabulary_);
-    if (soft_cap_ > 0) logits = logits.to(at::kFloat).div_(soft_cap_).tanh_().mul_(soft_cap_);
-    slice(tokens).copy_(kernels::sample(
-        logits, sampling.for_rows(first, first + kRowsSampledAtOnce), slice(uniform)));
-  }
-  return tokens;
+at::Tensor Head::new_logits(const plan::ModelLayout& layout, int64_t rows,
+                            at::Device device) const {
+  return at::empty({rows, layout.at(matrix_.weight).shape[0]},
+                   at::TensorOptions(kernels::scalar_type(layout.precision)).device(device));
 }
 
-at::Tensor Head::logits_of(const Call& call, const at::Tensor& hidden) const {
-  at::Tensor logits = hidden.mm(call.weight(matrix_.weight).t());
+void Head::compute_logits(const Call& call, const at::Tensor& input,
+                          const at::Tensor& logits) const {
+  project(call, divided(norm_.forward(call, input), logit_divisor_), logits);
+}
+
+at::Tensor Head::sample(const at::Tensor& logits, kernels::Sampling sampling,
+                        const at::Tensor& uniform) const {
+  sampling.soft_cap = soft_cap_;
+  return kernels::sample(logits.slice(1, 0, vocabulary_), sampling, uniform);
+}
+
+void Head::project(const Call& call, const at::Tensor& hidden, at::Tensor logits) const {
+  at::mm_out(logits, hidden, call.weight(matrix_.weight).t());
   if (const TokenRows* rows = matrix_.rows_in(call)) rows->replace_logits(call, hidden, logits);
-  return logits;
 }
 
 Head::Result Head::run(const Call& call, const at::Tensor& input, const at::Tensor& weights,
@@ -112,7 +111,8 @@ Head::Result Head::run_on(const Call& call, const at::Tensor& input, const at::T
       return all.defined() ? all.slice(0, first, first + slice_tokens_) : all;
     };
     at::Tensor rows = slice(hidden);
-    const at::Tensor logits = logits_of(call, rows);
+    const at::Tensor logits = new_logits(call.layout, rows.size(0), call.device);
+    project(call, rows, logits);
     const kernels::TargetScores scores = kernels::cross_entropy(
         logits, vocabulary_, slice(targets), slice(weights), soft_cap_ / temperature);
     slice(result.log_probabilities).copy_(scores.log_probabilities);

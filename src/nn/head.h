@@ -48,12 +48,15 @@ class Head {
   Result run(const Call& call, const at::Tensor& input, const at::Tensor& weights = {},
              double temperature = 1) const;
 
-  // The token that follows each row of `input`, as from kernels::sample().
-  at::Tensor sample(const Call& call, const at::Tensor& input, const kernels::Sampling& sampling,
+  // For generation, which does hold the logits of all its sequences: room for those, the logits
+  // that follow each row of `input`, and the tokens that kernels::sample() draws from them.
+  at::Tensor new_logits(const plan::ModelLayout& layout, int64_t rows, at::Device device) const;
+  void compute_logits(const Call& call, const at::Tensor& input, const at::Tensor& logits) const;
+  at::Tensor sample(const at::Tensor& logits, kernels::Sampling sampling,
                     const at::Tensor& uniform) const;
 
  private:
-  at::Tensor logits_of(const Call& call, const at::Tensor& hidden) const;
+  void project(const Call& call, const at::Tensor& hidden, at::Tensor logits) const;
   Result run_on(const Call& call, const at::Tensor& input, const at::Tensor& targets,
                 const at::Tensor& weights, double temperature) const;
 

@@ -2,7 +2,9 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
+#include <vector>
 
 #include <ATen/core/Tensor.h>
 
@@ -10,35 +12,36 @@
 
 namespace sluice::nn {
 
-// The keys and values of the sequences that are being generated. Each has a slot of `capacity`
-// tokens in every layer.
+// The keys and values of the sequences that are being generated, in pages of kPageTokens.
+//
+// A sequence has a list of pages, which it adds to as it grows. Sequences that begin alike may
+// share full pages, since those are never written again.
 class KeyValueCache {
  public:
-  KeyValueCache(int64_t slots, int64_t capacity) : slots_(slots), capacity_(capacity) {}
+  using PageList = std::vector<int32_t>;
+  // No sequence has it. Rows that only fill up a batch read and write there.
+  static constexpr int32_t kSparePage = 0;
 
-  int64_t start_of(int64_t slot) const { return slot * capacity_; }
+  explicit KeyValueCache(int64_t pages);
+
+  int64_t tokens() const { return (std::ssize(users_) - 1) * kPageTokens; }
+  int64_t free_pages() const { return std::ssize(free_); }
+  // How many more a list needs, to hold so many tokens.
+  static int64_t pages_lacking(std::span<const int32_t> list, int64_t tokens);
+
+  // Adds those, which must be free.
+  void grow(PageList& list, int64_t tokens);
+  PageList share(std::span<const int32_t> pages);
+  void release(PageList& list);
 
   // Stores the keys and values at `places`, and returns the queries with all that the layer has.
   kernels::Heads add(const std::string& layer, const kernels::Heads& heads,
-                     const at::Tensor& places) {
-    at::Tensor& both = layers_[layer];
-    if (!both.defined()) {
-      both = heads.keys.new_empty({2, start_of(slots_), heads.keys.size(1), heads.keys.size(2)});
-    }
-    return {heads.queries, both[0].index_copy_(0, places, heads.keys),
-            both[1].index_copy_(0, places, heads.values)};
-  }
-
-  // The first `tokens` of one slot, to another.
-  void copy(int64_t from, int64_t to, int64_t tokens) {
-    for (auto& [layer, both] : layers_)
-      both.narrow(1, start_of(to), tokens).copy_(both.narrow(1, start_of(from), tokens));
-  }
+                     const at::Tensor& places);
 
  private:
-  int64_t slots_;
-  int64_t capacity_;
-  std::map<std::string, at::Tensor> layers_;
+  std::vector<int32_t> users_;  // by page
+  std::vector<int32_t> free_;
+  std::map<std::string, at::Tensor> layers_;  // made on first use
 };
 
 }  // namespace sluice::nn

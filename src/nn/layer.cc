@@ -172,6 +172,12 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
   builder.layout.blocks.push_back(std::move(block));
 }
 
+bool Layer::decodes_without_host(const at::TensorOptions& options) const {
+  return std::ranges::all_of(residuals_, [&](const Residual& residual) {
+    return residual.sublayer().decodes_without_host(options);
+  });
+}
+
 at::Tensor Layer::forward(const Call& call, const at::Tensor& input,
                           engine::SavedActivations& saved) const {
   saved[0] = {input};

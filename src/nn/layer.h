@@ -22,6 +22,7 @@ class Residual {
   // Its entries begin at `first`.
   Residual(const UnitBuilder& builder, const ResidualSpec& spec, RopeTables& tables, size_t first);
 
+  const Sublayer& sublayer() const { return *sublayer_; }
   const SublayerLayout& layout() const { return sublayer_->layout(); }
   // Its entries but for the stream, and then what is left to make its branch from them.
   std::vector<plan::SavedEntry> declare(int64_t stream_bytes) const;
@@ -66,6 +67,8 @@ class Layer {
  public:
   // Adds its parameters to the builder's units, and its block to the layout.
   Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden, RopeTables& tables);
+
+  bool decodes_without_host(const at::TensorOptions& options) const;  // as in Sublayer
 
   // As in TrainingPass.
   at::Tensor forward(const Call& call, const at::Tensor& input,

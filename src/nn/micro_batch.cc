@@ -71,25 +71,33 @@ MicroBatch::MicroBatch(std::span<const Continuation> parts, KeyValueCache& into,
     : cache(&into) {
   std::vector<int32_t> all_tokens;
   std::vector<int32_t> all_positions;
-  std::vector<int64_t> in_cache;
-  for (const auto& [added, slot, position, length, attachment] : parts) {
-    sequence_lengths_.push_back(length);
-    all_tokens.insert(all_tokens.end(), added.begin(), added.end());
-    append_range(all_positions, position, std::ssize(added));
-    append_range(in_cache, into.start_of(slot) + position, std::ssize(added));
-    segments.lengths.push_back(narrow<int32_t>(added.size()));
-    sequences.starts.push_back(narrow<int32_t>(into.start_of(slot)));
-    sequences.lengths.push_back(narrow<int32_t>(position + std::ssize(added)));
+  std::vector<int32_t> all_places;
+  std::vector<kernels::Sequences::InCache> cached;
+  for (const Continuation& part : parts) {
+    const int64_t end = part.position + std::ssize(part.tokens);
+    all_tokens.insert(all_tokens.end(), part.tokens.begin(), part.tokens.end());
+    for (int64_t position = part.position; position < end; ++position) {
+      all_positions.push_back(narrow<int32_t>(position));
+      all_places.push_back(kernels::place_in_cache(part.pages, position));
+    }
+    segments.lengths.push_back(narrow<int32_t>(part.tokens.size()));
+    sequence_lengths_.push_back(part.length);
+    cached.push_back({part.pages, end});
   }
-  sequences.starts.push_back(sequences.starts.back() + sequences.lengths.back());
-
   tokens = kernels::upload(all_tokens, device);
   positions = kernels::upload(all_positions, device);
-  cache_places = kernels::upload(in_cache, device);
-  sequences.starts_on_device = kernels::upload(sequences.starts, device);
-  sequences.lengths_on_device = kernels::upload(sequences.lengths, device);
+  cache_places = kernels::upload(all_places, device);
+  sequences.emplace(cached, device);
   lay_out_segments(device);
 }
+
+MicroBatch::MicroBatch(at::Tensor last_tokens, const kernels::Pages& where,
+                       at::Tensor places_in_cache, KeyValueCache& into)
+    : tokens(std::move(last_tokens)),
+      positions(where.positions),
+      cache(&into),
+      cache_places(std::move(places_in_cache)),
+      pages(where) {}
 
 void MicroBatch::lay_out_segments(at::Device device) {
   std::vector<int32_t> offsets(segments.lengths.size() + 1);
@@ -127,7 +135,9 @@ kernels::Dropout MicroBatch::attention_dropout(std::string_view name, float prob
 
 at::Tensor MicroBatch::in_sequences_beyond(int64_t limit) const {
   const auto [found, is_new] = beyond_.try_emplace(limit);
-  if (is_new && std::ranges::max(sequence_lengths_) > limit) {
+  if (is_new && pages) {
+    found->second = positions.ge(limit).to(at::kInt);
+  } else if (is_new && std::ranges::max(sequence_lengths_) > limit) {
     std::vector<int32_t> flags;
     for (size_t i = 0; i < sequence_lengths_.size(); ++i) {
       flags.insert(flags.end(), segments.lengths[i], sequence_lengths_[i] > limit ? 1 : 0);

@@ -20,10 +20,12 @@ namespace sluice::nn {
 // The next tokens of a sequence that is being generated.
 struct Continuation {
   std::span<const int32_t> tokens;
-  int64_t slot = 0;             // in the cache
-  int64_t position = 0;         // of tokens[0]
-  int64_t length = 0;           // of the sequence so far, which may go on beyond these
-  std::string_view attachment;  // its prompt's images, for layers that take those
+  int64_t position = 0;            // of tokens[0]
+  int64_t length = 0;              // of the sequence so far, which may go on beyond these
+  std::span<const int32_t> pages;  // of the cache
+  // For transformers' layers: which of their own caches it has, and its prompt's images.
+  int64_t slot = 0;
+  std::string_view attachment;
 };
 
 // Rows that pass through a block together, as one run of tokens with no padding.
@@ -45,6 +47,9 @@ struct MicroBatch {
   MicroBatch(std::span<const data::Row> some, std::span<const int64_t> where,
              const Setting& setting);
   MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device);
+  // A step of decoding, of which the host knows nothing but the number of tokens.
+  MicroBatch(at::Tensor last_tokens, const kernels::Pages& where, at::Tensor places_in_cache,
+             KeyValueCache& into);
 
   int64_t size() const { return tokens.numel(); }
   // Its segments, but for the one that evens out a group's parts.
@@ -55,7 +60,7 @@ struct MicroBatch {
   kernels::Dropout dropout(std::string_view name, float probability) const;
   kernels::Dropout attention_dropout(std::string_view name, float probability) const;
 
-  // int32: 1 for each token of a sequence that is longer than `limit`. Undefined if there is none.
+  // int32: 1 for each token of a sequence that is longer than `limit`. Undefined stands for none.
   at::Tensor in_sequences_beyond(int64_t limit) const;
 
   // Between a number for each of this rank's tokens, and one for each of the rows' tokens.
@@ -72,10 +77,11 @@ struct MicroBatch {
   int64_t first_token_id = 0;
   const SequenceGroup* group = nullptr;
 
-  // In generation, which has neither rows nor targets.
+  // In generation, which has neither rows nor targets. It has either of the last two.
   KeyValueCache* cache = nullptr;
-  kernels::Sequences sequences;
-  at::Tensor cache_places;  // int64
+  at::Tensor cache_places;  // int32
+  std::optional<kernels::Sequences> sequences;
+  std::optional<kernels::Pages> pages;
 
  private:
   void lay_out_segments(at::Device device);

@@ -28,12 +28,13 @@ kernels::NormedOperand Normalization::forward(const Call& call, const at::Tensor
 }
 
 at::Tensor Normalization::backward(const Call& call, const at::Tensor& grad_output,
-                                   const at::Tensor& sum, const at::Tensor& grad_residual) const {
+                                   const at::Tensor& sum, const at::Tensor& grad_residual,
+                                   const at::Tensor& into) const {
   const bool trains = call.layout.trains(weight_);
   if (bias_ && call.layout.trains(*bias_))
-    kernels::add_column_sums(call.gradient(*bias_), grad_output);
+    kernels::add_column_sums(call.gradient(*bias_), grad_output.flatten(0, -2));
   return kernels::norm_backward(bind(call), grad_output, sum, grad_residual,
-                                trains ? call.gradient(weight_) : at::Tensor());
+                                trains ? call.gradient(weight_) : at::Tensor(), into);
 }
 
 }  // namespace sluice::nn

@@ -16,9 +16,9 @@ class Normalization {
   // Of input + residual, in one kernel. `residual` may be undefined.
   kernels::NormedOperand forward(const Call& call, const at::Tensor& input,
                                  const at::Tensor& residual, kernels::Fp8Forms forms) const;
-  // The gradient of `sum`, with `grad_residual` added if it is defined.
+  // As kernels::norm_backward().
   at::Tensor backward(const Call& call, const at::Tensor& grad_output, const at::Tensor& sum,
-                      const at::Tensor& grad_residual = {}) const;
+                      const at::Tensor& grad_residual = {}, const at::Tensor& into = {}) const;
 
   int64_t width() const { return spec_.width; }
 

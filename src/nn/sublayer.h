@@ -38,6 +38,8 @@ class Sublayer {
   virtual const SublayerLayout& layout() const = 0;
   // How the norm before it should hand over its input.
   virtual kernels::Fp8Forms input_forms(const Call& call) const = 0;
+  // Whether, in this type and on this device, a CUDA graph can hold its part of a step of decoding.
+  virtual bool decodes_without_host(const at::TensorOptions& /*options*/) const { return true; }
 
   // Fills the empty entries, each from the input and those before it, always with the same bits.
   // That is all of the forward but for the last projection, whose result backward does not need.

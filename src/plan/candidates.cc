@@ -65,17 +65,23 @@ class Placer {
     return std::nullopt;
   }
 
-  // The cache gets up to a quarter of the device, in steps so large that a budget's jitter is lost.
+  // The cache gets half of what the whole weights leave of the device, within bounds, and in steps
+  // so large that a budget's jitter is lost. Its pages serve more sequences than it has room for at
+  // the full length, since few get that long.
   GenerationPlan choose_generation() const {
+    constexpr int64_t kOversubscription = 4;
     const GenerationRequest& asked = request_.generation;
     if (asked.sequences == 0) return {};
+    const int64_t budget = machine_.budgets[Tier::kDevice];
+    const int64_t room = std::clamp((budget - weight_bytes(model_)) / 2, budget / 8, budget / 3);
+    const auto most = narrow<int64_t>(
+        std::bit_floor(narrow<uint64_t>(std::max<int64_t>(room / cache_bytes(model_), 1))));
     const int64_t tokens = micro_batch_tokens(machine_.device) / 2;
-    const auto room =
-        static_cast<uint64_t>(machine_.budgets[Tier::kDevice] / 4 / cache_bytes(model_));
-    const auto most = static_cast<int64_t>(std::bit_floor(std::max<uint64_t>(room, 1)));
     const int64_t sequences =
-        std::min({ceil_div(asked.sequences, machine_.ranks), asked.at_once.value_or(most), tokens});
-    return {sequences, std::min(tokens, sequences * model_.sequence_length), gathered_};
+        std::min({ceil_div(asked.sequences, machine_.ranks), tokens,
+                  asked.at_once.value_or(model_.has_hooks ? most : kOversubscription * most)});
+    return {sequences, model_.has_hooks ? sequences : std::min(sequences, most),
+            std::min(tokens, sequences * model_.sequence_length), gathered_};
   }
 
   // What leaves the device. Each sweep needs weights and gradients, but a step its state only once.

@@ -165,6 +165,7 @@ struct ModelLayout {
   int64_t ample_tokens = 0;         // of a micro-batch, if its GEMMs need more than a dense model's
   int64_t constant_bytes = 0;       // of tables that the blocks keep
   int64_t sampling_bytes = 0;       // that the head takes to choose tokens
+  int64_t logit_bytes = 0;          // of one token
   int64_t loading_bytes = 0;        // of tensors, before the first step
 
   const char* precision_name() const;

@@ -17,6 +17,8 @@ namespace {
 
 // cuBLAS's and cuDNN's workspaces, and the caching allocator's part-filled pages.
 constexpr int64_t kCudaAllowance = 256 * kMiB;
+// The graphs' own part-filled pages, and the splits of their attention.
+constexpr int64_t kGraphAllowance = 128 * kMiB;
 // A micro-batch's tokens, targets, positions, ids, and which of them are trained.
 constexpr int64_t kBatchBytesPerToken = 28;
 // The caching allocator holds this much more than its tensors, in the gaps between them.
@@ -91,6 +93,10 @@ int64_t training_bytes(const ModelLayout& model, const Plan& plan,
   return peak + (plan.data.bounds.back().tokens * kBatchBytesPerToken);
 }
 
+std::span<const BlockLayout> below_head(const ModelLayout& model) {
+  return std::span(model.blocks).first(model.blocks.size() - 1);
+}
+
 // A block's, on one micro-batch whose entries are not kept.
 int64_t forward_bytes(const BlockLayout& block, int64_t tokens) {
   int64_t per_token = block.output_bytes_per_token + block.scratch_bytes_per_token;
@@ -131,17 +137,23 @@ int64_t whole_unit_bytes(const ModelLayout& model, const Plan& plan) {
   return std::accumulate(by_block.begin(), by_block.end(), autograds);
 }
 
-// The cache, the gathered weights, and one block's forward or the head's sampling.
+// The cache, the gathered weights, what decoding keeps for itself, and a pass over prompts: one
+// block's forward with its keys and values out of their pages, or the head's sampling.
 int64_t generation_bytes(const ModelLayout& model, const Plan& plan) {
-  const auto [sequences, tokens, gathered] = plan.generation;
-  int64_t bytes = sequences * cache_bytes(model);
+  const auto [sequences, cached, tokens, gathered] = plan.generation;
+  if (sequences == 0) return 0;
+  const int64_t logits = sequences * model.logit_bytes;
+  int64_t bytes = gathered ? logits + graph_pool_bytes(model, plan) : 0;
   for (int unit = 0; gathered && unit < std::ssize(model.units); ++unit) {
     if (plan.computes_in_place(unit)) continue;
     bytes += plan.ranks * shard_place(model, plan, Space::kWeights, unit).end();
   }
-  int64_t peak = sequences > 0 ? model.sampling_bytes : 0;
-  for (const BlockLayout& block : std::span(model.blocks).first(model.blocks.size() - 1)) {
-    peak = std::max(peak, forward_bytes(block, tokens));
+  const int64_t cached_tokens = (cache_pages(model, plan) + 1) * kPageTokens;  // one is spare
+  int64_t peak = logits + model.sampling_bytes;
+  for (const BlockLayout& block : below_head(model)) {
+    const int64_t own = cached_tokens * block.cached_bytes_per_token;
+    bytes += own;
+    peak = std::max(peak, forward_bytes(block, tokens) + own);
   }
   return bytes + peak;
 }
@@ -273,7 +285,26 @@ int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan) {
 int64_t cache_bytes(const ModelLayout& model) {
   int64_t per_token = 0;
   for (const BlockLayout& block : model.blocks) per_token += block.cached_bytes_per_token;
-  return per_token * model.sequence_length;
+  return per_token * round_up(model.sequence_length, kPageTokens);
+}
+
+int64_t cache_pages(const ModelLayout& model, const Plan& plan) {
+  return plan.generation.cached * ceil_div(model.sequence_length, kPageTokens);
+}
+
+int64_t graph_pool_bytes(const ModelLayout& model, const Plan& plan) {
+  if (plan.device != DeviceKind::kCuda) return 0;
+  int64_t peak = 0;
+  for (const BlockLayout& block : below_head(model))
+    peak = std::max(peak, forward_bytes(block, plan.generation.sequences));
+  return peak + kGraphAllowance;
+}
+
+int64_t weight_bytes(const ModelLayout& model) {
+  int64_t bytes = 0;
+  for (const UnitLayout& unit : model.units)
+    bytes += unit.format.stored_elements(unit.elements) * size_of(unit.format.stored_type());
+  return bytes;
 }
 
 TierBytes predict_bytes(const ModelLayout& model, const Plan& plan) {

@@ -102,8 +102,12 @@ int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan);
 // The same, if all sweeps followed `activations`.
 int64_t predict_tensor_bytes(const ModelLayout& model, const Plan& plan,
                              const ActivationPlan& activations);
-// The part of that which one sequence's keys and values take in generation.
+// Parts of that in generation: the keys and values of one sequence of the full length, the pages of
+// the whole cache, the tensors of decoding's CUDA graphs, and all weights.
 int64_t cache_bytes(const ModelLayout& model);
+int64_t cache_pages(const ModelLayout& model, const Plan& plan);
+int64_t graph_pool_bytes(const ModelLayout& model, const Plan& plan);
+int64_t weight_bytes(const ModelLayout& model);
 // The allocations and the tensors together.
 TierBytes predict_bytes(const ModelLayout& model, const Plan& plan);
 

@@ -49,6 +49,7 @@ struct ActivationPlan {
 // How a rank generates. Its tensors and those of training never exist together.
 struct GenerationPlan {
   int64_t sequences = 0;  // at once; like the batch split, it can change the last bits
+  int64_t cached = 0;     // how many of the full length the cache has room for
   int64_t tokens = 0;     // the most in one pass through the model
   bool gathered = false;  // else every pass brings in the weights again
 };

@@ -104,7 +104,7 @@ class PythonAttached final : public TransformersModel::Attached {
   at::Tensor extend(std::span<const nn::Continuation> parts) override {
     std::vector<std::tuple<int64_t, int64_t, std::vector<int32_t>, int64_t, std::string_view>>
         pieces;
-    for (const auto& [tokens, slot, position, length, attachment] : parts) {
+    for (const auto& [tokens, position, length, pages, slot, attachment] : parts) {
       pieces.emplace_back(slot, position, std::vector(tokens.begin(), tokens.end()), length,
                           attachment);
     }

@@ -62,8 +62,8 @@ class Layers {
   virtual at::Tensor extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
                             const std::optional<Draw>& draw) = 0;
 
-  // Whether a sequence that has just grown to `length` needs all its keys and values made again.
-  virtual bool outgrows_cache_at(int64_t /*length*/) const { return false; }
+  // Null for transformers' layers, which also keep their own caches.
+  virtual const nn::Decoder* decoder() const { return nullptr; }
   // Of the last step, if it is known.
   virtual std::optional<nn::RouterStatistics> routing() const { return std::nullopt; }
 };

@@ -48,10 +48,7 @@ class ModelRunner {
   // drawn. There may be none. Call it within the store's compute scope.
   std::vector<int32_t> extend(std::span<const nn::Continuation> parts, nn::KeyValueCache& cache,
                               const std::optional<Draw>& draw);
-  // Whether that cache holds all that a sequence has left behind. transformers' layers keep their
-  // own.
-  bool has_native_cache() const { return !model_.architecture.transformers; }
-  bool outgrows_cache_at(int64_t length) const { return layers_->outgrows_cache_at(length); }
+  const nn::Decoder* decoder() const { return layers_->decoder(); }  // as in Layers
   // Adds to a checkpoint what the model has beside its parameters. On the first rank.
   void add_to_checkpoint(const std::filesystem::path& folder) { layers_->save(folder); }
   // Summed over the ranks.

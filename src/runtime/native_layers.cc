@@ -79,21 +79,22 @@ class NativeLayers final : public Layers {
     std::vector<nn::MicroBatch> batch;
     if (!parts.empty()) batch.emplace_back(parts, cache, runtime_.store().device());
     at::Tensor tokens;
-    nn::DecoderPass pass(
-        decoder_, std::move(batch), [&](const nn::Call& call, const at::Tensor& input) {
-          if (draw) {
-            tokens = decoder_.head().sample(call, input.index_select(0, draw->after),
-                                            draw->sampling, draw->uniform);
-          }
-          return at::Tensor();
-        });
+    nn::DecoderPass pass(decoder_, std::move(batch),
+                         [&](const nn::Call& call, const at::Tensor& input) {
+                           if (draw) {
+                             const nn::Head& head = decoder_.head();
+                             const at::Tensor logits =
+                                 head.new_logits(call.layout, draw->after.size(0), call.device);
+                             head.compute_logits(call, input.index_select(0, draw->after), logits);
+                             tokens = head.sample(logits, draw->sampling, draw->uniform);
+                           }
+                           return at::Tensor();
+                         });
     runtime_.driver().evaluate(pass, /*sweeps=*/1);
     return tokens;
   }
 
-  bool outgrows_cache_at(int64_t length) const override {
-    return decoder_.outgrows_cache_at(length);
-  }
+  const nn::Decoder* decoder() const override { return &decoder_; }
   std::optional<nn::RouterStatistics> routing() const override { return routing_; }
 
  private:

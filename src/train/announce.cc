@@ -91,7 +91,7 @@ std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan
   if (plan.generation.sequences > 0) {
     text +=
         str("  generation: ", plan.generation.sequences, " sequence(s) at once, with a cache of ",
-            format_bytes(plan.generation.sequences * plan::cache_bytes(model)), "; the weights ",
+            format_bytes(plan.generation.cached * plan::cache_bytes(model)), "; the weights ",
             plan.generation.gathered ? "stay gathered"
                                      : "do not fit gathered, so they are streamed for each token",
             "\n");

@@ -42,13 +42,24 @@ def test_greedy_completions_of_every_family(sluice, family):
 def test_copies_of_a_prompt_go_on_as_if_each_had_run_it(sluice, family, slots):
     """With few slots a copy finds its source at any stage, even once LongRoPE has remade it."""
     folder = oracle.save_model(FAMILIES[family], sluice.folder / "model")
-    copies = [it for it in (PROMPTS[0], PROMPTS[1], PROMPTS[2]) for _ in range(6)]
+    copies = [it for it in PROMPTS[:4] for _ in range(6)]
     flags = ["--temperature=1", "--max-tokens=15", "--stop", "0,1,2,3,4,5,6,7"]
     shared = completions(sluice.generate(folder, copies, *flags, f"train.generation_batch={slots}"))
     assert len(set(map(len, shared))) > 3
     assert shared == completions(
         sluice.generate(folder, copies, *flags, "train.generation_batch=1")
     )
+
+
+def test_sequences_that_outgrow_the_cache_take_turns(sluice):
+    """A third of the budget has room for 36 pages. Seven sequences start, and would need 51."""
+    config = LLAMA | {"num_hidden_layers": 6, "num_key_value_heads": 6, "head_dim": 512}
+    folder = oracle.save_model(config, sluice.folder / "model")
+    prompts = [PROMPTS[0], *[PROMPTS[3]] * 3, PROMPTS[2], *[PROMPTS[4]] * 3]
+    flags = ["--temperature=1", "--max-tokens=100", "--suppress=2"]
+    crowded = sluice.generate(folder, prompts, *flags, "memory.device_budget=450MiB")
+    assert "streamed" not in crowded.stderr
+    assert completions(crowded) == completions(sluice.generate(folder, prompts, *flags))
 
 
 @pytest.mark.long
@@ -263,14 +274,20 @@ def test_bad_input_is_refused(sluice):
 
 
 def test_the_planner_counts_the_cache(sluice):
+    """Only the cache, and one layer's copy of it, grow with both the count and the length."""
     settings = {"model.path": CHECKOUT / "configs/models/llama-1b.json", "data.train": "none"}
     settings |= {"train.device": "cuda", "memory.device_budget": "500GiB", "train.micro_batch": 1}
     settings |= {"objective.type": "grpo", "train.global_batch": 512, "train.sweep": 1}
-    few, many = (
-        sluice.plan(settings | {"train.generation_batch": count})["predicted_bytes"]["device"]
-        for count in (256, 512)
-    )
+
+    def for_256_more(length):
+        sized = settings | {"data.sequence_length": length}
+        few, many = (
+            sluice.plan(sized | {"train.generation_batch": count})["predicted_bytes"]["device"]
+            for count in (256, 512)
+        )
+        return many - few
+
     model = json.loads(settings["model.path"].read_text())
-    keys_and_values = 2 * model["num_key_value_heads"] * 64 * model["num_hidden_layers"]
+    keys_and_values = 2 * model["num_key_value_heads"] * 64 * (model["num_hidden_layers"] + 1)
     with_allocators_slack = 1.02 * 256 * 2048 * keys_and_values * 2
-    assert many - few == pytest.approx(with_allocators_slack, abs=2)
+    assert for_256_more(4096) - for_256_more(2048) == pytest.approx(with_allocators_slack, abs=4)

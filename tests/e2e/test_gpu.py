@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+import adapters
 import objectives
 import oracle
 import quantizing
@@ -200,20 +201,6 @@ def test_loss_falls_on_text(sluice):
     assert {tensor.dtype for tensor in run.weights.values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("mistral", None), ("qwen3", 2)])
-def test_bf16_completions_are_transformers_likeliest_tokens(sluice, family, ranks):
-    folder = oracle.save_model(FUSED[family], sluice.folder / "model")
-    prompts = [record["input_ids"] for record in RAGGED_ROWS[:8]]
-    arguments = ["train.device=cuda", "train.generation_batch=3", "--max-tokens=25"]
-    done = sluice.generate(folder, prompts, *arguments, ranks=ranks)
-    model = oracle.load_model(folder)
-    for prompt, ids in zip(prompts, completions(done), strict=True):
-        logits = model(torch.tensor([prompt + ids[:-1]])).logits[0, -len(ids) :]
-        # Rounding may pick the other of two that are nearly tied. A token at random is 2 behind.
-        behind = logits.amax(1) - logits[range(len(ids)), ids]
-        assert behind.max() < 0.15
-
-
 @pytest.mark.parametrize(("family", "records"), [("gpt2", RAGGED_ROWS), ("llama", FULL_ROWS)])
 def test_fp8_follows_the_cpu(sluice, family, records):
     assert_fp8_follows_the_cpu(sluice, FUSED[family], records)
@@ -324,6 +311,43 @@ def test_lora_on_a_packed_base_follows_the_cpu(sluice, config, changes):
     run = sluice.train(settings | CUDA | OFFLOADED)
     assert run.series("loss") == pytest.approx(expected.series("loss"), abs=5 / 256)
     assert run.series("grad_norm") == pytest.approx(expected.series("grad_norm"), rel=0.03)
+
+
+def assert_likeliest_tokens(sluice, folder, model, ranks=None):
+    """Sequences of all lengths come and go, so that decoding goes through several buckets."""
+    prompts = [record["input_ids"] for record in RAGGED_ROWS[:7] for _ in range(2)]
+    arguments = ["train.device=cuda", "train.generation_batch=10", "--max-tokens=21", "--stop=5,6"]
+    done = sluice.generate(folder, prompts, *arguments, ranks=ranks)
+    for prompt, ids in zip(prompts, completions(done), strict=True):
+        with torch.no_grad():  # one at a time, since LongRoPE follows the length
+            ends = [model(torch.tensor([prompt + ids[:n]])).logits[0, -1] for n in range(len(ids))]
+        logits = torch.stack(ends)
+        # Rounding may pick the other of two that are nearly tied. A token at random is 2 behind.
+        behind = logits.amax(1) - logits[range(len(ids)), ids]
+        assert behind.max() < 0.15
+
+
+@pytest.mark.parametrize(
+    ("config", "ranks"),
+    [
+        *(pytest.param(FUSED[it], None, id=it) for it in ("gpt2", "mistral")),
+        pytest.param(FUSED["qwen3"], 2, id="qwen3"),
+        *(pytest.param(fused(it), None, id=it) for it in ("gemma2", "olmo3", "phi3-long")),
+        *(pytest.param(fused_mixture(it), None, id=it) for it in ("gpt_oss", "qwen2_moe")),
+    ],
+)
+def test_bf16_completions_are_transformers_likeliest_tokens(sluice, config, ranks):
+    folder = oracle.save_model(config, sluice.folder / "model")
+    assert_likeliest_tokens(sluice, folder, oracle.load_model(folder), ranks)
+
+
+def test_bf16_completions_of_adapters_on_a_packed_base(sluice):
+    _, packed, expanded = quantizing.save(quantizing.GPT_OSS, sluice.folder, quantizing.mxfp4)
+    settings = {"model.path": packed, "lora.rank": 8} | sluice.records(RAGGED_ROWS[:8])
+    run = sluice.train(settings | RECIPE | CUDA | {"optimizer.lr": 0.02})
+    assert_likeliest_tokens(
+        sluice, run.output, adapters.with_adapter(expanded, run.output / "model")
+    )
 
 
 IN_BYTES = FUSED["llama"] | {"vocab_size": 256}

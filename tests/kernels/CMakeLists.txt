@@ -1,1 +1,3 @@
-sluice_test(kernels SOURCES attention_test.cc fp8_test.cc fused_test.cc LIBRARIES Sluice::torch)
+sluice_test(kernels
+  SOURCES attention_test.cc experts_test.cc fp8_test.cc fused_test.cc sampling_test.cc
+  LIBRARIES Sluice::torch)

@@ -7,6 +7,7 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
+#include <ATen/ops/randperm.h>
 #include <ATen/ops/scaled_dot_product_attention.h>
 #include <ATen/ops/tensor.h>
 
@@ -15,6 +16,8 @@
 namespace sluice::kernels {
 namespace {
 
+constexpr int64_t kHeads = 4;
+
 struct Case {
   std::vector<int32_t> lengths;
   int64_t key_heads = 2;
@@ -22,9 +25,8 @@ struct Case {
   int64_t window = 0;
   bool deterministic = false;
   double soft_cap = 0;
+  int64_t heads = kHeads;
 };
-
-constexpr int64_t kHeads = 4;
 
 Attended attend(const Attention& attention, const Heads& heads) {
   return preferred_backend(attention, heads.queries).attend(attention, heads);
@@ -34,7 +36,7 @@ class AttentionTest : public KernelTest {
  protected:
   // The queries, keys and values are views of one tensor, as in a layer.
   static kernels::Heads split(const at::Tensor& all, const Case& it) {
-    const auto parts = all.split_with_sizes({kHeads, it.key_heads, it.key_heads}, 1);
+    const auto parts = all.split_with_sizes({it.heads, it.key_heads, it.key_heads}, 1);
     return {parts[0], parts[1], parts[2]};
   }
 
@@ -63,7 +65,7 @@ class AttentionTest : public KernelTest {
     const auto [queries, keys, values] = split(all, it);
     if (it.soft_cap > 0 || sinks.defined()) {
       const auto by_head = [&](const at::Tensor& heads) {
-        return heads.repeat_interleave(kHeads / heads.size(1), 1).transpose(0, 1);
+        return heads.repeat_interleave(it.heads / heads.size(1), 1).transpose(0, 1);
       };
       at::Tensor scores = by_head(queries).bmm(by_head(keys).transpose(1, 2)).mul(0.2);
       if (it.soft_cap > 0) scores = scores.div(it.soft_cap).tanh().mul(it.soft_cap);
@@ -193,39 +195,91 @@ TEST_P(AttentionTest, DropoutHasItsProbabilityAlsoBetweenSixteenths) {
   }
 }
 
-// The last tokens of each sequence ask, with gaps of NaN between the sequences' keys.
-TEST_P(AttentionTest, ACacheGivesTheEndsOfWholeSequences) {
-  constexpr int32_t kSlot = 400;
-  for (const auto& [window, cap] :
-       std::vector<std::pair<int64_t, double>>{{0, 0}, {20, 0}, {0, 2}, {20, 2}}) {
-    for (const std::vector<int32_t>& asking : {std::vector{1, 1, 1}, std::vector{140, 1, 9}}) {
-      const Case whole{{300, 1, 37}, 2, 64, window, false, cap};
-      const at::Tensor all = exact({tokens_of(whole), kHeads + 4, 64}).detach();
-      const at::Tensor cache = all.new_full({3 * int64_t{kSlot}, kHeads + 4, 64}, NAN);
-      kernels::Sequences sequences{{0, kSlot, 2 * kSlot, 3 * kSlot}, whole.lengths};
-      sequences.starts_on_device = upload(sequences.starts, device());
-      sequences.lengths_on_device = upload(sequences.lengths, device());
-      std::vector<int64_t> askers;
-      int64_t end = 0;
-      for (size_t i = 0; i < asking.size(); ++i) {
-        const int64_t length = whole.lengths[i];
-        cache.narrow(0, sequences.starts[i], length).copy_(all.narrow(0, end, length));
-        end += length;
-        for (int64_t back = asking[i]; back > 0; --back) askers.push_back(end - back);
-      }
+// Whole sequences, with their keys and values in shuffled pages of a cache that is otherwise NaN.
+class CacheTest : public AttentionTest {
+ protected:
+  void fill_cache(const Case& whole) {
+    whole_ = whole;
+    all_ = exact({tokens_of(whole), whole.heads + (2 * whole.key_heads), whole.head_dim}).detach();
+    const int64_t sequences = std::ssize(whole.lengths);
+    const int64_t width = ceil_div(std::ranges::max(whole.lengths), kPageTokens) + 3;
+    table_ = at::randperm(sequences * width, at::kInt).view({sequences, width});
+    std::vector<int32_t> places;
+    for (const auto& [pages, length] : in_cache()) {
+      for (int64_t i = 0; i < length; ++i) places.push_back(place_in_cache(pages, i));
+    }
+    cache_ = tested(
+        all_.new_full({2, table_.numel() * kPageTokens, whole.key_heads, whole.head_dim}, NAN));
+    store_in_cache(cache_, split(tested(all_), whole), upload(places, device()));
+  }
 
-      kernels::Attention attention = settings({asking, 2, 64, window, false, cap});
-      attention.sequences = &sequences;
-      kernels::Heads heads = split(tested(cache), whole);
-      heads.queries = split(tested(all.index_select(0, at::tensor(askers))), whole).queries;
-      EXPECT_TRUE(is_close(attend(attention, heads)[0],
-                           expected_output(all, whole).index_select(0, at::tensor(askers)), 2));
-      const at::Tensor sinks = exact({kHeads}, 1, 3).detach();
+  std::vector<Sequences::InCache> in_cache() const {
+    std::vector<Sequences::InCache> all;
+    for (const int32_t length : whole_.lengths) {
+      const at::Tensor pages = table_[std::ssize(all)];
+      all.push_back({{pages.const_data_ptr<int32_t>(), narrow<size_t>(pages.numel())}, length});
+    }
+    return all;
+  }
+  kernels::Pages pages() const {
+    return {on_device(table_, at::kInt), upload(whole_.lengths, device()).sub(1)};
+  }
+
+  // So many of each sequence's last tokens ask, without sinks and with them.
+  void expect_ends(kernels::Attention attention, const std::vector<int32_t>& asking) const {
+    std::vector<int64_t> askers;
+    int64_t end = 0;
+    for (size_t i = 0; i < asking.size(); ++i) {
+      end += whole_.lengths[i];
+      for (int64_t back = asking[i]; back > 0; --back) askers.push_back(end - back);
+    }
+    kernels::Heads heads{split(tested(all_.index_select(0, at::tensor(askers))), whole_).queries,
+                         cache_[0], cache_[1]};
+    if (attention.sequences != nullptr) heads = attention.sequences->gather(heads);
+    for (const at::Tensor& sinks : {at::Tensor(), exact({whole_.heads}, 1, 3).detach()}) {
       attention.sinks = tested(sinks);
       EXPECT_TRUE(is_close(attend(attention, heads)[0],
-                           expected_output(all, whole, sinks).index_select(0, at::tensor(askers)),
+                           expected_output(all_, whole_, sinks).index_select(0, at::tensor(askers)),
                            2));
     }
+  }
+
+ private:
+  Case whole_;
+  at::Tensor all_;
+  at::Tensor table_;
+  at::Tensor cache_;
+};
+INSTANTIATE_TEST_SUITE_P(, CacheTest, KernelTest::everywhere(), KernelTest::name);
+
+TEST_P(CacheTest, GivesTheEndsOfWholeSequences) {
+  for (const auto& [window, cap] :
+       std::vector<std::pair<int64_t, double>>{{0, 0}, {20, 0}, {0, 2}, {20, 2}}) {
+    fill_cache({{300, 1, 37}, 2, 64, window, false, cap});
+    for (const std::vector<int32_t>& asking : {std::vector{1, 1, 1}, std::vector{140, 1, 9}}) {
+      const Sequences sequences(in_cache(), device());
+      kernels::Attention attention = settings({asking, 2, 64, window, false, cap});
+      attention.sequences = &sequences;
+      expect_ends(attention, asking);
+    }
+  }
+}
+
+TEST_P(CacheTest, DecodesFromItsPages) {
+  std::vector<int32_t> many(600, 1);  // so many that a split has several pages
+  many[7] = 250;
+  for (const Case& it : std::vector<Case>{{{300, 1, 37, 16, 17}},
+                                          {{300, 1, 37, 32}, 2, 64, 20},
+                                          {{150, 48}, 4, 128, 33, false, 2},
+                                          {{90, 2}, 1, 24, 0, false, 0, 20},
+                                          {{70, 15}, 2, 256, 0, false, 3},
+                                          {many, 2, 16, 0, false, 0, 2}}) {
+    SCOPED_TRACE(str(it.lengths[0], " x ", it.head_dim, ", window ", it.window));
+    fill_cache(it);
+    const kernels::Pages where = pages();
+    kernels::Attention attention = settings(it);
+    attention.pages = &where;
+    expect_ends(attention, std::vector<int32_t>(it.lengths.size(), 1));
   }
 }
 

@@ -66,6 +66,29 @@ TEST_P(FusedTest, Norm) {
   }
 }
 
+TEST_P(FusedTest, NormOfHeadsWithGapsBetweenTokens) {
+  for (const auto& [tokens, heads, width] :
+       std::vector<std::array<int64_t, 3>>{{3, 5, 128}, {2100, 4, 24}, {9, 1, 520}, {7, 3, 6}}) {
+    SCOPED_TRACE(str(heads, " x ", width));
+    const auto some = [count = heads](const at::Tensor& all) { return all.narrow(1, 1, count); };
+    const at::Tensor all = exact({tokens, heads + 2, width});
+    const at::Tensor weight = exact({width});
+    const at::Tensor expected = at::rms_norm(some(all), {width}, weight, 0.25);
+    const at::Tensor grad = exact(expected.sizes());
+    expected.backward(grad);
+
+    const kernels::Norm norm{NormKind::kRms, 0.25F, tested(weight)};
+    const at::Tensor input = some(tested(all));
+    const at::Tensor output = kernels::norm_forward(norm, input).output;
+    EXPECT_TRUE(output.is_contiguous() && is_close(output, expected));
+    const at::Tensor grad_all = input.new_zeros(all.sizes());
+    const at::Tensor grad_weight = input.new_zeros({width}, at::kFloat);
+    kernels::norm_backward(norm, tested(grad), input, {}, grad_weight, some(grad_all));
+    EXPECT_TRUE(is_close(grad_all, all.grad()));
+    EXPECT_TRUE(is_close(grad_weight, weight.grad()));
+  }
+}
+
 TEST_P(FusedTest, RopeIsAComplexProduct) {
   for (const auto& [head_dim, turned] :
        std::vector<std::pair<int64_t, int64_t>>{{6, 6}, {64, 64}, {128, 128}, {128, 96}, {11, 4}}) {

@@ -19,6 +19,9 @@ inline constexpr int64_t kGiB = 1024 * kMiB;
 // An fp8 GEMM's rows have multiples of this many elements.
 inline constexpr int64_t kFp8Alignment = 16;
 
+// Generation keeps keys and values in pages of this many tokens.
+inline constexpr int kPageTokens = 16;
+
 // The target of a token that is not trained; transformers uses the same value.
 inline constexpr int32_t kUntrained = -100;
 

@@ -15,6 +15,7 @@ AttentionBackend cudnn_rows_attention();
 AttentionBackend cudnn_ragged_attention();
 AttentionBackend flash_attention();
 AttentionBackend capped_attention();
+AttentionBackend paged_attention();  // the only one of these that is asked about Pages
 AttentionBackend reference_attention();
 
 // What the fused back ends leave in Attended.

@@ -26,8 +26,6 @@ cuda::CappedAttention capped(const Attention& attention, const Heads& heads) {
           .query_starts = offsets,
           .key_starts =
               cached != nullptr ? cached->starts_on_device.const_data_ptr<int32_t>() : offsets,
-          .key_counts =
-              cached != nullptr ? cached->lengths_on_device.const_data_ptr<int32_t>() : nullptr,
           .queries = strided(heads.queries),
           .keys = strided(heads.keys),
           .values = strided(heads.values)};

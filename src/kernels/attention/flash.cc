@@ -28,8 +28,7 @@ Attended flash_forward(const Attention& attention, const Heads& heads) {
       heads.queries, heads.keys, heads.values, offsets,
       cached != nullptr ? cached->starts_on_device : offsets, attention.longest(),
       attention.most_keys(), attention.dropout.probability, /*is_causal=*/true,
-      /*return_debug_mask=*/false, attention.scale, attention.reach(), reach_ahead(attention),
-      cached != nullptr ? std::optional(cached->lengths_on_device) : std::nullopt);
+      /*return_debug_mask=*/false, attention.scale, attention.reach(), reach_ahead(attention));
   return {std::get<0>(result).contiguous(), std::get<1>(result).contiguous(), std::get<2>(result),
           std::get<3>(result)};
 }

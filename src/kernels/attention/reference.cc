@@ -7,6 +7,7 @@
 #include <ATen/ops/stack.h>
 
 #include "src/kernels/attention/backends.h"
+#include "src/kernels/tensor.h"
 
 namespace sluice::kernels {
 namespace {
@@ -136,6 +137,22 @@ Attended tiled_forward(const Attention& attention, const Heads& heads) {
   return attended;
 }
 
+Attended reference_forward(const Attention& attention, const Heads& heads) {
+  if (attention.pages == nullptr) return tiled_forward(attention, heads);
+  const std::vector table = download<int32_t>(attention.pages->table);
+  std::vector<Sequences::InCache> all;
+  for (const int32_t position : download<int32_t>(attention.pages->positions)) {
+    all.push_back(
+        {std::span(table).subspan(all.size() * attention.pages->table.size(1)), position + 1});
+  }
+  const Segments last_tokens{std::vector<int32_t>(all.size(), 1)};
+  const Sequences sequences(all, heads.queries.device());
+  Attention unpaged = attention;
+  unpaged.segments = &last_tokens;
+  unpaged.sequences = &sequences;
+  return tiled_forward(unpaged, sequences.gather(heads));
+}
+
 Heads tiled_backward(const Attention& attention, const Heads& heads, const Attended& saved,
                      const at::Tensor& grad_output) {
   const at::Tensor grad_queries = heads.queries.new_empty(heads.queries.sizes());
@@ -165,7 +182,7 @@ Heads tiled_backward(const Attention& attention, const Heads& heads, const Atten
 AttentionBackend reference_attention() {
   return {"reference",
           [](const Attention& /*attention*/, const at::Tensor& /*queries*/) { return true; },
-          tiled_forward, tiled_backward};
+          reference_forward, tiled_backward};
 }
 
 }  // namespace sluice::kernels

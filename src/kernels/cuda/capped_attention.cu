@@ -5,8 +5,6 @@
 // some rows of the result, which stay in registers, and streams the other side's rows past them.
 // That makes the scores three times in backward. In return nothing is added with atomics, so the
 // bits never vary, and a head of 256 fits in the registers.
-#include <cfloat>
-
 #include "src/kernels/cuda/mma.cuh"
 
 namespace sluice::kernels::cuda {
@@ -37,7 +35,7 @@ struct Segment {
       : first_query(args.query_starts[index]),
         first_key(args.key_starts[index]),
         queries(args.query_starts[index + 1] - first_query),
-        keys(args.key_counts != nullptr ? args.key_counts[index] : queries),
+        keys(args.key_starts[index + 1] - first_key),
         window(args.window > 0 ? args.window : keys) {}
 
   __device__ int last_key_of(int query) const { return query + keys - queries; }
@@ -134,28 +132,13 @@ class Block {
     __syncthreads();  // before the next rows take these ones' place
   }
 
-  // Softmax relative to the largest score so far. What has been summed is rescaled to that.
   __device__ void weigh_online(Scores& scores, int first_key) {
     const float to_unit = args_.scale / args_.cap;
-    float largest[2] = {largest_[0], largest_[1]};
     scores.for_each([&](float& score, int half, int column) {
       const bool is_seen = segment_.sees(owned_row(half), first_key + column);
       score = is_seen ? args_.cap * fast_tanh(score * to_unit) : -INFINITY;
-      largest[half] = fmaxf(largest[half], score);
     });
-    float shrink[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      largest[half] = reduce_row(largest[half], [](float a, float b) { return fmaxf(a, b); });
-      shrink[half] = __expf(largest_[half] - largest[half]);
-      largest_[half] = largest[half];
-      total_[half] *= shrink[half];
-    }
-    scores.for_each([&](float& score, int half, int /*column*/) {
-      score = __expf(score - largest[half]);
-      total_[half] += score;
-    });
-    sum_.for_each([&](float& value, int half, int /*column*/) { value *= shrink[half]; });
+    softmax_.weigh(scores, sum_);
   }
 
   // The probabilities, or the gradient of the products of queries and keys.
@@ -183,13 +166,13 @@ class Block {
     const int first_token = kOwnsQueries ? segment_.first_query : segment_.first_key;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float total = reduce_row(total_[half], [](float a, float b) { return a + b; });
+      const float total = softmax_.total(half);
       const int row = owned_row(half);
       if (row >= owned_rows()) continue;
       float factor = 1;
       if constexpr (kResult == Result::kOutput) {
         factor = 1 / total;
-        args_.log_sums[statistic_of(row, head_)] = largest_[half] + logf(total);
+        args_.log_sums[statistic_of(row, head_)] = softmax_.largest[half] + logf(total);
       }
       const int64_t start = (int64_t{first_token + row} * result_heads() + head_) * args_.head_dim;
       auto* pairs = static_cast<uint32_t*>(args_.result) + start / 2 + threadIdx.x % 4;
@@ -209,8 +192,7 @@ class Block {
   Side streamed_;
   Side owned_;
   WarpMatrix<kWidth> sum_;
-  float largest_[2] = {-FLT_MAX, -FLT_MAX};
-  float total_[2] = {};  // this thread's part
+  OnlineSoftmax softmax_;
 };
 
 template <class B>

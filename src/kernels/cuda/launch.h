@@ -24,6 +24,12 @@ inline constexpr bool kBuilt = false;
 
 CUstream_st* current_stream();
 
+// [tokens, heads, head_dim] with a gap between tokens.
+struct StridedHeads {
+  void* data;
+  int64_t token_stride;
+};
+
 struct NormArgs {
   NormKind kind;
   float eps;
@@ -31,18 +37,15 @@ struct NormArgs {
   Buffer bias;    // may be empty
 };
 
-// `residual` and `sum` are both given or both empty.
-void norm_forward(const NormArgs& norm, Buffer input, Buffer residual, Buffer sum, Buffer output);
+// Each token has `heads` rows. `residual` and `sum` are both given or both empty.
+void norm_forward(const NormArgs& norm, int64_t heads, StridedHeads input, Buffer residual,
+                  Buffer sum, Buffer output);
 // `statistics` is scratch for two fp32 a row. `partials` gets fp32 rows that add up to the weight's
 // gradient; their number is the caller's choice, and may be 0. `grad_residual` may be empty.
-void norm_backward(const NormArgs& norm, Buffer grad_output, Buffer input, Buffer grad_residual,
-                   Buffer grad_input, Buffer statistics, Buffer partials);
+void norm_backward(const NormArgs& norm, int64_t heads, Buffer grad_output, StridedHeads input,
+                   Buffer grad_residual, StridedHeads grad_input, Buffer statistics,
+                   Buffer partials);
 
-// [tokens, heads, head_dim] with a gap between tokens.
-struct StridedHeads {
-  void* data;
-  int64_t token_stride;
-};
 struct RopeShape {
   DType dtype;
   int64_t heads;
@@ -66,7 +69,6 @@ struct CappedAttention {
   float cap;
   const int32_t* query_starts;  // of each segment, and then their end
   const int32_t* key_starts;
-  const int32_t* key_counts;  // may be null, if the keys end where the next segment's start
   StridedHeads queries;
   StridedHeads keys;
   StridedHeads values;
@@ -75,6 +77,32 @@ struct CappedAttention {
 void attention_forward(const CappedAttention& attention, Buffer output, Buffer log_sums);
 void attention_backward(const CappedAttention& attention, Buffer grad_output, Buffer log_sums,
                         Buffer row_sums, Buffer grad_queries, Buffer grad_keys, Buffer grad_values);
+
+// One query for each sequence, on the same kinds of head. Keys and values are a cache's.
+struct PagedAttention {
+  DType dtype;
+  int sequences;
+  int heads;
+  int key_heads;
+  int head_dim;
+  int window;  // 0 for none
+  float scale;
+  float cap;  // 0 for none
+  const int32_t* positions;
+  const int32_t* table;
+  int table_width;
+  StridedHeads queries;
+  StridedHeads keys;
+  StridedHeads values;
+};
+// Into how many parts a sequence's keys are split at most. `partials` is fp32 scratch for
+// head_dim + 2 numbers for each part of each sequence's heads.
+int64_t count_splits(const PagedAttention& attention);
+void attention_forward(const PagedAttention& attention, Buffer partials, Buffer output,
+                       Buffer log_sums);
+// `cache` is [2, tokens, width]. `places` is int32.
+void store_in_cache(Buffer cache, int64_t width, StridedHeads keys, StridedHeads values,
+                    Buffer places);
 
 // `width` is that of the output.
 void activation_forward(Activation kind, int64_t width, Buffer input, Buffer output);
@@ -110,6 +138,10 @@ void draw_normals(Buffer factors, RandomKey key, int64_t first, Buffer pinned);
 // `weights` may be empty.
 void cross_entropy(Buffer logits, int64_t vocabulary, float cap, Buffer targets, Buffer weights,
                    Buffer log_probabilities, Buffer hits);
+
+// Rows of `logits` are `stride` apart. A `temperature` of 0 takes the likeliest token.
+void draw_tokens(DType dtype, const void* logits, int64_t stride, int64_t vocabulary,
+                 float temperature, Buffer uniform, Buffer tokens);
 
 // Where a kernel puts a bf16 matrix in fp8. Its arrays must be aligned to 16 bytes.
 struct Fp8Result {

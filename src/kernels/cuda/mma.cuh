@@ -1,6 +1,7 @@
 // A warp's products on tensor cores, between tiles of 16-bit rows in shared memory.
 #pragma once
 
+#include <cfloat>
 #include <type_traits>
 
 #include "src/kernels/cuda/pack.cuh"
@@ -33,6 +34,37 @@ __device__ float reduce_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0U, value, 1));
   return combine(value, __shfl_xor_sync(~0U, value, 2));
 }
+
+// The softmax of a WarpMatrix's rows, whose columns come a few at a time.
+struct OnlineSoftmax {
+  float largest[2] = {-FLT_MAX, -FLT_MAX};
+  float own_total[2] = {};  // this thread's part
+
+  // Turns scores into weights relative to the largest so far, and rescales `sum` to that.
+  template <int kColumns, int kWidth>
+  __device__ void weigh(WarpMatrix<kColumns>& scores, WarpMatrix<kWidth>& sum) {
+    float shrink[2] = {largest[0], largest[1]};
+    scores.for_each([&](float score, int half, int /*column*/) {
+      largest[half] = fmaxf(largest[half], score);
+    });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      largest[half] = reduce_row(largest[half], [](float a, float b) { return fmaxf(a, b); });
+      shrink[half] = __expf(shrink[half] - largest[half]);
+      own_total[half] *= shrink[half];
+    }
+    scores.for_each([&](float& score, int half, int /*column*/) {
+      score = __expf(score - largest[half]);
+      own_total[half] += score;
+    });
+    sum.for_each([&](float& value, int half, int /*column*/) { value *= shrink[half]; });
+  }
+
+  // Of a row's weights. The whole warp must call it.
+  __device__ float total(int half) const {
+    return reduce_row(own_total[half], [](float a, float b) { return a + b; });
+  }
+};
 
 // Rows of `kWidth` elements in shared memory. The 16-byte chunks of each row are permuted, so that
 // eight rows' chunks of the same columns lie in different banks.
