@@ -3,6 +3,8 @@
 #include <array>
 #include <cctype>
 #include <memory>
+#include <mutex>
+#include <utility>
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_color_sinks.h>
@@ -21,6 +23,8 @@ struct Loggers {
 
   spdlog::logger progress{"progress", std::make_shared<spdlog::sinks::stdout_color_sink_mt>()};
   spdlog::logger problems{"problems", std::make_shared<spdlog::sinks::stderr_color_sink_mt>()};
+  std::mutex filter_mutex;
+  std::function<bool(std::string_view)> filter;
 };
 
 Loggers& loggers() {
@@ -54,7 +58,16 @@ void set_level(Level level) {
   enable_live_line(level == Level::kInfo);
 }
 
+void filter_warnings(std::function<bool(std::string_view)> filter) {
+  const std::lock_guard lock(loggers().filter_mutex);
+  loggers().filter = std::move(filter);
+}
+
 void write(Level level, std::string_view message) {
+  if (level == Level::kWarning) {
+    const std::lock_guard lock(loggers().filter_mutex);
+    if (loggers().filter && !loggers().filter(message)) return;
+  }
   spdlog::logger& logger = level == Level::kInfo ? loggers().progress : loggers().problems;
   const std::string text = printable(message);
   above_live_line(

@@ -41,13 +41,27 @@ void check_root(const Communicator& group, int root) {
   check(root >= 0 && root < group.size(), "broadcasting from rank ", root, " of ", group.size());
 }
 
-void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int subgroup_size) {
+void check_exchange(const Communicator& group, std::span<const Buffer> to,
+                    std::span<const Buffer> from) {
+  check(std::ssize(to) == group.size() && std::ssize(from) == group.size() &&
+            to[group.rank()].bytes() == from[group.rank()].bytes(),
+        "an exchange needs two buffers for each rank, and equal ones for this one");
+}
+
+Event Communicator::all_to_all(Buffer to, Buffer from, int team) {
   check_same_dtype(to, from);
-  check(subgroup_size > 0 && group.size() % subgroup_size == 0, group.size(),
-        " ranks make no subgroups of ", subgroup_size);
-  check(to.elements == from.elements && to.elements % subgroup_size == 0, subgroup_size,
-        " ranks cannot exchange ", from.elements, " elements for ", to.elements);
+  check(team > 0 && size() % team == 0, size(), " ranks make no subgroups of ", team);
+  check(to.elements == from.elements && to.elements % team == 0, team, " ranks cannot exchange ",
+        from.elements, " elements for ", to.elements);
   check(!overlap(to, from), "the buffers of an all-to-all overlap");
+  const auto split = [&](Buffer whole) {
+    const int64_t each = whole.elements / team;
+    std::vector<Buffer> slices(size());
+    for (int member = 0; member < team; ++member)
+      slices[(rank() / team * team) + member] = whole.slice(member * each, each);
+    return slices;
+  };
+  return exchange(split(to), split(from));
 }
 
 namespace {
@@ -81,9 +95,9 @@ class SoloCommunicator final : public Communicator {
     return stream_->record();
   }
 
-  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
-    check_all_to_all(*this, to, from, subgroup_size);
-    return copy(to, from);
+  Event exchange(std::span<const Buffer> to, std::span<const Buffer> from) override {
+    check_exchange(*this, to, from);
+    return copy(to[0], from[0]);
   }
 
  private:

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "sluice/core/buffer.h"
 #include "sluice/dist/communicator.h"
@@ -17,17 +19,18 @@ class Transport;
 void check_shard(const Communicator& group, Buffer whole, Buffer shard);
 void check_reducible(Buffer values);
 void check_root(const Communicator& group, int root);
-void check_all_to_all(const Communicator& group, Buffer to, Buffer from, int subgroup_size);
+void check_exchange(const Communicator& group, std::span<const Buffer> to,
+                    std::span<const Buffer> from);
 
 // A group of one rank, on any kind of stream. Its collectives are copies.
 std::unique_ptr<Communicator> make_solo_communicator(std::unique_ptr<Stream> stream);
 
 // Collectives on host memory, which run on `stream`, a HostStream. All ranks must make their
 // communicators in the same order. Each is independent of the others, and must not outlive
-// `transport`.
+// `transport`. `members` are among its ranks.
 //
 // Sums are taken here, in rank order, so their bits do not depend on the MPI library's algorithms.
-std::unique_ptr<Communicator> make_host_communicator(Transport& transport,
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, std::vector<int> members,
                                                      std::unique_ptr<Stream> stream);
 
 // Collectives on the memory of this thread's GPU, which run on `stream`, one of that GPU's. The

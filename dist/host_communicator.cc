@@ -35,6 +35,12 @@ Slices windows(Slices slices, int64_t first, int64_t count) {
   return slices;
 }
 
+Slices as_bytes(std::span<const Buffer> buffers) {
+  Slices slices;
+  for (const Buffer& buffer : buffers) slices.push_back({buffer.data, buffer.bytes()});
+  return slices;
+}
+
 int64_t longest(const Slices& slices) {
   return std::ranges::max(slices, {}, &Buffer::elements).elements;
 }
@@ -70,8 +76,12 @@ void accumulate(Buffer total, Buffer part, Reduction reduction) {
 
 class HostCommunicator final : public Communicator {
  public:
-  HostCommunicator(Transport& transport, std::unique_ptr<Stream> stream)
-      : transport_(transport), channel_(transport.open_channel()), stream_(std::move(stream)) {}
+  HostCommunicator(Transport& transport, std::vector<int> members, std::unique_ptr<Stream> stream)
+      : transport_(transport),
+        members_(std::move(members)),
+        rank_(narrow<int>(std::ranges::find(members_, transport.rank()) - members_.begin())),
+        channel_(transport.open_channel()),
+        stream_(std::move(stream)) {}
 
   // The stream finishes its work as it is destroyed, but after a failure the peers may never come.
   ~HostCommunicator() override {
@@ -80,13 +90,13 @@ class HostCommunicator final : public Communicator {
     }
   }
 
-  int rank() const override { return transport_.rank(); }
-  int size() const override { return transport_.size(); }
+  int rank() const override { return rank_; }
+  int size() const override { return narrow<int>(members_.size()); }
   Stream& stream() override { return *stream_; }
 
   Event all_gather(Buffer whole, Buffer shard) override {
     check_shard(*this, whole, shard);
-    return submit([=, this] { exchange(split(whole), repeat(shard)); });
+    return submit([=, this] { trade(split(whole), repeat(shard)); });
   }
 
   Event reduce_scatter(Buffer shard, Buffer whole) override {
@@ -100,7 +110,7 @@ class HostCommunicator final : public Communicator {
     return submit([=, this] {
       const Slices slices = split(values);
       reduce(slices[rank()], slices, reduction);
-      exchange(slices, repeat(slices[rank()]));
+      trade(slices, repeat(slices[rank()]));
     });
   }
 
@@ -110,17 +120,14 @@ class HostCommunicator final : public Communicator {
       const Slices nothing = repeat(values.slice(0, 0));
       Slices to = nothing;
       to[root] = values;
-      exchange(to, rank() == root ? repeat(values) : nothing);
+      trade(to, rank() == root ? repeat(values) : nothing);
     });
   }
 
-  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
-    check_all_to_all(*this, to, from, subgroup_size);
-    return submit(
-        [=, this] {
-          exchange(split_in_subgroup(to, subgroup_size), split_in_subgroup(from, subgroup_size));
-        },
-        /*by_all=*/subgroup_size == size());
+  Event exchange(std::span<const Buffer> to, std::span<const Buffer> from) override {
+    check_exchange(*this, to, from);
+    return submit([this, in = as_bytes(to), out = as_bytes(from)] { trade(in, out); },
+                  /*by_all=*/false);
   }
 
   int64_t joined() const override { return joined_; }
@@ -142,14 +149,11 @@ class HostCommunicator final : public Communicator {
     return slices;
   }
 
-  // Equal slices for this rank's subgroup, and empty ones for the other ranks.
-  Slices split_in_subgroup(Buffer whole, int subgroup_size) const {
-    const int64_t each = whole.elements / subgroup_size;
-    Slices slices = repeat(whole.slice(0, 0));
-    for (int member = 0; member < subgroup_size; ++member) {
-      slices[(rank() / subgroup_size * subgroup_size) + member] = whole.slice(member * each, each);
-    }
-    return slices;
+  // With an empty buffer for each of the transport's ranks that is no member.
+  Slices by_transports_rank(const Slices& slices) const {
+    Slices all(transport_.size());
+    for (int peer = 0; peer < size(); ++peer) all[members_[peer]] = slices[peer];
+    return all;
   }
 
   Slices repeat(Buffer buffer) const { return Slices(size(), buffer); }
@@ -158,12 +162,13 @@ class HostCommunicator final : public Communicator {
   int64_t piece(DType dtype) const { return kRoundBytes / size_of(dtype) / size(); }
 
   // `to[r]` becomes rank r's `from[rank()]`.
-  void exchange(const Slices& to, const Slices& from) {
+  void trade(const Slices& to, const Slices& from) {
     copy_now(to[rank()], from[rank()]);
     const int64_t count = piece(to[rank()].dtype);
     const int64_t end = std::max(longest(to), longest(from));
     for (int64_t first = 0; first < end; first += count) {
-      transport_.exchange(channel_, windows(to, first, count), windows(from, first, count));
+      transport_.exchange(channel_, by_transports_rank(windows(to, first, count)),
+                          by_transports_rank(windows(from, first, count)));
     }
   }
 
@@ -174,13 +179,15 @@ class HostCommunicator final : public Communicator {
     for (int64_t first = 0; first < longest(from); first += count) {
       const Buffer result = window(to, first, count);
       const Slices parts = windows(scratch, 0, result.elements);
-      exchange(parts, windows(from, first, count));
+      trade(parts, windows(from, first, count));
       copy_now(result, parts[0]);
       for (int peer = 1; peer < size(); ++peer) accumulate(result, parts[peer], reduction);
     }
   }
 
   Transport& transport_;
+  std::vector<int> members_;
+  int rank_;
   Transport::Channel channel_;
   std::atomic<int64_t> joined_ = 0;
   MemoryHandle scratch_ = map_host_memory(kRoundBytes);
@@ -189,9 +196,9 @@ class HostCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_host_communicator(Transport& transport,
+std::unique_ptr<Communicator> make_host_communicator(Transport& transport, std::vector<int> members,
                                                      std::unique_ptr<Stream> stream) {
-  return std::make_unique<HostCommunicator>(transport, std::move(stream));
+  return std::make_unique<HostCommunicator>(transport, std::move(members), std::move(stream));
 }
 
 }  // namespace sluice

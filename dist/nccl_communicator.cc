@@ -91,20 +91,19 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  Event all_to_all(Buffer to, Buffer from, int subgroup_size) override {
-    check_all_to_all(*this, to, from, subgroup_size);
-    const int64_t bytes = to.bytes() / subgroup_size;
-    const auto launch = [&](cudaStream_t stream) {
-      check_nccl(ncclGroupStart(), "start a group");
-      for (int member = 0; member < subgroup_size; ++member) {
-        const int peer = (rank_ / subgroup_size * subgroup_size) + member;
-        const int64_t at = member * bytes;
-        check_nccl(ncclSend(from.as<char>() + at, bytes, ncclUint8, peer, comm_, stream), "send");
-        check_nccl(ncclRecv(to.as<char>() + at, bytes, ncclUint8, peer, comm_, stream), "receive");
-      }
-      return ncclGroupEnd();
-    };
-    return submit("exchange all-to-all", to, launch, /*by_all=*/subgroup_size == size_);
+  Event exchange(std::span<const Buffer> to, std::span<const Buffer> from) override {
+    check_exchange(*this, to, from);
+    const std::lock_guard lock(in_use_);
+    cudaStream_t stream = cuda_stream_of(*stream_);
+    check_nccl(ncclGroupStart(), "start a group");
+    for (int peer = 0; peer < size_; ++peer) {
+      if (const Buffer out = from[peer]; !out.empty())
+        check_nccl(ncclSend(out.data, out.bytes(), ncclUint8, peer, comm_, stream), "send");
+      if (const Buffer in = to[peer]; !in.empty())
+        check_nccl(ncclRecv(in.data, in.bytes(), ncclUint8, peer, comm_, stream), "receive");
+    }
+    check_nccl(ncclGroupEnd(), "exchange all-to-all");
+    return stream_->record();
   }
 
   // NCCL does not tell when a collective starts, so this counts those submitted.
@@ -122,8 +121,8 @@ class NcclCommunicator final : public Communicator {
 
  private:
   template <class Launch>
-  Event submit(const char* operation, Buffer payload, const Launch& launch, bool by_all = true) {
-    if (by_all) ++joined_;
+  Event submit(const char* operation, Buffer payload, const Launch& launch) {
+    ++joined_;
     const std::lock_guard lock(in_use_);
     if (!payload.empty()) check_nccl(launch(cuda_stream_of(*stream_)), operation);
     return stream_->record();

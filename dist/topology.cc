@@ -6,6 +6,7 @@
 #include <array>
 #include <fstream>
 #include <limits>
+#include <tuple>
 
 #include <hwloc.h>
 
@@ -90,6 +91,13 @@ Bitmap bitmap_of(const CoreMask& mask) {
   return bitmap;
 }
 
+CoreMask mask_of(hwloc_const_bitmap_t bitmap) {
+  CoreMask mask;
+  for (unsigned core = 0; core < mask.size(); ++core)
+    mask[core] = hwloc_bitmap_isset(bitmap, core) != 0;
+  return mask;
+}
+
 // The numbers of the objects of one type that have a hardware thread in `mask`.
 std::vector<int> touched_by(hwloc_topology_t topology, hwloc_obj_type_t type,
                             const CoreMask& mask) {
@@ -140,11 +148,7 @@ CoreMask Topology::cores_near_gpu([[maybe_unused]] int index) const {
 #ifdef SLUICE_WITH_CUDA
   if (hwloc_cudart_get_device_cpuset(handle_.get(), index, near.get()) != 0) return {};
 #endif
-  CoreMask mask;
-  for (unsigned core = 0; core < mask.size(); ++core) {
-    mask[core] = hwloc_bitmap_isset(near.get(), core) != 0;
-  }
-  return mask;
+  return mask_of(near.get());
 }
 
 std::optional<Home> Topology::choose_home(const CoreMask& allowed, const CoreMask& near) const {
@@ -154,6 +158,43 @@ std::optional<Home> Topology::choose_home(const CoreMask& allowed, const CoreMas
   const CoreMask cores = allowed & near;
   if (cores.none() || nodes_of(near) == nodes_of(~CoreMask())) return std::nullopt;
   return Home{cores, nodes_of(cores)};
+}
+
+std::optional<Home> Topology::deal_cores(const CoreMask& allowed, std::span<const CoreMask> near,
+                                         int rank) const {
+  hwloc_topology_t topology = handle_.get();
+  Home home{.nodes = touched_by(topology, HWLOC_OBJ_NUMANODE, near[rank])};
+  const int64_t share = count_cores(allowed) / std::ssize(near);
+  if (share == 0 || std::ranges::any_of(near, [](const CoreMask& it) { return it.none(); }) ||
+      home.nodes == touched_by(topology, HWLOC_OBJ_NUMANODE, ~CoreMask()))
+    return std::nullopt;
+
+  std::vector<hwloc_obj_t> free;
+  for (hwloc_obj_t core = nullptr;
+       (core = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_CORE, core)) != nullptr;) {
+    if ((mask_of(core->cpuset) & allowed).any()) free.push_back(core);
+  }
+  const auto take_nearest = [&](int taker, int64_t count) {
+    const Bitmap own = bitmap_of(near[taker]);
+    hwloc_obj_t gpu = hwloc_get_obj_covering_cpuset(topology, own.get());
+    std::ranges::sort(free, {}, [&](hwloc_obj_t core) {
+      const int depth =
+          gpu != nullptr ? hwloc_get_common_ancestor_obj(topology, core, gpu)->depth : 0;
+      return std::tuple(hwloc_bitmap_intersects(core->cpuset, own.get()) == 0, -depth,
+                        core->logical_index);
+    });
+    for (hwloc_obj_t core : std::span(free).first(count)) {
+      if (taker == rank) home.cores |= mask_of(core->cpuset) & allowed;
+    }
+    free.erase(free.begin(), free.begin() + count);
+  };
+  const auto own_part = [&](int taker) {
+    return std::min(share,
+                    count_cores(allowed & near[taker]) / std::ranges::count(near, near[taker]));
+  };
+  for (int taker = 0; taker < std::ssize(near); ++taker) take_nearest(taker, own_part(taker));
+  for (int taker = 0; taker <= rank; ++taker) take_nearest(taker, share - own_part(taker));
+  return home;
 }
 
 void Topology::move_to(const Home& home) const {

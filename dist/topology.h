@@ -55,6 +55,12 @@ class Topology {
   // it is: all nodes are equally near, or the launcher gave it no core on one that is.
   std::optional<Home> choose_home(const CoreMask& allowed, const CoreMask& near) const;
 
+  // For ranks that may all use `allowed`: an equal share of its cores, first those next to the
+  // rank's GPU and then the nearest that are left. The memory is the GPU's. `near` has each rank's.
+  // Empty if all nodes are equally near, or there are fewer cores than ranks.
+  std::optional<Home> deal_cores(const CoreMask& allowed, std::span<const CoreMask> near,
+                                 int rank) const;
+
   // Moves the calling thread, and with it all that it starts from now on. Only speed is at stake,
   // so a refusal (containers forbid memory policies) is passed over.
   void move_to(const Home& home) const;

@@ -16,6 +16,7 @@
 #include "dist/mpi_session.h"
 #include "dist/topology.h"
 #include "dist/versions.h"
+#include "dist/warning_relay.h"
 #include "sluice/core/error.h"
 #include "sluice/core/log.h"
 
@@ -23,6 +24,10 @@ namespace sluice {
 namespace {
 
 enum class Outcome : uint8_t { kDone, kBadInput, kFailed };
+struct Report {
+  Outcome outcome;
+  bool has_warnings;
+};
 
 // The mark of an error that every rank has thrown.
 struct Everywhere {};
@@ -107,11 +112,38 @@ void warn_of_binding(World& world, Communicator& group) {
   if (world.rank() == 0) log::warning(text);
 }
 
-void move_near_gpu(int index) {
-  const Topology machine(Topology::View::kOwnCgroup);
-  if (const auto home = machine.choose_home(allowed_cores(), machine.cores_near_gpu(index))) {
-    machine.move_to(*home);
+// Ranks that the launcher has bound keep to their own cores.
+void move_near_gpu(World& world, Communicator& group, std::span<const int> node_ranks, int index) {
+  struct Cores {
+    CoreMask allowed;
+    CoreMask near;
+  };
+  std::optional<Topology> machine;
+  Cores own;
+  world.together([&] {
+    machine.emplace(Topology::View::kOwnCgroup);
+    own = {allowed_cores(),
+           index < Device::count_gpus() ? machine->cores_near_gpu(index) : CoreMask()};
+  });
+  const std::vector<Cores> all = gather(group, own);
+  std::vector<CoreMask> near;
+  bool are_bound = false;
+  for (const int rank : node_ranks) {
+    near.push_back(all[rank].near);
+    are_bound = are_bound || all[rank].allowed != own.allowed;
   }
+  const std::optional<Home> home =
+      are_bound ? machine.value().choose_home(own.allowed, own.near)
+                : machine.value().deal_cores(own.allowed, near, world.local_rank());
+  if (home) machine.value().move_to(*home);
+}
+
+std::vector<int> members_of(Subgroups subgroups, int rank) {
+  const int span = subgroups.size * subgroups.stride;
+  std::vector<int> members(subgroups.size);
+  for (int i = 0; i < subgroups.size; ++i)
+    members[i] = (rank / span * span) + (i * subgroups.stride) + (rank % subgroups.stride);
+  return members;
 }
 
 #ifdef SLUICE_WITH_CUDA
@@ -139,10 +171,14 @@ void refuse_shared_gpu(World& world, Communicator& group, int index) {
 }  // namespace
 
 struct World::State {
-  std::unique_ptr<Communicator> host_group(std::unique_ptr<Stream> stream) const {
-    return transport && transport->size() > 1
-               ? make_host_communicator(*transport, std::move(stream))
-               : make_solo_communicator(std::move(stream));
+  std::unique_ptr<Communicator> host_group(Subgroups subgroups,
+                                           std::unique_ptr<Stream> stream) const {
+    if (subgroups.size == 1) return make_solo_communicator(std::move(stream));
+    return make_host_communicator(*transport, members_of(subgroups, transport->rank()),
+                                  std::move(stream));
+  }
+  std::unique_ptr<Communicator> blocking_group(Subgroups subgroups) const {
+    return host_group(subgroups, std::make_unique<HostStream>(HostStream::Runs::kOnCaller));
   }
 
   void divide_cores() {
@@ -160,7 +196,8 @@ struct World::State {
   std::unique_ptr<Communicator> agreements;
   std::vector<int> node_ranks{0};
   int threads = 1;
-  bool checked_binding = false;
+  bool has_opened_device = false;
+  std::optional<WarningRelay> relay;
 };
 
 World::World() : World(start_mpi_if_launched()) { check_srun_tasks(size(), mpi_version()); }
@@ -168,8 +205,7 @@ World::World() : World(start_mpi_if_launched()) { check_srun_tasks(size(), mpi_v
 World::World(std::unique_ptr<Transport> transport) : state_(std::make_unique<State>()) {
   state_->transport = std::move(transport);
   if (state_->transport) state_->node_ranks = state_->transport->node_ranks();
-  state_->agreements =
-      state_->host_group(std::make_unique<HostStream>(HostStream::Runs::kOnCaller));
+  state_->agreements = state_->blocking_group({state_->transport ? state_->transport->size() : 1});
   state_->divide_cores();
 }
 
@@ -190,15 +226,13 @@ std::unique_ptr<Device> World::open_device(std::optional<DeviceKind> kind, std::
   const bool on_gpu = kind == DeviceKind::kCuda;
   // A rank that sees all of its node's GPUs takes its turn; one that sees only its own takes that.
   const int index = on_gpu ? gpu.value_or(local_rank() % std::max(1, Device::count_gpus())) : 0;
-  if (state_->transport && !std::exchange(state_->checked_binding, true)) {
-    warn_of_binding(*this, *state_->agreements);
+  if (!std::exchange(state_->has_opened_device, true)) {
+    if (state_->transport) warn_of_binding(*this, *state_->agreements);
+    // First, so that the driver's threads and buffers follow.
+    if (on_gpu) move_near_gpu(*this, *state_->agreements, state_->node_ranks, index);
   }
   std::unique_ptr<Device> device;
-  together([&] {
-    // First, so that the driver's threads and buffers follow.
-    if (on_gpu && index < Device::count_gpus()) move_near_gpu(index);
-    device = Device::open(*kind, index, chaos_seed(rank()));
-  });
+  together([&] { device = Device::open(*kind, index, chaos_seed(rank())); });
   state_->divide_cores();
 #ifdef SLUICE_WITH_CUDA
   if (on_gpu && !may_share_gpu()) refuse_shared_gpu(*this, *state_->agreements, index);
@@ -206,14 +240,20 @@ std::unique_ptr<Device> World::open_device(std::optional<DeviceKind> kind, std::
   return device;
 }
 
-std::shared_ptr<Communicator> World::connect(Device& device) {
+std::shared_ptr<Communicator> World::connect(Device& device) { return connect(device, {size()}); }
+
+std::shared_ptr<Communicator> World::connect(Device& device, Subgroups subgroups) {
+  check(subgroups.size > 0 && subgroups.stride > 0 &&
+            size() % (subgroups.size * subgroups.stride) == 0,
+        size(), " ranks make no subgroups of ", subgroups.size, " that are ", subgroups.stride,
+        " apart");
   std::unique_ptr<Stream> stream = device.make_stream("collectives");
 #ifdef SLUICE_WITH_CUDA
-  if (device.kind() == DeviceKind::kCuda && size() > 1) {
-    return make_nccl_communicator(*state_->agreements, std::move(stream));
+  if (device.kind() == DeviceKind::kCuda && subgroups.size > 1) {
+    return make_nccl_communicator(*state_->blocking_group(subgroups), std::move(stream));
   }
 #endif
-  return state_->host_group(std::move(stream));
+  return state_->host_group(subgroups, std::move(stream));
 }
 
 void World::all_reduce(std::span<double> values, Reduction reduction) {
@@ -264,11 +304,22 @@ void World::together(const std::function<void()>& work) {
     message = rank() == 0 ? error.what() : str("on rank ", rank(), ": ", error.what());
   }
 
-  const std::vector<Outcome> outcomes = gather(*state_->agreements, outcome);
-  for (int peer = 0; peer < size(); ++peer) {
-    if (outcomes[peer] == Outcome::kBadInput) throw Shared<InputError>(broadcast(message, peer));
-    if (outcomes[peer] == Outcome::kFailed) throw Shared<Error>(broadcast(message, peer));
+  std::optional<WarningRelay>& relay = state_->relay;
+  const std::vector<Report> reports =
+      gather(*state_->agreements, Report{outcome, relay && relay->has_news()});
+  if (relay && std::ranges::any_of(reports, &Report::has_warnings)) {
+    const std::vector<std::string> news = all_gather(relay->take_news());
+    if (rank() == 0) relay->print(news);
   }
+  for (int peer = 0; peer < size(); ++peer) {
+    const Outcome own = reports[peer].outcome;
+    if (own == Outcome::kBadInput) throw Shared<InputError>(broadcast(message, peer));
+    if (own == Outcome::kFailed) throw Shared<Error>(broadcast(message, peer));
+  }
+}
+
+void World::speak_as_one() {
+  if (size() > 1 && !state_->relay) state_->relay.emplace(rank());
 }
 
 std::string World::on_first_rank(const std::function<std::string()>& work) {
@@ -298,6 +349,7 @@ Transport* World::transport() const { return state_->transport.get(); }
 const Communicator& World::agreements() const { return *state_->agreements; }
 
 void World::abort(int exit_status) {
+  state_->relay.reset();
   static_cast<void>(std::fflush(nullptr));
   if (size() > 1) state_->transport->abort(exit_status);
   std::_Exit(exit_status);

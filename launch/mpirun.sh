@@ -52,6 +52,18 @@ else
   done
 fi
 
+# Once the ranks have ended the job for a lost host, mpirun still waits for that host until TCP gives
+# up, which takes a quarter of an hour. This passes its messages on, and ends it after that one.
+end_if_host_is_lost() {
+  local line
+  trap '' INT TERM HUP USR1 PIPE
+  while IFS= read -r line || [[ -n $line ]]; do
+    printf '%s\n' "$line" 2>/dev/null || true
+    [[ $line == *error:*"its node is cut off" ]] || continue
+    { timeout --signal=KILL 15 tail --pid=$$ --follow /dev/null || kill -ALRM $$; } &>/dev/null &
+  done
+}
+
 training_command "$@"
 # That script leaves the ranks unbound. Each takes its share of the cores, next to its GPU.
-exec "$launch/../scripts/mpirun.sh" "${options[@]}" "${training[@]}"
+exec "$launch/../scripts/mpirun.sh" "${options[@]}" "${training[@]}" 2> >(end_if_host_is_lost >&2)

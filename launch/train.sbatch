@@ -70,7 +70,8 @@ share=$(($(fewest_cpus) / per_node))
 options+=(
   --ntasks="$ranks" --ntasks-per-node="$per_node"
   --cpus-per-task="${SLURM_CPUS_PER_TASK:-$((share > 0 ? share : 1))}"
-  --distribution=block:block # a rank's cores are neighbours, not dealt out over the sockets
+  --distribution=block # a node's ranks are consecutive, as a mesh needs
+  --cpu-bind=none      # each takes its share of the cores itself, next to its GPU
   --kill-on-bad-exit=1
 )
 if [[ -z ${SLURM_MPI_TYPE:-} ]]; then

@@ -96,6 +96,7 @@ case ${1:-} in
     # Only for tests/launch, which skips without it. A real cluster's Slurm is left alone.
     if ((EUID != 0)) || ! has_program apt-get; then exit 0; fi
     need iproute2 has_program ip
+    need procps has_program pkill
     if ! has_program sbatch; then
       has_program munged || services+=(munge)
       services+=(slurmctld slurmd)

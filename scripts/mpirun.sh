@@ -15,7 +15,8 @@ export OMPI_MCA_hwloc_base_binding_policy=none PRTE_MCA_hwloc_default_binding_po
 
 # On Ctrl-C, SIGTERM, SIGHUP or a closed pipe, mpirun kills its ranks within seconds, long before a
 # save ends. So it gets none of those. It passes SIGUSR1 on, at which a run saves and stops, and
-# SIGUSR2, which ends the ranks at once. That also comes if this script is killed.
+# SIGUSR2, which ends the ranks at once. That also comes if this script is killed. SIGALRM
+# ends an mpirun that is stuck.
 launcher=
 save_and_stop() { kill -USR1 "$launcher" 2>/dev/null || true; }
 interrupt() {
@@ -25,6 +26,7 @@ interrupt() {
 }
 trap interrupt INT
 trap save_and_stop TERM HUP USR1
+trap 'pkill -KILL --parent "$launcher" || true; kill -KILL "$launcher" || true; exit 1' ALRM
 trap : PIPE
 
 setpriv --pdeathsig USR2 env --block-signal=INT,TERM,HUP,PIPE "${MPIEXEC:-mpirun}" "$@" <&0 &

@@ -11,7 +11,7 @@ namespace sluice {
 bool api::fine_tune(World& world, const std::filesystem::path& config,
                     const std::vector<std::string>& overrides, const objectives::Judge& reward,
                     StopSignals* signals) {
-  if (world.rank() > 0) log::set_level(log::Level::kError);
+  world.speak_as_one();
   std::optional<train::Run> run;
   world.together([&] {
     config::Config settings = config::Config::load(config, overrides, world.size());

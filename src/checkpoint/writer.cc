@@ -16,12 +16,25 @@ namespace fs = std::filesystem;
 
 std::string rank_file_name(int64_t rank) { return str("rank-", rank, ".safetensors"); }
 
+// The units that each replica writes. Each goes to the one that has the least so far.
+std::vector<std::vector<int>> units_by_replica(const plan::ModelLayout& model, int replicas) {
+  std::vector<std::vector<int>> units(replicas);
+  std::vector<int64_t> elements(replicas);
+  for (const int unit : model.trained_units()) {
+    const auto least = std::ranges::min_element(elements);
+    *least += model.units[unit].elements;
+    units[least - elements.begin()].push_back(unit);
+  }
+  return units;
+}
+
 // In the order of the file: the wider types first.
-std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, int ranks) {
+std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, std::span<const int> units,
+                                     int ranks) {
   std::vector parts(optim::kStateParts.begin(), optim::kStateParts.end());
   if (model.shadow == plan::ShadowWeights::kMixed) parts.push_back(optim::StatePart::kShadow);
   std::vector<SavedShard> shards;
-  for (const int index : model.trained_units()) {
+  for (const int index : units) {
     const plan::UnitLayout& unit = model.units[index];
     for (const optim::StatePart part : parts) {
       const DType dtype = optim::exact_type(part, *unit.format.state);
@@ -40,30 +53,33 @@ formats::SafetensorsHeader header_of(const std::vector<SavedShard>& shards) {
   return {tensors, {}};
 }
 
-Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit,
-                           int ranks) {
+Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit, int ranks,
+                           int64_t first_file) {
   Manifest::Parameter parameter{unit.name, tensor.shape};
   const int64_t shard = unit.shard_elements(ranks);
   const int64_t end = tensor.offset + tensor.elements();
   for (int64_t at = tensor.offset; at < end; at += parameter.ranges.back().count) {
-    parameter.ranges.push_back({at / shard, at % shard, std::min(end - at, shard - (at % shard))});
+    parameter.ranges.push_back(
+        {first_file + (at / shard), at % shard, std::min(end - at, shard - (at % shard))});
   }
   return parameter;
 }
 
 }  // namespace
 
-int64_t checkpoint_bytes(const plan::ModelLayout& model, int ranks) {
+int64_t checkpoint_bytes(const plan::ModelLayout& model, int shards) {
   int64_t bytes = 0;
-  for (const SavedShard& shard : saved_shards(model, ranks)) bytes += shard.spec.bytes();
-  return bytes * ranks;
+  for (const SavedShard& shard : saved_shards(model, model.trained_units(), shards))
+    bytes += shard.spec.bytes();
+  return bytes * shards;
 }
 
-RankFile::RankFile(const fs::path& folder, const plan::ModelLayout& model, int rank, int ranks,
-                   int64_t staging_bytes)
+RankFile::RankFile(const fs::path& folder, const plan::ModelLayout& model, plan::Mesh mesh,
+                   int rank, int64_t staging_bytes)
     : model_(model),
-      rank_(rank),
-      shards_(saved_shards(model, ranks)),
+      shard_(mesh.shard_of(rank)),
+      shards_(saved_shards(model, units_by_replica(model, mesh.replicas)[mesh.replica_of(rank)],
+                           mesh.shards)),
       header_(header_of(shards_)),
       file_(folder / rank_file_name(rank), header_.file_bytes,
             std::max(staging_bytes, 2 * std::ssize(header_.bytes))) {
@@ -77,7 +93,7 @@ void RankFile::put(size_t shard, int64_t first, Buffer exact) {
   if (const std::optional<int64_t> at = first_non_finite(exact, used_as)) {
     return fail(std::make_exception_ptr(
         Error("the run has diverged: the ", name_of(part), " of ",
-              model_.units[unit].name_at((rank_ * spec.shape[0]) + first + *at),
+              model_.units[unit].name_at((shard_ * spec.shape[0]) + first + *at),
               " is not finite in ", name_of(used_as), ". Try a lower optimizer.lr")));
   }
   const int64_t offset = header_.tensors.at(spec.name).offset + (first * size_of(spec.dtype));
@@ -88,7 +104,7 @@ void RankFile::put(size_t shard, int64_t first, Buffer exact) {
   file_.put(offset, narrowed);
 }
 
-void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model,
+void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model, plan::Mesh mesh,
                      std::span<const uint64_t> rank_checksums, int64_t step, const Json& run) {
   Manifest manifest{step, run};
   std::set<fs::path> others;
@@ -107,11 +123,14 @@ void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model,
     checksum.add(file, file.size());
     manifest.files.push_back({name, file.size(), Checksum::to_hex(checksum.value())});
   }
-  for (const int index : model.trained_units()) {
-    const plan::UnitLayout& unit = model.units[index];
-    for (const plan::NamedTensor& tensor : unit.tensors()) {
-      manifest.parameters[tensor.name] = locate(tensor, unit, narrow<int>(rank_checksums.size()));
+  int64_t first_file = 0;
+  for (const std::vector<int>& units : units_by_replica(model, mesh.replicas)) {
+    for (const int index : units) {
+      for (const plan::NamedTensor& tensor : model.units[index].tensors())
+        manifest.parameters[tensor.name] =
+            locate(tensor, model.units[index], mesh.shards, first_file);
     }
+    first_file += mesh.shards;
   }
   replace_file(folder / Manifest::kFileName, manifest.to_text());
 }

@@ -1,5 +1,5 @@
 // Writing a checkpoint: every rank writes its file, and then one rank seals the folder.
-// Frozen units are left out.
+// Frozen units are left out, and replicas take turns with the others.
 #pragma once
 
 #include <filesystem>
@@ -10,6 +10,7 @@
 #include "src/checkpoint/write_behind.h"
 #include "src/formats/safetensors.h"
 #include "src/plan/layout.h"
+#include "src/plan/mesh.h"
 
 namespace sluice::checkpoint {
 
@@ -24,8 +25,8 @@ struct SavedShard {
 class RankFile {
  public:
   // The model must outlive it.
-  RankFile(const std::filesystem::path& folder, const plan::ModelLayout& model, int rank, int ranks,
-           int64_t staging_bytes);
+  RankFile(const std::filesystem::path& folder, const plan::ModelLayout& model, plan::Mesh mesh,
+           int rank, int64_t staging_bytes);
 
   const std::vector<SavedShard>& shards() const { return shards_; }  // in the order of the file
   // Takes fp32 values of one of those, from element `first` on. It throws nothing: a failure, such
@@ -36,7 +37,7 @@ class RankFile {
 
  private:
   const plan::ModelLayout& model_;
-  int rank_;
+  int shard_;
   std::vector<SavedShard> shards_;
   formats::SafetensorsHeader header_;
   WriteBehindFile file_;
@@ -44,9 +45,10 @@ class RankFile {
 
 // Adds the manifest, which lists the ranks' files and whatever else the folder holds.
 void seal_checkpoint(const std::filesystem::path& folder, const plan::ModelLayout& model,
-                     std::span<const uint64_t> rank_checksums, int64_t step, const Json& run);
+                     plan::Mesh mesh, std::span<const uint64_t> rank_checksums, int64_t step,
+                     const Json& run);
 
 // What a checkpoint's shards take on disk.
-int64_t checkpoint_bytes(const plan::ModelLayout& model, int ranks);
+int64_t checkpoint_bytes(const plan::ModelLayout& model, int shards);
 
 }  // namespace sluice::checkpoint

@@ -36,7 +36,7 @@ void add_report(CLI::App& app);
 void add_keys(CLI::App& app);
 void add_recipe(CLI::App& app);
 void add_convert(CLI::App& app);
-void add_doctor(CLI::App& app);
+void add_doctor(CLI::App& app, int& status);
 
 inline constexpr int kMaxRanks = 1 << 16;
 inline constexpr const char* kCheckpointHelp =
@@ -82,11 +82,13 @@ inline int status_of(const std::exception& error) {
 template <class Work, class Settings>
 int on_all_ranks(const Settings& settings, const std::function<int(Work&)>& command) {
   World world;
-  if (world.rank() > 0) log::set_level(log::Level::kError);
+  world.speak_as_one();
   std::optional<Work> work;  // outlives the handler: see Run's destructor
   try {
     world.together([&] { work.emplace(world, settings(world.size())); });
-    return command(*work);
+    const int status = command(*work);
+    world.together([] {});  // for the last warnings
+    return status;
   } catch (const std::exception& error) {
     if (!world.is_shared(error)) {
       log::error(world.size() > 1 ? str("on rank ", world.rank(), ": ") : "", error.what());

@@ -1,5 +1,6 @@
 // `sluice doctor`: describes this machine, measures it, and saves the rates for the planner. It
-// assumes that the machine is otherwise idle.
+// assumes that the machine is otherwise idle. Under a launcher it checks the ranks together
+// instead.
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -15,6 +16,7 @@
 #include "dist/topology.h"
 #include "dist/versions.h"
 #include "src/cli/command.h"
+#include "src/cli/job_check.h"
 #include "src/plan/machine.h"
 #include "src/plan/probe/rates.h"
 #include "src/runtime/flops.h"
@@ -25,7 +27,8 @@ namespace {
 
 struct DoctorOptions {
   std::vector<std::string> nvme_paths{"."};  // the disks to measure
-  bool cpu_only = false;                     // else it measures the first GPU, if there is one
+  bool cpu_only = false;                     // else it measures the GPU, if there is one
+  std::string shared = ".";                  // a folder that all ranks must see
 };
 
 constexpr double kSeconds = 0.5;  // of one measurement
@@ -48,7 +51,7 @@ void describe_versions(const std::string& version) {
 void describe_machine(const Device& device) {
   log::info("Machine ", host_name());
   if (device.kind() == DeviceKind::kCuda) {
-    row("GPUs", Device::count_gpus(), "; the first is ", device.name(), ", with ",
+    row("GPUs", Device::count_gpus(), "; this one is ", device.name(), ", with ",
         format_bytes(device.free_bytes()), " free");
   } else {
     row("GPUs", Device::count_gpus());
@@ -95,6 +98,7 @@ class Findings {
     row(name, format_fixed(rate / (tera ? 1e12 : 1e9), 2), tera ? " T" : " G", unit, "/s");
     rates_[key] = rate;
   }
+  const Json& rates() const { return rates_; }
 
   // Only these: the planner has its own values for the rest.
   void save(const std::filesystem::path& path) const {
@@ -107,10 +111,11 @@ class Findings {
   Json rates_;
 };
 
-void examine_disks(const std::vector<std::string>& folders, Findings& findings) {
+void examine_disks(const std::vector<std::string>& folders, int sharers, Findings& findings) {
   log::info("Swapping to ", join(folders));
   const int64_t capacity = swap_capacity(folders);
-  SwapStore store(folders, std::clamp(capacity / 2, kMiB, 4 * kGiB * std::ssize(folders)));
+  SwapStore store(folders,
+                  std::clamp(capacity / 2 / sharers, kMiB, 4 * kGiB * std::ssize(folders)));
   const std::optional<std::string> obstacle = io_uring_obstacle();
   row("free", format_bytes(capacity));
   row("io_uring", obstacle ? "no: " + *obstacle : "yes");
@@ -142,28 +147,54 @@ void examine_device(Device& device, int threads, Findings& findings) {
   findings.add("update_per_node", "update, all threads", update_rate(threads), " parameters");
 }
 
-void run_doctor(const DoctorOptions& options) {
-  describe_versions(SLUICE_VERSION);
-  const bool gpu = !options.cpu_only && (Device::count_gpus() > 0 || has_nvidia_devices());
-  const auto device = Device::open(gpu ? DeviceKind::kCuda : DeviceKind::kCpu);
-  describe_machine(*device);
-  describe_limits();
-  Findings findings;
-  examine_disks(options.nvme_paths, findings);
-  examine_device(*device, usable_cores(), findings);
-  findings.save(plan::Rates::file(device->kind()));
-}
+class Doctor {
+ public:
+  Doctor(World& world, DoctorOptions options) : world_(world), options_(std::move(options)) {}
+
+  static bool has_begun() { return false; }
+
+  // All ranks measure the same thing at once, as they would be busy with it in training.
+  int run() {
+    describe_versions(SLUICE_VERSION);
+    const auto device =
+        world_.open_device(options_.cpu_only ? std::optional(DeviceKind::kCpu) : std::nullopt);
+    describe_machine(*device);
+    describe_limits();
+    Findings findings;
+    world_.together([&] { examine_disks(options_.nvme_paths, world_.local_size(), findings); });
+    world_.together([&] { examine_device(*device, world_.threads(), findings); });
+    if (world_.size() == 1) {
+      findings.save(plan::Rates::file(device->kind()));
+      return kExitDone;
+    }
+    const Json traits{{"Sluice", SLUICE_VERSION},   {"LibTorch", runtime::libtorch_version()},
+                      {"CUDA", cuda_version()},     {"NCCL", nccl_version()},
+                      {"MPI", mpi_version()},       {"device", device->name()},
+                      {"threads", world_.threads()}};
+    return check_job(world_, *device, traits, findings.rates(), options_.shared) ? kExitDone
+                                                                                 : kExitFailed;
+  }
+
+ private:
+  World& world_;
+  DoctorOptions options_;
+};
 
 }  // namespace
 
-void add_doctor(CLI::App& app) {
+void add_doctor(CLI::App& app, int& status) {
   const auto options = std::make_shared<DoctorOptions>();
-  CLI::App* command =
-      app.add_subcommand("doctor", "Check this machine, and save its rates for the planner");
+  CLI::App* command = app.add_subcommand(
+      "doctor", "Check this machine and save its rates, or under a launcher check all ranks");
   command->add_option("--nvme", options->nvme_paths,
                       "Folders to swap to; the working one by default");
+  command->add_option(
+      "--shared", options->shared,
+      "A folder that all ranks must see, as they must an output; the working one by default");
   command->add_flag("--cpu", options->cpu_only, "Measure the CPU, even if there is a GPU");
-  command->callback([options] { run_doctor(*options); });
+  command->callback([options, &status] {
+    status = on_all_ranks<Doctor>([&](int /*ranks*/) { return *options; }, &Doctor::run);
+  });
 }
 
 }  // namespace sluice::cli

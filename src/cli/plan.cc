@@ -178,7 +178,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
   const models::Architecture architecture = source.described();
   nn::DecoderOptions options = train::options_of(architecture, config, device, query.ranks);
   const plan::Machine machine = plan::assume_machine(
-      {device, query.ranks, query.nodes, world.threads(), options.sequence_parallel, gpu},
+      {device, query.ranks, query.nodes, world.threads(), options.all_to_all_ranks(), gpu},
       config.memory);
   std::vector<std::string> assumptions =
       gpu != nullptr ? assumptions_of(*gpu, config, machine) : list_assumptions(config, machine);
@@ -232,6 +232,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                     {"predicted_step_seconds", time.seconds},
                     {"predicted_tokens_per_second", rate},
                     {"limit", time.limit},
+                    {"network_bytes", std::llround(time.network_bytes)},
                     {"assumptions", assumptions},
                     {"rates", machine.rates.to_json()}},
                    2);

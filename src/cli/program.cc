@@ -33,7 +33,7 @@ int run(int argc, char** argv) {
   add_keys(app);
   add_recipe(app);
   add_convert(app);
-  add_doctor(app);
+  add_doctor(app, status);
 
   // Last, or the commands would inherit it.
   app.footer(

@@ -162,6 +162,10 @@ void TrainSettings::declare(Fields& fields) {
              "Sequences that a rank generates at once; auto follows the room for their cache");
   fields.add("train.sequence_parallel", sequence_parallel, codec::integer(1, 4096),
              "Ranks that share each row; it must divide the ranks and the model's heads");
+  fields.add("train.shard_ranks", shard_ranks, codec::or_auto(codec::integer(1, 1 << 16)),
+             "Ranks that share one copy of the state; the copies are replicas");
+  fields.add("train.expert_parallel", expert_parallel, codec::integer(1, 4096),
+             "Ranks among which a layer's experts are divided; it must divide train.shard_ranks");
   fields.add("train.device", device, codec::or_auto(codec::choice<DeviceKind>()),
              "What to compute on; auto is the GPU wherever there is one, even if it then fails");
   fields.add(
@@ -276,9 +280,9 @@ Config Config::for_generating(const std::string& model, const std::vector<std::s
 }
 
 Config Config::for_module(const Json& settings) {
-  const std::vector<std::string> followed{"optimizer.",    "scaler.",         "memory.",
-                                          "train.device",  "train.precision", "train.sweep",
-                                          "train.timeout", "checkpoint.keep", "export.dtype"};
+  const std::vector<std::string> followed{
+      "optimizer.",  "scaler.",       "memory.",           "train.device",    "train.precision",
+      "train.sweep", "train.timeout", "train.shard_ranks", "checkpoint.keep", "export.dtype"};
   Config config;
   Fields fields = config.fields();
   fields.read(settings, "the settings");
@@ -342,7 +346,9 @@ plan::PlanRequest Config::plan_request() const {
           optimizer.overlap_for(train.precision == Precision::kFp16),
           memory,
           {sequences, train.generation_batch, /*is_frequent=*/rolls_out},
-          train.micro_tokens};
+          train.micro_tokens,
+          /*data=*/std::nullopt,
+          train.shard_ranks};
 }
 
 int64_t Config::rows_per_batch() const {

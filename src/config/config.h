@@ -56,6 +56,8 @@ struct TrainSettings {
   std::optional<int64_t> sweep;
   std::optional<int64_t> generation_batch;
   int64_t sequence_parallel = 1;
+  std::optional<int64_t> shard_ranks;
+  int64_t expert_parallel = 1;
   std::optional<DeviceKind> device;
   std::optional<Precision> precision;
   int64_t seed = 0;

@@ -1,7 +1,6 @@
 #include "src/engine/executor.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "core/profiler_range.h"
@@ -43,11 +42,11 @@ std::vector<Copy> copies_of(const plan::Operation& operation, const Storage& sto
 }  // namespace
 
 Executor::Executor(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
-                   Device& device, Communicator& group, Watchdog* watchdog)
+                   Device& device, const Groups& groups, Watchdog* watchdog)
     : model_(model),
       storage_(storage),
       device_(device),
-      group_(group),
+      groups_(groups),
       watchdog_(watchdog),
       compute_(device.make_caller_stream("compute")),
       to_device_(device.make_stream("to device")),
@@ -83,27 +82,43 @@ void Executor::synchronize() {
 }
 
 Event Executor::gather(Buffer whole, const Extent& shard) {
-  const Buffer own = whole.slice(group_.rank() * shard.elements(), shard.elements());
+  Communicator& group = *groups_.shards;
+  const Buffer own = whole.slice(group.rank() * shard.elements(), shard.elements());
   if (shard.tier() == Tier::kNvme) {
-    group_.stream().wait(transfer_lanes_.copy({Tier::kDevice, own}, shard));
+    group.stream().wait(transfer_lanes_.copy({Tier::kDevice, own}, shard));
   } else {
-    group_.stream().copy(own, shard.memory());
+    group.stream().copy(own, shard.memory());
   }
-  collective_bytes_ += own.bytes() * (group_.size() - 1);
-  return group_.all_gather(whole, own);
+  collective_bytes_ += own.bytes() * (group.size() - 1);
+  return group.all_gather(whole, own);
 }
 
-// Compute waits for it, so LibTorch cannot give either buffer to anything else too early.
+// Compute waits for these two, so LibTorch cannot give a buffer to anything else too early.
 void Executor::all_to_all(Buffer to, Buffer from) {
   collective_bytes_ += to.bytes() / model_.sequence_parallel * (model_.sequence_parallel - 1);
-  group_.stream().wait(compute_->record());
-  compute_->wait(group_.all_to_all(to, from, model_.sequence_parallel));
+  groups_.all->stream().wait(compute_->record());
+  compute_->wait(groups_.all->all_to_all(to, from, model_.sequence_parallel));
+}
+
+void Executor::exchange(std::span<const Buffer> to, std::span<const Buffer> from) {
+  Communicator& group = *groups_.other_experts;
+  for (const Buffer& part : to) collective_bytes_ += part.bytes();
+  collective_bytes_ -= to[group.rank()].bytes();
+  group.stream().wait(compute_->record());
+  compute_->wait(group.exchange(to, from));
+}
+
+Communicator* Executor::group_of(plan::Queue queue) const {
+  if (queue == plan::Queue::kCollective) return groups_.shards.get();
+  if (queue == plan::Queue::kExperts) return groups_.same_experts.get();
+  return queue == plan::Queue::kReplicas ? groups_.replicas.get() : nullptr;
 }
 
 Stream& Executor::stream_of(plan::Queue queue) {
-  const std::array streams{compute_.get(), to_device_.get(), to_host_.get(), &group_.stream(),
-                           accumulate_.get()};
-  return *streams.at(static_cast<size_t>(queue));
+  if (Communicator* group = group_of(queue)) return group->stream();
+  if (queue == plan::Queue::kCompute) return *compute_;
+  if (queue == plan::Queue::kAccumulate) return *accumulate_;
+  return queue == plan::Queue::kToDevice ? *to_device_ : *to_host_;
 }
 
 Event Executor::run_on_stream(const plan::Operation& operation, const Waits& waits,
@@ -112,16 +127,20 @@ Event Executor::run_on_stream(const plan::Operation& operation, const Waits& wai
   const auto written = [&](size_t i) {
     return i < operation.writes.size() ? storage_[operation.writes[i]].memory() : Buffer{};
   };
+  Communicator* group = group_of(operation.queue);
   Stream& stream = stream_of(operation.queue);
   for (const auto& wait : waits) stream.wait(wait.mark.done);
 
   switch (operation.action) {
     case plan::Action::kGather:
-      collective_bytes_ += read(0).bytes() * (group_.size() - 1);
-      return group_.all_gather(written(0), read(0));
+      collective_bytes_ += read(0).bytes() * (group->size() - 1);
+      return group->all_gather(written(0), read(0));
     case plan::Action::kReduceScatter:
-      collective_bytes_ += written(0).bytes() * (group_.size() - 1);
-      return group_.reduce_scatter(written(0), read(0));
+      collective_bytes_ += written(0).bytes() * (group->size() - 1);
+      return group->reduce_scatter(written(0), read(0));
+    case plan::Action::kAllReduce:
+      collective_bytes_ += 2 * written(0).bytes() * (group->size() - 1) / group->size();
+      return group->all_reduce(written(0), Reduction::kSum);
     case plan::Action::kClear:
     case plan::Action::kRelease:
       stream.fill(written(0), operation.action == plan::Action::kClear ? 0 : kPoisonByte);
@@ -154,7 +173,7 @@ Event Executor::run_on_lanes(const plan::Operation& operation, const Waits& wait
   for (const auto& wait : waits) after.push_back(wait.mark.done);
 
   if (operation.action == plan::Action::kUpdate) {
-    Job job = update_job(operation, storage_, model_.units[operation.unit], group_.rank(),
+    Job job = update_job(operation, storage_, model_.units[operation.unit], groups_.shards->rank(),
                          inputs.decision);
     for (const auto& [mark, space] : waits) {
       if (plan::holds_optimizer_state(space)) job.before_read_ahead.push_back(mark.done);
@@ -180,7 +199,7 @@ Event Executor::run_on_lanes(const plan::Operation& operation, const Waits& wait
 
 Stall Executor::stall_of(const plan::Operation& operation) const {
   if (plan::is_in_order(operation.queue)) {
-    if (operation.queue == plan::Queue::kCollective) return Stall::kRanks;
+    if (group_of(operation.queue) != nullptr) return Stall::kRanks;
     const bool brings_weights = operation.action == plan::Action::kFetch &&
                                 operation.reads[0].space != plan::Space::kGradients;
     return brings_weights ? Stall::kWeights : Stall::kCopies;

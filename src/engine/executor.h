@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "sluice/dist/communicator.h"
+#include "src/engine/groups.h"
 #include "src/engine/jobs.h"
 #include "src/engine/storage.h"
 #include "src/engine/timeline.h"
@@ -48,16 +48,19 @@ class Executor {
 
   // `watchdog` may be null.
   Executor(const plan::ModelLayout& model, const plan::Plan& plan, const Storage& storage,
-           Device& device, Communicator& group, Watchdog* watchdog);
+           Device& device, const Groups& groups, Watchdog* watchdog);
 
   void run(const plan::Schedule& schedule, const Inputs& inputs);
   // Waits for everything that has been submitted.
   void synchronize();
 
-  // Outside any schedule, once synchronize() has returned: makes `whole` all ranks' `shard`.
+  // Outside any schedule, once synchronize() has returned: makes `whole` all shards, of which this
+  // rank has `shard`.
   Event gather(Buffer whole, const Extent& shard);
-  // For a block that is running: Communicator::all_to_all() in its turn on the compute stream.
+  // For a block that is running, in their turn on the compute stream: Communicator::all_to_all() in
+  // its sequence-parallel group, and Communicator::exchange() with the other experts' ranks.
   void all_to_all(Buffer to, Buffer from);
+  void exchange(std::span<const Buffer> to, std::span<const Buffer> from);
 
   // What this rank has received so far in collectives.
   int64_t collective_bytes() const { return collective_bytes_; }
@@ -69,6 +72,7 @@ class Executor {
  private:
   using Waits = std::vector<plan::Hazards<Timeline::Mark>::Wait>;
 
+  Communicator* group_of(plan::Queue queue) const;  // null unless it is one of collectives
   Stream& stream_of(plan::Queue queue);
   Event run_on_stream(const plan::Operation& operation, const Waits& waits, const Inputs& inputs);
   Event run_on_lanes(const plan::Operation& operation, const Waits& waits, const Inputs& inputs);
@@ -77,7 +81,7 @@ class Executor {
   const plan::ModelLayout& model_;
   const Storage& storage_;
   Device& device_;
-  Communicator& group_;
+  const Groups& groups_;
   Watchdog* watchdog_;
   std::unique_ptr<Stream> compute_;
   std::unique_ptr<Stream> to_device_;

@@ -92,7 +92,7 @@ plan::Place HookDriver::place_of(plan::Space space, int unit) const {
       space == plan::Space::kWholeWeights ? plan::Space::kWeights : plan::Space::kGradients;
   plan::Place place = plan::shard_place(store_.layout(), store_.plan(), shard, unit);
   place.space = space;
-  place.elements *= store_.plan().ranks;
+  place.elements *= store_.plan().mesh.shards;
   return place;
 }
 

@@ -25,13 +25,14 @@ ParameterStore::ParameterStore(const plan::ModelLayout& layout, const plan::Plan
       plan_(plan),
       optimizer_(optimizer),
       resources_(resources),
-      scaler_(scaler, resources.device, resources.group, layout.precision == DType::kFp16),
-      schedules_(layout, plan_, resources.group.rank()),
+      scaler_(scaler, resources.device, *resources.groups.all, layout.precision == DType::kFp16),
+      schedules_(layout, plan_, resources.world.rank()),
       storage_(plan::list_allocations(layout, plan), resources.device, resources.nvme_paths,
                resources.io, resources.world.threads()),
-      executor_(layout, plan, storage_, resources.device, resources.group, resources.watchdog),
+      executor_(layout, plan, storage_, resources.device, resources.groups, resources.watchdog),
       shards_(layout, plan_, storage_, executor_, resources.world) {
-  check(plan.ranks == resources.group.size(), "the plan is for ", plan.ranks, " ranks");
+  check(plan.mesh.ranks() == resources.world.size(), "the plan is for ", plan.mesh.ranks(),
+        " ranks");
   check(plan.overlap != Overlap::kBackward || (optimizer.clip_norm == 0 && !scaler_.enabled()),
         "clipping and loss scaling need every gradient before any update");
 }
@@ -49,7 +50,7 @@ void ParameterStore::begin_step(StepSettings settings) {
   } else {
     for (const plan::UnitLayout& unit : layout_.units) {
       decision->ranges.push_back({{0,
-                                   plan_.ranks * unit.shard_elements(plan_.ranks),
+                                   plan_.mesh.shards * unit.shard_elements(plan_.mesh.shards),
                                    unit.decayed,
                                    {optimizer_, updates_ + 1, settings.lr}}});
     }
@@ -102,7 +103,9 @@ StepResult ParameterStore::agree_on(const Step& step) {
   const int64_t units = std::ssize(layout_.units);
   const auto* own =
       storage_[plan::squared_norm_place(Tier::kHost, 0).slice(0, units)].memory().as<double>();
-  std::vector<double> statistics(own, own + units);
+  std::vector<double> statistics(units);
+  // The other replicas have the same gradient.
+  if (plan_.mesh.replica_of(resources_.world.rank()) == 0) statistics.assign(own, own + units);
   std::ranges::copy(step.settings.totals(), std::back_inserter(statistics));
 
   StepResult result;
@@ -127,7 +130,7 @@ at::Tensor ParameterStore::acquire(int unit) {
     return kernels::tensor_over(shard.memory(), {shard.elements()}, device());
   const at::ScalarType type = kernels::scalar_type(layout_.units[unit].format.stored_type());
   at::Tensor whole =
-      at::empty({plan_.ranks * shard.elements()}, at::TensorOptions(type).device(device()));
+      at::empty({plan_.mesh.shards * shard.elements()}, at::TensorOptions(type).device(device()));
   executor_.compute().synchronize();  // whatever last had that memory
   executor_.gather(kernels::buffer_of(whole), shard).wait();
   return whole;
@@ -138,8 +141,8 @@ void ParameterStore::write_back(int unit, const at::Tensor& whole) {
   executor_.compute().synchronize();
   if (plan_.computes_in_place(unit)) return;
   const Extent shard = storage_[plan::shard_place(layout_, plan_, plan::Space::kWeights, unit)];
-  const Buffer own =
-      kernels::buffer_of(whole).slice(resources_.group.rank() * shard.elements(), shard.elements());
+  const Buffer own = kernels::buffer_of(whole).slice(
+      resources_.groups.shards->rank() * shard.elements(), shard.elements());
   executor_.transfer_lanes().copy(shard, {Tier::kDevice, own}).wait();
 }
 

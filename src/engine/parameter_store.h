@@ -47,7 +47,7 @@ class ParameterStore {
   struct Resources {
     World& world;
     Device& device;
-    Communicator& group;  // on the device's memory
+    const Groups& groups;
     std::vector<std::string> nvme_paths;
     Watchdog* watchdog = nullptr;
     IoFeatures io;
@@ -76,6 +76,10 @@ class ParameterStore {
   // For a block that is running: slice m of the result is this rank's slice of member m's tensor,
   // within its sequence-parallel group.
   at::Tensor all_to_all(const at::Tensor& from);
+  // Likewise, as in Executor.
+  void exchange(std::span<const Buffer> to, std::span<const Buffer> from) {
+    executor_.exchange(to, from);
+  }
   // Waits for everything that has been submitted, pending updates included.
   void drain() { executor_.synchronize(); }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/accumulate.h>
 
 #include "src/kernels/expand.h"
 #include "src/kernels/tensor.h"
@@ -21,25 +22,33 @@ struct WholeUnits {
   // By unit. Only the block's own are valid, and gradients only in backward.
   std::span<const Buffer> weights;
   std::span<const Buffer> gradients;
+  bool has_all_parts = false;  // else a unit of several has only this rank's
 
   WholeUnits units() const { return *this; }  // of a call that has more
   // A packed one is expanded anew each time.
   at::Tensor weight(plan::ParameterId id) const {
     const plan::UnitFormat& format = layout.units[id.unit].format;
     if (!format.packing) return view(weights, id);
-    const plan::Parameter& parameter = layout.at(id);
-    return kernels::expand(*format.packing,
-                           weights[id.unit].slice(format.stored_elements(parameter.offset),
-                                                  format.stored_elements(parameter.elements())),
-                           parameter.shape, format.weights, device);
+    const std::vector<int64_t> shape = shape_of(id);
+    return kernels::expand(
+        *format.packing,
+        weights[id.unit].slice(format.stored_elements(layout.at(id).offset),
+                               format.stored_elements(c10::multiply_integers(shape))),
+        shape, format.weights, device);
   }
   // fp32, to be added to. Only a trained parameter has one.
   at::Tensor gradient(plan::ParameterId id) const { return view(gradients, id); }
 
   at::Tensor view(std::span<const Buffer> units, plan::ParameterId id) const {
-    const plan::Parameter& parameter = layout.at(id);
-    return kernels::tensor_over(units[id.unit].slice(parameter.offset, parameter.elements()),
-                                parameter.shape, device);
+    const std::vector<int64_t> shape = shape_of(id);
+    return kernels::tensor_over(
+        units[id.unit].slice(layout.at(id).offset, c10::multiply_integers(shape)), shape, device);
+  }
+  std::vector<int64_t> shape_of(plan::ParameterId id) const {
+    std::vector<int64_t> shape = layout.at(id).shape;
+    if (const int parts = layout.units[id.unit].parts; parts > 1 && !has_all_parts)
+      shape[0] /= parts;
+    return shape;
   }
 };
 

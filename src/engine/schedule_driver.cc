@@ -173,7 +173,7 @@ void ScheduleDriver::evaluate_gathered(Pass& pass) const {
                          [](const at::Tensor& unit) { return kernels::buffer_of(unit); });
   const int64_t micro_batches = std::ssize(pass.micro_batch_sizes());
   for (int64_t batch = 0; batch < micro_batches; ++batch) {
-    BlockCall call{{layout, store_.device(), weights}, 0, batch};
+    BlockCall call{{layout, store_.device(), weights, {}, /*has_all_parts=*/true}, 0, batch};
     at::Tensor hidden;
     for (; call.index + 1 < std::ssize(layout.blocks); ++call.index) {
       SavedActivations saved(layout.blocks[call.index].saved.size());

@@ -44,7 +44,7 @@ void Shards::load(optim::StatePart part, const Source& source, Units units) {
     const bool wanted = part == optim::StatePart::kMaster && units == Units::kAll;
     if (model_.units[unit].frozen() && !wanted) continue;
     const StoredArray array = stored(part, unit);
-    const int64_t start = world_.rank() * array.values.elements();
+    const int64_t start = own_shard() * array.values.elements();
     const auto fill = [&source, unit, start](int64_t first, Buffer piece) {
       source(unit, start + first, piece);
     };
@@ -80,26 +80,31 @@ void Shards::snapshot(int unit, optim::StatePart part, const PieceVisitor& use,
 void Shards::edit(int unit, const Source& change) {
   executor_.synchronize();
   const StoredArray master = stored(optim::StatePart::kMaster, unit);
-  const int64_t start = world_.rank() * master.values.elements();
+  const int64_t start = own_shard() * master.values.elements();
   const auto in_unit = [&](int64_t first, Buffer piece) { change(unit, start + first, piece); };
   executor_.transfer_lanes().submit(edit_job(master, in_unit)).wait();
 }
 
+// Each replica reads another stretch of its shards.
 void Shards::gather_master(int unit, const std::function<void(std::span<const Piece>)>& visit) {
   constexpr int64_t kElementsAtOnce = 2 * kMiB;
-  const int64_t shard = model_.units.at(unit).shard_elements(world_.size());
+  const plan::Mesh& mesh = plan_.mesh;
+  const int64_t shard = model_.units.at(unit).shard_elements(mesh.shards);
   const int64_t most = round_up(ceil_div(kElementsAtOnce, world_.size()), kPageBytes);
   std::vector<float> memory;
-  std::vector<Piece> pieces(world_.size());
-  for (int64_t first = 0; first < shard; first += most) {
-    const int64_t count = std::min(most, shard - first);
-    memory.resize(count * world_.size());
+  for (int64_t first = 0; first < shard; first += most * mesh.replicas) {
+    const int64_t each = std::min(most, shard - first);
+    memory.resize(each * world_.size());
     const Buffer all{memory.data(), std::ssize(memory), DType::kFp32};
+    std::vector<Piece> pieces;
     for (int rank = 0; rank < world_.size(); ++rank) {
-      pieces[rank] = {(rank * shard) + first, all.slice(rank * count, count)};
+      const int64_t start = first + (mesh.replica_of(rank) * most);
+      if (start >= shard) break;
+      const Buffer values = all.slice(rank * each, std::min(each, shard - start));
+      if (rank == world_.rank()) read(unit, optim::StatePart::kMaster, start, values);
+      pieces.push_back({(mesh.shard_of(rank) * shard) + start, values});
     }
-    read(unit, optim::StatePart::kMaster, first, pieces[world_.rank()].values);
-    world_.all_gather(all, pieces[world_.rank()].values);
+    world_.all_gather(all, all.slice(world_.rank() * each, each));
     visit(pieces);
   }
 }
@@ -132,7 +137,7 @@ std::optional<int64_t> Shards::find_non_finite(int unit) {
   if (!plan_.stores_gradients()) return std::nullopt;
   executor_.synchronize();
   const Extent gradient = shard(plan::Space::kGradients, unit);
-  const int64_t start = world_.rank() * gradient.elements();
+  const int64_t start = own_shard() * gradient.elements();
   std::mutex mutex;
   double negated = -std::numeric_limits<double>::infinity();  // so that the first is the greatest
   const auto search = [&](int64_t first, Buffer piece) {

@@ -34,8 +34,8 @@ class Shards {
                 const std::function<void(const std::exception_ptr&)>& on_failure);
   // Lets `change` alter fp32 pieces of this rank's shard of a master. It is called as a Source is.
   void edit(int unit, const Source& change);
-  // Shows every rank all of the unit's master, a few MiB at a time: each piece of each rank's
-  // shard, with where in the unit it starts. Collective.
+  // Shows every rank all of the unit's master, a few MiB at a time: some pieces of the
+  // shards, each with where in the unit it starts. Collective.
   struct Piece {
     int64_t first = 0;
     Buffer values;
@@ -50,6 +50,7 @@ class Shards {
 
  private:
   Extent shard(plan::Space space, int unit) const;
+  int own_shard() const { return plan_.mesh.shard_of(world_.rank()); }
   StoredArray stored(optim::StatePart part, int unit) const;
   // Submits a job for each trained unit, and waits for them.
   void for_trained_units(const std::function<Event(int unit)>& submit);

@@ -31,6 +31,17 @@ bool packs(const Quantization& quantization, const plan::NamedTensor& tensor) {
   return suits && !quantization.left_out.contains(tensor.name);
 }
 
+// The `usual` unit's, but packed if these can be.
+plan::UnitFormat format_for(const UnitBuilder& builder, int usual,
+                            const std::vector<plan::NamedTensor>& tensors) {
+  const std::optional<Quantization>& quantization = builder.options.quantization;
+  const auto is_packed = [&](const plan::NamedTensor& it) { return packs(*quantization, it); };
+  plan::UnitFormat format = builder.layout.units[usual].format;
+  if (quantization && !format.state && std::ranges::all_of(tensors, is_packed))
+    format.packing = quantization->packing;
+  return format;
+}
+
 }  // namespace
 
 int UnitBuilder::adapter_unit() const {
@@ -83,13 +94,15 @@ std::vector<int> UnitBuilder::units() const {
 
 plan::ParameterId UnitBuilder::add_matrix(int usual,
                                           const std::vector<plan::NamedTensor>& tensors) const {
-  const std::optional<Quantization>& quantization = options.quantization;
-  const auto is_packed = [&](const plan::NamedTensor& it) { return packs(*quantization, it); };
-  if (!quantization || !layout.units[usual].frozen() || !std::ranges::all_of(tensors, is_packed)) {
-    return add(usual, tensors);
-  }
-  const plan::UnitFormat format{options.precision, std::nullopt, quantization->packing};
-  return add(find_or_add(layout, str("packed ", layer), format), tensors);
+  const plan::UnitFormat format = format_for(*this, usual, tensors);
+  return add(format.packing ? find_or_add(layout, str("packed ", layer), format) : usual, tensors);
+}
+
+plan::ParameterId UnitBuilder::add_experts_matrix(const plan::NamedTensor& tensor) const {
+  if (layout.expert_parallel == 1) return add_matrix(experts_unit(), {tensor});
+  const int own = layout.add_unit(tensor.name, format_for(*this, unit, {tensor}));
+  layout.units[own].parts = layout.expert_parallel;
+  return add(own, {tensor});
 }
 
 }  // namespace sluice::nn

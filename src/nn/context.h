@@ -34,6 +34,8 @@ struct UnitBuilder {
   std::vector<int> units() const;
   // A projection's matrix goes to the `usual` unit, unless it is packed.
   plan::ParameterId add_matrix(int usual, const std::vector<plan::NamedTensor>& tensors) const;
+  // One of all experts. Under expert parallelism it is a unit of its own.
+  plan::ParameterId add_experts_matrix(const plan::NamedTensor& tensor) const;
   // What using that parameter takes.
   int64_t expanded_bytes(plan::ParameterId id) const {
     return layout.units[id.unit].format.packing ? bytes(layout.at(id).elements()) : 0;

@@ -52,6 +52,7 @@ Decoder::Decoder(const DecoderSpec& spec, const DecoderOptions& options)
               .sequence_length = options.sequence_length,
               .sequences_per_row = options.sequences_per_row,
               .sequence_parallel = options.sequence_parallel,
+              .expert_parallel = options.expert_parallel,
               .shadow = options.shadow,
               .fp8 = options.fp8},
       embedding_(add_unit("embedding", spec.prefix), spec.embedding) {
@@ -110,24 +111,31 @@ std::vector<int64_t> DecoderPass::micro_batch_sizes() const {
 
 at::Tensor DecoderPass::forward(const engine::BlockCall& block, const at::Tensor& input,
                                 engine::SavedActivations& saved) {
+  if (is_idle(block)) return serve(block, /*backward=*/false);
   if (block.index == 0) return decoder_.embedding_.forward(call_of(block));
   return layer_of(block).forward(call_of(block), input, saved);
 }
 
 at::Tensor DecoderPass::finish(const engine::BlockCall& block, const at::Tensor& input) {
-  return at_head_(call_of(block), input);
+  return is_idle(block) ? at::Tensor() : at_head_(call_of(block), input);
 }
 
 void DecoderPass::recompute(const engine::BlockCall& block, engine::SavedActivations& saved) {
   Call again = call_of(block);
   again.balance = nullptr;  // it has counted these tokens
-  if (block.index > 0) layer_of(block).recompute(again, saved);
+  if (block.index > 0 && !is_idle(block)) layer_of(block).recompute(again, saved);
 }
 
 at::Tensor DecoderPass::backward(const engine::BlockCall& block, const at::Tensor& grad_output,
                                  engine::SavedActivations& saved) {
+  if (is_idle(block)) return serve(block, /*backward=*/true);
   if (block.index > 0) return layer_of(block).backward(call_of(block), grad_output, saved);
   decoder_.embedding_.backward(call_of(block), grad_output);
+  return {};
+}
+
+at::Tensor DecoderPass::serve(const engine::BlockCall& block, bool backward) {
+  if (block.index > 0) layer_of(block).serve(call_of(block), backward);
   return {};
 }
 

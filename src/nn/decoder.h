@@ -75,6 +75,10 @@ class DecoderPass final : public engine::TrainingPass {
   Call call_of(const engine::BlockCall& block) {
     return {block.units(), batches_.at(block.micro_batch), adapters_, scales_, balance_};
   }
+  bool is_idle(const engine::BlockCall& block) const {
+    return batches_.at(block.micro_batch).is_idle();
+  }
+  at::Tensor serve(const engine::BlockCall& block, bool backward);
   const Layer& layer_of(const engine::BlockCall& block) const {
     return decoder_.layers_.at(block.index - 1);
   }

@@ -4,6 +4,8 @@
 #include <bit>
 #include <utility>
 
+#include <ATen/ops/zeros.h>
+
 namespace sluice::nn {
 namespace {
 
@@ -20,6 +22,9 @@ int64_t ample_tokens_for(const kernels::RoutingRule& rule) {
 
 Experts::Experts(const UnitBuilder& builder, const ExpertsSpec& spec)
     : gating_(spec.gating),
+      experts_(spec.rule.experts),
+      hidden_(spec.hidden),
+      round_rows_(builder.options.device == DeviceKind::kCuda ? 65536 : 1024),
       router_(builder, spec),
       up_(builder, spec, GroupedLinear::Which::kUp),
       down_(builder, spec, GroupedLinear::Which::kDown) {
@@ -57,8 +62,23 @@ SublayerLayout Experts::declare(const UnitBuilder& builder, const ExpertsSpec& s
                    builder.reference_bytes(2 * spec.rule.chosen * spec.width)),
       .matrix_bytes = up_.matrix_bytes(),
       .bytes_per_micro_batch = up_.bytes_per_micro_batch() + down_.bytes_per_micro_batch()};
+  if (builder.layout.expert_parallel > 1) declare_travel(builder, spec, layout);
   if (shared_) declare_shared(builder, spec.hidden, layout);
   return layout;
+}
+
+// A rank holds its own rows and their gradients. A round's come beside those, with their copies in
+// the order of the experts, and all that a token with one choice needs.
+void Experts::declare_travel(const UnitBuilder& builder, const ExpertsSpec& spec,
+                             SublayerLayout& layout) const {
+  const plan::SavedEntry expanded = std::exchange(layout.saved[kExpanded], unsaved("expanded"));
+  const int64_t row = builder.bytes(spec.hidden);
+  const int64_t in_round =
+      (3 * row) + ((expanded.bytes_per_token + layout.scratch_bytes_per_token) / spec.rule.chosen);
+  layout.output += expanded.cost;
+  layout.repeated += expanded.cost;
+  layout.matrix_bytes += round_rows_ * in_round;
+  layout.routed_bytes_per_token = layout.scratch_bytes_per_token = 2 * spec.rule.chosen * row;
 }
 
 // Its backward comes last, when the experts' rows are gone.
@@ -105,10 +125,8 @@ at::Tensor Experts::shared_weights(const Call& call, const at::Tensor& input) co
 void Experts::recompute(const Call& call, const kernels::GemmOperand& input,
                         std::span<engine::SavedTensors> saved) const {
   if (saved[kRouting].empty()) saved[kRouting] = router_.forward(call, input.values).entry();
-  if (saved[kExpanded].empty()) {
-    const kernels::Permutation order = Routing::in(saved[kRouting]).order;
-    saved[kExpanded] = {up_.forward(call, kernels::permute(order, input.values), order.ends)};
-  }
+  if (saved[kExpanded].empty() && call.batch.experts == nullptr)
+    saved[kExpanded] = {expand(call, Routing::in(saved[kRouting]), input.values)};
   if (shared_) shared_->recompute(call, input, shared_entries(saved));
   if (shared_gate_ && saved.back().empty()) {
     saved.back() = {shared_->output(call, input, shared_entries(saved))};
@@ -118,10 +136,10 @@ void Experts::recompute(const Call& call, const kernels::GemmOperand& input,
 at::Tensor Experts::output(const Call& call, const kernels::GemmOperand& input,
                            std::span<engine::SavedTensors> saved) const {
   const Routing routing = Routing::in(saved[kRouting]);
-  at::Tensor sum = kernels::combine(
-      routing.order,
-      down_.forward(call, kernels::gate_forward(gate(call, routing), saved[kExpanded][0]),
-                    routing.order.ends));
+  at::Tensor sum = call.batch.experts == nullptr
+                       ? contract(call, routing, saved[kExpanded][0])
+                       : kernels::combine(routing.order,
+                                          remote_forward(call, travelling(routing, input.values)));
   if (down_.bias()) sum.addmm_(all_weights(routing, sum.scalar_type()), call.weight(*down_.bias()));
   if (shared_gate_) return sum.addcmul_(saved.back()[0], shared_weights(call, input.values));
   return shared_ ? sum.add_(shared_->output(call, input, shared_entries(saved))) : sum;
@@ -131,43 +149,116 @@ at::Tensor Experts::backward(const Call& call, const at::Tensor& grad_output,
                              kernels::GemmOperand input,
                              std::span<engine::SavedTensors> saved) const {
   const Routing routing = Routing::in(std::exchange(saved[kRouting], {}));
-  const kernels::Permutation& order = routing.order;
-  const kernels::Gate activation = gate(call, routing);
-
-  at::Tensor rows = down_.backward(
-      call, kernels::permute(order, grad_output),
-      down_.reads_input() ? kernels::gate_forward(activation, saved[kExpanded][0]) : at::Tensor(),
-      order.ends);
-  kernels::GateGradients grad =
-      kernels::gate_backward(activation, std::exchange(rows, {}), take(saved[kExpanded]));
-  if (up_.bias()) biases_backward(call, routing, grad_output, grad);
-  rows = up_.backward(call, std::exchange(grad.input, {}),
-                      up_.reads_input() ? kernels::permute(order, input.values) : at::Tensor(),
-                      order.ends);
-
-  at::Tensor grad_input = kernels::combine(order, std::exchange(rows, {}));
-  router_.backward(call, routing, grad.weights, input.values, grad_input);
-  if (shared_) shared_backward(call, grad_output, input.values, saved, grad_input);
-  return grad_input;
+  kernels::GateGradients grad;
+  if (call.batch.experts == nullptr) {
+    grad = local_backward(call, routing, grad_output, input.values, take(saved[kExpanded]));
+  } else {
+    Travelling rows = travelling(routing, input.values);
+    rows.grad_outputs = kernels::permute(routing.order, grad_output);
+    grad = remote_backward(call, rows);
+    const at::Tensor& places = routing.order.row_of_choice;
+    grad = {kernels::combine(routing.order, grad.input),
+            grad.weights.index_select(0, places.flatten()).view(places.sizes())};
+  }
+  if (down_.bias()) last_bias_backward(call, routing, grad_output, grad.weights);
+  router_.backward(call, routing, grad.weights, input.values, grad.input);
+  if (shared_) shared_backward(call, grad_output, input.values, saved, grad.input);
+  return grad.input;
 }
 
-// Sums by expert are products with a matrix that marks each one's rows, which add in a fixed order.
-void Experts::biases_backward(const Call& call, const Routing& routing,
-                              const at::Tensor& grad_output,
-                              const kernels::GateGradients& grad) const {
-  const at::Tensor experts = routing.choices.experts.to(at::kLong);
+void Experts::serve(const Call& call, bool backward) const {
+  const at::Tensor ends = at::zeros({experts_}, at::TensorOptions(at::kInt).device(call.device));
+  const at::Tensor none = ends.new_empty({0, hidden_}, kernels::scalar_type(call.layout.precision));
+  const Travelling rows{ends, none, ends.new_empty({0, 1}, at::kFloat), none};
+  if (backward) {
+    remote_backward(call, rows);
+  } else {
+    remote_forward(call, rows);
+  }
+}
+
+at::Tensor Experts::expand(const Call& call, const Routing& routing,
+                           const at::Tensor& input) const {
+  return up_.forward(call, kernels::permute(routing.order, input), routing.order.ends);
+}
+
+at::Tensor Experts::contract(const Call& call, const Routing& routing,
+                             const at::Tensor& expanded) const {
+  return kernels::combine(routing.order,
+                          down_.forward(call, kernels::gate_forward(gate(call, routing), expanded),
+                                        routing.order.ends));
+}
+
+kernels::GateGradients Experts::local_backward(const Call& call, const Routing& routing,
+                                               const at::Tensor& grad_output,
+                                               const at::Tensor& input, at::Tensor expanded) const {
+  const kernels::Permutation& order = routing.order;
+  const kernels::Gate activation = gate(call, routing);
+  at::Tensor rows = down_.backward(
+      call, kernels::permute(order, grad_output),
+      down_.reads_input() ? kernels::gate_forward(activation, expanded) : at::Tensor(), order.ends);
+  kernels::GateGradients grad =
+      kernels::gate_backward(activation, std::exchange(rows, {}), std::exchange(expanded, {}));
+  if (up_.bias() && call.layout.trains(*up_.bias())) {
+    // A product with a matrix that marks each expert's rows adds them in a fixed order.
+    const at::Tensor experts =
+        routing.choices.experts.to(at::kLong).view({-1, 1}).index_select(0, order.choice_of_row);
+    kernels::add_product(
+        call.gradient(*up_.bias()),
+        grad.input.new_zeros({experts.size(0), experts_}).scatter_(1, experts, 1).t(), grad.input);
+  }
+  rows =
+      up_.backward(call, std::exchange(grad.input, {}),
+                   up_.reads_input() ? kernels::permute(order, input) : at::Tensor(), order.ends);
+  return {kernels::combine(order, rows), grad.weights};
+}
+
+Experts::Travelling Experts::travelling(const Routing& routing, const at::Tensor& input) {
+  return {routing.order.ends, kernels::permute(routing.order, input),
+          routing.choices.weights.view({-1, 1}).index_select(0, routing.order.choice_of_row)};
+}
+
+// Where a row arrives, it is a token with one choice.
+Routing Experts::routing_of(const Dispatch& round, const Travelling& rows) const {
+  Routing routing{.choices = {round.experts(), round.send(rows.weights)}};
+  if (round.experts().numel() > 0) routing.order = {round.experts(), experts_};
+  return routing;
+}
+
+at::Tensor Experts::remote_forward(const Call& call, const Travelling& rows) const {
+  for (const Dispatch& round : Dispatch::plan_rounds(*call.batch.experts, rows.ends, round_rows_)) {
+    const Routing routing = routing_of(round, rows);
+    at::Tensor own = round.send(rows.inputs);
+    if (own.numel() > 0) own = contract(call, routing, expand(call, routing, own));
+    round.send_back(own, rows.inputs);
+  }
+  return rows.inputs;
+}
+
+kernels::GateGradients Experts::remote_backward(const Call& call, const Travelling& rows) const {
+  for (const Dispatch& round : Dispatch::plan_rounds(*call.batch.experts, rows.ends, round_rows_)) {
+    const Routing routing = routing_of(round, rows);
+    const at::Tensor input = round.send(rows.inputs);
+    const at::Tensor grad_output = round.send(rows.grad_outputs);
+    const auto [grad_input, grad_weights] =
+        input.numel() > 0
+            ? local_backward(call, routing, grad_output, input, expand(call, routing, input))
+            : kernels::GateGradients{input, routing.choices.weights};
+    round.send_back(grad_input, rows.inputs);
+    round.send_back(grad_weights, rows.weights);
+  }
+  return {rows.inputs, rows.weights};
+}
+
+void Experts::last_bias_backward(const Call& call, const Routing& routing,
+                                 const at::Tensor& grad_output,
+                                 const at::Tensor& grad_weights) const {
   const at::Tensor by_all_weights = routing.logits.new_zeros(routing.logits.sizes());
   kernels::add_product(by_all_weights, grad_output, call.weight(*down_.bias()).t());
-  grad.weights.add_(by_all_weights.gather(1, experts));
-  if (call.layout.trains(*down_.bias())) {
-    kernels::add_product(call.gradient(*down_.bias()),
-                         all_weights(routing, grad_output.scalar_type()).t(), grad_output);
-  }
-  if (!call.layout.trains(*up_.bias())) return;
-  const at::Tensor marks =
-      grad.input.new_zeros({grad.input.size(0), routing.logits.size(1)})
-          .scatter_(1, experts.view({-1, 1}).index_select(0, routing.order.choice_of_row), 1);
-  kernels::add_product(call.gradient(*up_.bias()), marks.t(), grad.input);
+  grad_weights.add_(by_all_weights.gather(1, routing.choices.experts.to(at::kLong)));
+  if (!call.layout.trains(*down_.bias())) return;
+  kernels::add_product(call.gradient(*down_.bias()),
+                       all_weights(routing, grad_output.scalar_type()).t(), grad_output);
 }
 
 void Experts::shared_backward(const Call& call, const at::Tensor& grad_output,

@@ -10,17 +10,17 @@
 namespace sluice::nn {
 
 // One projection of all of a layer's experts, with any adapters. Its rows are sorted by expert, and
-// `ends` says where each one's end.
+// `all_ends` says where each one's end.
 class GroupedLinear {
  public:
   enum class Which : uint8_t { kUp, kDown };
 
   GroupedLinear(const UnitBuilder& builder, const ExpertsSpec& spec, Which which);
 
-  at::Tensor forward(const Call& call, const at::Tensor& input, const at::Tensor& ends) const;
+  at::Tensor forward(const Call& call, const at::Tensor& input, const at::Tensor& all_ends) const;
   // As Linear's. `input` is undefined unless it is read.
   at::Tensor backward(const Call& call, const at::Tensor& grad_output, at::Tensor input,
-                      const at::Tensor& ends) const;
+                      const at::Tensor& all_ends) const;
 
   // [experts, outputs]. Adding it is the caller's work.
   const std::optional<plan::ParameterId>& bias() const { return bias_; }
@@ -41,13 +41,18 @@ class GroupedLinear {
 
   void add_adapters(const UnitBuilder& builder, const std::string& module, int64_t inputs,
                     int64_t outputs);
-  // Views of tensors like the matrices and the two adapters, as [experts, inputs, outputs].
-  at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored : stored.mT(); }
-  at::Tensor as_down(const at::Tensor& stored) const {
-    return stored.unflatten(0, {experts_, -1}).mT();
+  // This rank's experts, of a tensor that has them all. Only the matrices come as just those.
+  static at::Tensor own_part(const Call& call, const at::Tensor& all) {
+    const ExpertGroup* group = call.batch.experts;
+    return group != nullptr ? all.chunk(group->size)[group->member] : all;
   }
-  at::Tensor as_up(const at::Tensor& stored) const {
-    return stored.unflatten(1, {-1, experts_}).permute({2, 1, 0});
+  // Views of tensors like the matrices and the two adapters, as [own experts, inputs, outputs].
+  at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored : stored.mT(); }
+  at::Tensor as_down(const Call& call, const at::Tensor& stored) const {
+    return own_part(call, stored.unflatten(0, {experts_, -1}).mT());
+  }
+  at::Tensor as_up(const Call& call, const at::Tensor& stored) const {
+    return own_part(call, stored.unflatten(1, {-1, experts_}).permute({2, 1, 0}));
   }
   at::Tensor narrow_product(const Call& call, const at::Tensor& input,
                             const at::Tensor& ends) const;

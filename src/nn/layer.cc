@@ -154,6 +154,10 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
     block.matrix_bytes = std::max(block.matrix_bytes, own.matrix_bytes);
     block.repeated += own.repeated;
     block.exchanged_bytes_per_token += own.exchanged_bytes_per_token;
+    // Ranks differ in what they recompute, so no entry may follow from rows that have travelled.
+    check(own.routed_bytes_per_token == 0 || (&each == &spec.back() && !each.post_norm),
+          "experts on other ranks must come last in a layer");
+    block.routed_bytes_per_token += own.routed_bytes_per_token;
     block.cached_bytes_per_token += own.cached_bytes_per_token;
     block.window = std::max(block.window, own.window);
     block.bytes_per_micro_batch += own.bytes_per_micro_batch;
@@ -162,7 +166,7 @@ Layer::Layer(const UnitBuilder& builder, const LayerSpec& spec, int64_t hidden,
   for (const int unit : block.units) {
     // Expanding reads and writes it, for the forward, a recomputation and the backward.
     const plan::UnitFormat& format = builder.layout.units[unit].format;
-    const int64_t elements = builder.layout.units[unit].elements;
+    const int64_t elements = builder.layout.units[unit].elements / builder.layout.units[unit].parts;
     if (!format.packing) continue;
     block.bytes_per_micro_batch +=
         3 * static_cast<double>(format.stored_elements(elements) + builder.bytes(elements));
@@ -202,6 +206,10 @@ at::Tensor Layer::backward(const Call& call, at::Tensor grad,
   for (const Residual& residual : std::views::reverse(residuals_))
     grad = residual.backward(call, grad, saved);
   return grad;
+}
+
+void Layer::serve(const Call& call, bool backward) const {
+  residuals_.back().sublayer().serve(call, backward);
 }
 
 }  // namespace sluice::nn

@@ -75,6 +75,7 @@ class Layer {
                      engine::SavedActivations& saved) const;
   void recompute(const Call& call, engine::SavedActivations& saved) const;
   at::Tensor backward(const Call& call, at::Tensor grad, engine::SavedActivations& saved) const;
+  void serve(const Call& call, bool backward) const;  // as in Sublayer
 
  private:
   std::vector<Residual> residuals_;

@@ -35,6 +35,7 @@ MicroBatch::MicroBatch(std::span<const data::Row> some, std::span<const int64_t>
       places(where),
       first_token_id(where[0] * setting.row_length),
       group(setting.group),
+      experts(setting.experts),
       key_(setting.dropout) {
   std::vector<int32_t> all_tokens;
   std::vector<int32_t> all_targets;

@@ -12,6 +12,7 @@
 #include "sluice/core/random.h"
 #include "src/data/dataset.h"
 #include "src/kernels/attention.h"
+#include "src/nn/expert_group.h"
 #include "src/nn/key_value_cache.h"
 #include "src/nn/sequence_group.h"
 
@@ -40,18 +41,22 @@ struct MicroBatch {
     at::Device device = at::kCPU;
     std::optional<RandomKey> dropout;
     const SequenceGroup* group = nullptr;
+    const ExpertGroup* experts = nullptr;
   };
 
   // `where` has their places in the step's global batch. Dropout is keyed on those, so it does not
   // change with the split. Both must outlive this object.
   MicroBatch(std::span<const data::Row> some, std::span<const int64_t> where,
              const Setting& setting);
+  // With no tokens: this rank only runs its experts, for the micro-batches that others have.
+  explicit MicroBatch(const ExpertGroup& served) : experts(&served) {}
   MicroBatch(std::span<const Continuation> parts, KeyValueCache& into, at::Device device);
   // A step of decoding, of which the host knows nothing but the number of tokens.
   MicroBatch(at::Tensor last_tokens, const kernels::Pages& where, at::Tensor places_in_cache,
              KeyValueCache& into);
 
-  int64_t size() const { return tokens.numel(); }
+  int64_t size() const { return is_idle() ? 0 : tokens.numel(); }
+  bool is_idle() const { return !tokens.defined(); }
   // Its segments, but for the one that evens out a group's parts.
   int64_t records() const { return std::ssize(sequence_lengths_); }
   // Up to `count` of its tokens, for operators that take each by itself.
@@ -76,6 +81,7 @@ struct MicroBatch {
   std::span<const int64_t> places;
   int64_t first_token_id = 0;
   const SequenceGroup* group = nullptr;
+  const ExpertGroup* experts = nullptr;  // null if this rank has them all
 
   // In generation, which has neither rows nor targets. It has either of the last two.
   KeyValueCache* cache = nullptr;

@@ -175,6 +175,7 @@ struct DecoderOptions {
   std::optional<StateFormat> state = StateFormat::kFp32;  // with none, nothing is trained
   int sequences_per_row = 1;                              // this and the rest: as in ModelLayout
   int sequence_parallel = 1;
+  int expert_parallel = 1;
   plan::ShadowWeights shadow = plan::ShadowWeights::kNone;
   bool fp8 = false;
   // The layers' matrices are frozen and nothing is generated, so they are rounded to fp8 only once.
@@ -184,6 +185,7 @@ struct DecoderOptions {
   double router_loss = 0;           // its weight
   std::vector<std::string> frozen;  // model.freeze
 
+  int all_to_all_ranks() const { return sequence_parallel + expert_parallel - 1; }
   bool freezes(const std::string& name) const {
     return std::ranges::any_of(frozen, [&](const auto& it) { return matches_parts(it, name); });
   }

@@ -24,6 +24,7 @@ struct SublayerLayout {
   int64_t fixed_scratch_bytes = 0;
   int64_t matrix_bytes = 0;
   int64_t exchanged_bytes_per_token = 0;
+  int64_t routed_bytes_per_token = 0;
   int64_t cached_bytes_per_token = 0;
   int64_t window = 0;
   double bytes_per_micro_batch = 0;
@@ -52,6 +53,8 @@ class Sublayer {
   virtual at::Tensor backward(const Call& call, const at::Tensor& grad_output,
                               kernels::GemmOperand input,
                               std::span<engine::SavedTensors> saved) const = 0;
+  // In the place of output() or backward(), for an idle micro-batch: what other ranks need of it.
+  virtual void serve(const Call& /*call*/, bool /*backward*/) const {}
 };
 
 // For an entry's last use: its memory is free as soon as the result is.

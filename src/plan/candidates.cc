@@ -134,7 +134,8 @@ class Placer {
   Plan place(const BatchSplit& split, StashPolicy inputs, Evict evict) const {
     // Under hooks no update can begin during backward, since another one may follow it.
     const bool waits = model_.has_hooks && request_.overlap == Overlap::kBackward;
-    Plan plan{machine_.device, machine_.ranks, split, waits ? Overlap::kForward : request_.overlap};
+    Plan plan{machine_.device, request_.mesh(machine_.ranks), split,
+              waits ? Overlap::kForward : request_.overlap};
     plan.generation = choose_generation();
     plan.data = data_;
     plan.autograd = autograd_;

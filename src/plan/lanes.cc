@@ -43,12 +43,12 @@ PipelineShape update_shape(const ModelLayout& model, const Machine& machine, con
   return shape;
 }
 
-void fit(PipelineShape& shape, const ModelLayout& model, const Machine& machine) {
+void fit(PipelineShape& shape, const ModelLayout& model, const Machine& machine, int shards) {
   // A lane need not hold more than the largest shard with all its state.
   constexpr int64_t kBytesPerElement = 16;
   int64_t largest = 0;
   for (const UnitLayout& unit : model.units) {
-    largest = std::max(largest, unit.shard_elements(machine.ranks) * kBytesPerElement);
+    largest = std::max(largest, unit.shard_elements(shards) * kBytesPerElement);
   }
   // A chunk must have whole pages of scales.
   const bool has_scales = std::ranges::any_of(
@@ -89,8 +89,8 @@ void choose_lanes(const ModelLayout& model, const Machine& machine, Plan& plan) 
   const int least = machine.budgets[Tier::kNvme] > 0 ? kDiskLanes : 1;
   plan.transfer_lanes = {.host_lanes = std::clamp(machine.threads, least, kMaxTransferLanes),
                          .host_lanes_stage = true};
-  fit(plan.update_lanes, model, machine);
-  fit(plan.transfer_lanes, model, machine);
+  fit(plan.update_lanes, model, machine, plan.mesh.shards);
+  fit(plan.transfer_lanes, model, machine, plan.mesh.shards);
 }
 
 }  // namespace sluice::plan

@@ -91,6 +91,9 @@ struct UnitLayout {
   std::vector<Parameter> parameters;
   int64_t elements = 0;
   int64_t decayed = 0;
+  // Under expert parallelism, a unit that is one matrix of all experts is sharded like any other,
+  // but a rank gathers only one of this many equal parts: the one that its own shard is in.
+  int parts = 1;
 
   bool frozen() const { return !format.state; }
   // The gathered buffer is `ranks` of these, so it may end in padding.
@@ -138,9 +141,11 @@ struct BlockLayout {
   int64_t matrix_bytes = 0;  // but at least this, for a matrix that it expands or for its gradient
   Cost repeated;             // the part of forward that backward does again in any plan
   int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
-  int64_t cached_bytes_per_token = 0;     // in generation
-  int64_t window = 0;                     // of its attention; 0 for none
-  double bytes_per_micro_batch = 0;       // that it moves however few the tokens are
+  int64_t routed_bytes_per_token =
+      0;  // to other ranks' experts and back; half as much again in backward
+  int64_t cached_bytes_per_token = 0;  // in generation
+  int64_t window = 0;                  // of its attention; 0 for none
+  double bytes_per_micro_batch = 0;    // that it moves however few the tokens are
 };
 
 // A second copy of the trained units' weights, which a pass can use in their place.
@@ -155,6 +160,7 @@ struct ModelLayout {
   int64_t sequence_length = 0;     // of the longest segment
   int sequences_per_row = 1;       // 2 for a preference pair
   int sequence_parallel = 1;       // the ranks that share each row
+  int expert_parallel = 1;         // the ranks among which a layer's experts are divided
   ShadowWeights shadow = ShadowWeights::kNone;
   bool fp8 = false;  // the layers' GEMMs round their bf16 factors to it
   // Hooks drive it. Its blocks then come in any order, and say nothing of their activations.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
+#include <numeric>
 #include <optional>
 #include <string>
 
@@ -13,7 +14,8 @@
 
 namespace sluice::plan {
 
-// How fast a machine is, each in units a second. Rates steer the plan but never the result.
+// How fast a machine is, each in units a second. Of the result, they can change only the last
+// bits, by the choice of a mesh.
 struct Rates {
   // Typical of an H100 node, or of a CPU with `threads` cores.
   static Rates built_in(DeviceKind device, int threads);
@@ -32,8 +34,9 @@ struct Rates {
   double update_per_node = 0;    // parameters, where the host's memory limits
   double disk_read_bytes = 0;    // of a node
   double disk_write_bytes = 0;
-  double node_collective_bytes = 0;  // into each rank, within a node
-  double network_bytes = 0;          // into each rank, between nodes
+  // Into each rank, while all are busy: from its own node, and from the others.
+  double node_collective_bytes = 0;
+  double network_bytes = 0;
 };
 
 // What the planner knows of the hardware. It need not be the hardware at hand.
@@ -48,8 +51,15 @@ struct Machine {
   std::optional<int64_t> shared_memory;
   double swap_in_memory = 0;
   Rates rates;
+  bool has_even_nodes = true;  // each has equally many ranks, and those are consecutive
 
   bool spans_nodes() const { return ranks > ranks_per_node; }
+  // Of a group whose `size` members are `stride` ranks apart, as many as always share a node.
+  int members_on_a_node(int size, int stride = 1) const {
+    if (!spans_nodes()) return size;
+    if (!has_even_nodes || ranks_per_node % stride != 0) return 1;
+    return std::gcd(size, ranks_per_node / stride);
+  }
   // What `tier` can have, given what the others take of `bytes`.
   int64_t room(Tier tier, const TierBytes& bytes) const {
     if (tier != Tier::kHost || !shared_memory) return budgets[tier];

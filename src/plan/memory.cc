@@ -126,8 +126,10 @@ int64_t whole_unit_bytes(const ModelLayout& model, const Plan& plan) {
   for (const BlockLayout& block : model.blocks) {
     int64_t& bytes = by_block.emplace_back();
     for (const int unit : block.units) {
-      const int64_t weights = plan.ranks * shard_place(model, plan, Space::kWeights, unit).end();
-      const int64_t gradient = plan.ranks * shard_place(model, plan, Space::kGradients, unit).end();
+      const int64_t weights =
+          plan.mesh.shards * shard_place(model, plan, Space::kWeights, unit).end();
+      const int64_t gradient =
+          plan.mesh.shards * shard_place(model, plan, Space::kGradients, unit).end();
       bytes += (plan.computes_in_place(unit) ? 0 : weights) + gradient;
       if (gradient > 0) autograds = std::max(autograds, weights);
     }
@@ -146,7 +148,7 @@ int64_t generation_bytes(const ModelLayout& model, const Plan& plan) {
   int64_t bytes = gathered ? logits + graph_pool_bytes(model, plan) : 0;
   for (int unit = 0; gathered && unit < std::ssize(model.units); ++unit) {
     if (plan.computes_in_place(unit)) continue;
-    bytes += plan.ranks * shard_place(model, plan, Space::kWeights, unit).end();
+    bytes += plan.mesh.shards * shard_place(model, plan, Space::kWeights, unit).end();
   }
   const int64_t cached_tokens = (cache_pages(model, plan) + 1) * kPageTokens;  // one is spare
   int64_t peak = logits + model.sampling_bytes;
@@ -167,7 +169,8 @@ Json TierBytes::to_json() const {
 }
 
 Place shard_place(const ModelLayout& model, const Plan& plan, Space space, int unit) {
-  Place place{space, unit, 0, model.units.at(unit).shard_elements(plan.ranks), DType::kFp32, unit};
+  Place place{space,        unit, 0, model.units.at(unit).shard_elements(plan.mesh.shards),
+              DType::kFp32, unit};
   const optim::StatePart weights =
       holds_shadow(space) ? optim::StatePart::kShadow : optim::StatePart::kMaster;
   const optim::StatePart part = holds_moments(space) ? optim::StatePart::kFirstMoment : weights;

@@ -67,7 +67,7 @@ Tier Plan::gradient_tier(int unit) const {
 }
 
 bool Plan::computes_in_place(int unit) const {
-  return ranks == 1 && units.at(unit).weights == Tier::kDevice;
+  return mesh.shards == 1 && units.at(unit).weights == Tier::kDevice;
 }
 
 bool Plan::sums_in_place(int unit) const {
@@ -83,6 +83,7 @@ Json describe(const Plan& plan, const ModelLayout& model) {
   Json choices{
       {"device", name_of(plan.device)},
       {"precision", model.precision_name()},
+      {"shard_ranks", plan.mesh.shards},
       {"sequence_length", model.sequence_length},
       {"micro_batch", std::min(plan.data.usual.rows, plan.split.rows_of(plan.data.usual.longest))},
       {"micro_tokens", plan.split.micro_tokens},

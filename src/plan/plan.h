@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <vector>
@@ -13,6 +14,7 @@
 #include "sluice/plan/config.h"
 #include "src/plan/batch_split.h"
 #include "src/plan/layout.h"
+#include "src/plan/mesh.h"
 
 namespace sluice::plan {
 
@@ -32,6 +34,12 @@ struct PlanRequest {
   GenerationRequest generation;
   std::optional<int64_t> micro_tokens;
   std::optional<StepSizes> data;  // without it, rows are taken to be full
+  std::optional<int> shard_ranks;
+
+  // With no shard_ranks it is flat, which takes the least memory.
+  Mesh mesh(int ranks) const {
+    return {shard_ranks.value_or(ranks), ranks / shard_ranks.value_or(ranks)};
+  }
 };
 
 struct Placement {
@@ -57,7 +65,7 @@ struct GenerationPlan {
 // Every choice about a run's memory and order of work. All ranks have the same one.
 struct Plan {
   DeviceKind device = DeviceKind::kCpu;
-  int ranks = 1;
+  Mesh mesh;
   BatchSplit split;
   Overlap overlap = Overlap::kForward;
   std::vector<Placement> units;
@@ -74,6 +82,12 @@ struct Plan {
     int64_t host_bytes = 0;
   };
   std::optional<AutogradRoom> autograd;
+  // If the planner has chosen the mesh: the predicted seconds of a step with each that fits, by its
+  // shards.
+  std::map<int, double> seconds_by_mesh;
+
+  // The ranks whose shards of a unit are gathered together.
+  int gathered_shards(const UnitLayout& unit) const { return mesh.shards / unit.parts; }
 
   // `micro_tokens` has the tokens that a rank holds of each of a sweep's micro-batches.
   const ActivationPlan& activations_for(std::span<const int64_t> micro_tokens) const;
@@ -83,10 +97,16 @@ struct Plan {
 
   // Else each unit's gradient is applied from the workspace as soon as it is reduced.
   bool stores_gradients() const { return overlap != Overlap::kBackward || split.sweeps > 1; }
-  // One rank has nothing to reduce, so a sweep can go on adding to the step's sum, with no clear
-  // before it and no accumulation after. docs/architecture.md says why only the shortest sweeps do.
+  // With one shard there is nothing to reduce, so a sweep can go on adding to the step's sum, with
+  // no clear before it and no accumulation after. docs/architecture.md says why only the shortest
+  // sweeps do.
   bool keeps_running_sum() const {
-    return ranks == 1 && split.sweep == 1 && split.sweeps > 1 && !autograd;
+    return mesh.shards == 1 && split.sweep == 1 && split.sweeps > 1 && !autograd;
+  }
+  // The last sweep of several starts from what the earlier ones have summed, so that only the whole
+  // sum crosses to the replicas. Hooks do not know which sweep is the last.
+  bool resumes_sum_for_replicas() const {
+    return mesh.replicas > 1 && split.sweeps > 1 && !autograd;
   }
   // Of a finished gradient. A sum that is still growing is never rounded.
   DType gradient_type(const ModelLayout& model) const;

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <optional>
+#include <ranges>
 #include <string>
 #include <utility>
 #include <vector>
@@ -37,10 +39,10 @@ std::vector<std::string> remedies(const ModelLayout& model, const Machine& machi
                          .generation = {request.generation.sequences},
                          .data = request.data};
   if (any_fit(model, machine, free)) {
-    found.push_back(str("leave train.micro_", request.micro_tokens ? "tokens" : "batch",
-                        ", train.sweep",
-                        request.generation.at_once ? ", train.generation_batch" : "",
-                        " and the memory tiers at auto"));
+    found.push_back(
+        str("leave train.micro_", request.micro_tokens ? "tokens" : "batch", ", train.sweep",
+            request.generation.at_once ? ", train.generation_batch" : "",
+            request.shard_ranks ? ", train.shard_ranks" : "", " and the memory tiers at auto"));
   }
 
   for (const Tier tier : kTiers) {
@@ -112,6 +114,75 @@ std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
   return best;
 }
 
+std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
+                            const PlanRequest& request) {
+  std::optional<Plan> plan;
+  if (request.generation.is_frequent) plan = fastest(model, machine, request, /*gathered=*/true);
+  return plan ? plan : fastest(model, machine, request, /*gathered=*/false);
+}
+
+// Each part of the experts must be whole shards.
+bool can_shard(const ModelLayout& model, int shards) {
+  return std::ranges::all_of(model.units, [shards](const UnitLayout& unit) {
+    return unit.parts == 1 ||
+           (shards % unit.parts == 0 && unit.elements % (shards * kAlignment) == 0);
+  });
+}
+
+void require_valid_mesh(const ModelLayout& model, int ranks, const PlanRequest& request) {
+  std::vector<int> valid;
+  for (int shards = 1; shards <= ranks; ++shards) {
+    if (ranks % shards == 0 && can_shard(model, shards)) valid.push_back(shards);
+  }
+  const int asked = request.shard_ranks.value_or(ranks);
+  if (std::ranges::count(valid, asked) > 0) return;
+  if (valid.empty()) {
+    throw InputError("train.expert_parallel is ", model.expert_parallel, ", but the experts' ",
+                     "matrices do not divide into as many multiples of ", kAlignment,
+                     " weights. Lower it");
+  }
+  throw InputError(
+      "train.shard_ranks is ", request.shard_ranks ? str(asked) : "auto",
+      ", but it must divide the ", ranks, " rank(s)",
+      model.expert_parallel > 1
+          ? ", be a multiple of train.expert_parallel, and divide the experts' matrices"
+          : "",
+      "; expected one of ", join(valid));
+}
+
+// A copy takes whole nodes. Like the batch split, the mesh changes the order of summation, so the
+// tiers and the overlap that were asked for have no say.
+std::map<int, double> compare_meshes(const ModelLayout& model, const Machine& machine,
+                                     PlanRequest request) {
+  std::map<int, double> seconds;
+  if (request.shard_ranks || model.has_hooks || !machine.spans_nodes() || !machine.has_even_nodes)
+    return seconds;
+  request.memory = {};
+  request.overlap = Overlap::kForward;
+  for (int shards = machine.ranks; shards > 0; shards -= machine.ranks_per_node) {
+    if (machine.ranks % shards != 0 || !can_shard(model, shards)) continue;
+    request.shard_ranks = shards;
+    if (const std::optional<Plan> plan = fastest(model, machine, request))
+      seconds[shards] = predict_step_time(model, *plan, machine).seconds;
+  }
+  return seconds;
+}
+
+// Of the meshes that are about as fast as the best, it is the one whose gathers span the fewest
+// nodes, since a network seldom keeps to its measured rate.
+std::optional<Plan> with_best_mesh(const ModelLayout& model, const Machine& machine,
+                                   PlanRequest request) {
+  const std::map<int, double> seconds = compare_meshes(model, machine, request);
+  if (seconds.empty()) return std::nullopt;
+  const double best = std::ranges::min(std::views::values(seconds));
+  request.shard_ranks = std::ranges::find_if(seconds, [best](const auto& it) {
+                          return it.second <= 1.02 * best;
+                        })->first;
+  std::optional<Plan> plan = fastest(model, machine, request);
+  if (plan) plan->seconds_by_mesh = seconds;
+  return plan;
+}
+
 }  // namespace
 
 DoesNotFit::DoesNotFit(std::string its_shortfall, std::vector<std::string> its_remedies)
@@ -124,12 +195,16 @@ DoesNotFit::DoesNotFit(std::string its_shortfall, std::vector<std::string> its_r
       remedies(std::move(its_remedies)) {}
 
 Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request) {
-  std::optional<Plan> plan;
-  if (request.generation.is_frequent) plan = fastest(model, machine, request, /*gathered=*/true);
-  if (!plan) plan = fastest(model, machine, request, /*gathered=*/false);
+  require_valid_mesh(model, machine.ranks, request);
+  std::optional<Plan> plan = with_best_mesh(model, machine, request);
+  if (!plan) plan = fastest(model, machine, request);
   if (!plan) refuse(model, machine, request);
   plan->generation.gathered =
       plan->generation.sequences > 0 && has_room_to_gather(model, machine, *plan);
+  if (model.expert_parallel > 1 && plan->generation.sequences > 0 && !plan->generation.gathered) {
+    throw InputError("under train.expert_parallel, generation needs all weights on each device, ",
+                     "and they do not fit. Remove that key, or quantize the base");
+  }
   if (plan->autograd) {
     // A CPU's device and host may be one memory.
     plan->autograd->device_bytes += least(0, machine.budgets[Tier::kDevice], [&](int64_t more) {
@@ -149,6 +224,7 @@ Plan make_plan(const ModelLayout& model, const Machine& machine, const PlanReque
 
 bool has_plan(const ModelLayout& model, const Machine& machine, const PlanRequest& request) {
   try {
+    require_valid_mesh(model, machine.ranks, request);
     return any_fit(model, machine, request);
   } catch (const InputError&) {
     return false;

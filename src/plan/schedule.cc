@@ -39,22 +39,28 @@ class UnitTraffic {
     return kind_.shadow && copy.elements > 0 ? copy : shard(Space::kWeights, unit);
   }
   Place own_slice(const Place& whole) const {
-    return whole.slice(rank_ * (whole.elements / plan_.ranks), whole.elements / plan_.ranks);
+    const int shards = plan_.gathered_shards(model_.units[whole.unit]);
+    return whole.slice(rank_ % shards * (whole.elements / shards), whole.elements / shards);
+  }
+  Queue queue_among_shards(int unit) const {
+    return model_.units[unit].parts > 1 ? Queue::kExperts : Queue::kCollective;
   }
 
   // Whether this sweep adds to the sum that the earlier ones left, instead of starting from zero.
-  bool continues_sum() const { return plan_.keeps_running_sum() && !kind_.first; }
+  bool continues_sum() const {
+    return !kind_.first &&
+           (plan_.keeps_running_sum() || (kind_.last && plan_.resumes_sum_for_replicas()));
+  }
 
   void fetch(const Place& from, Tier tier, const Place& to) {
-    if (tier == Tier::kDevice) return;
-    const Queue queue = tier == Tier::kHost ? Queue::kToDevice : Queue::kTransferLanes;
+    const Queue queue = tier == Tier::kNvme ? Queue::kTransferLanes : Queue::kToDevice;
     add({Action::kFetch, queue, {from}, {to}, to.unit});
   }
 
   void begin_acquiring(const Place& whole) {
     const Place mine = weights_of(whole.unit);
     const Tier tier = plan_.units[whole.unit].weights;
-    fetch(mine, tier, own_slice(whole));
+    if (tier != Tier::kDevice) fetch(mine, tier, own_slice(whole));
     if (tier != Tier::kNvme) gather(whole, tier == Tier::kDevice ? mine : own_slice(whole));
   }
 
@@ -65,15 +71,23 @@ class UnitTraffic {
   }
 
   void gather(const Place& whole, const Place& mine) {
-    if (plan_.ranks > 1) add({Action::kGather, Queue::kCollective, {mine}, {whole}, whole.unit});
+    if (plan_.mesh.shards > 1)
+      add({Action::kGather, queue_among_shards(whole.unit), {mine}, {whole}, whole.unit});
   }
 
-  // Returns this rank's slice, which then has the sum over the ranks.
+  // Returns this rank's slice, which then has the sum over the shards, and in the last sweep
+  // over the replicas too.
   Place reduce(const Place& gradient) {
     const Place reduced = own_slice(gradient);
-    if (plan_.ranks > 1) {
-      add({Action::kReduceScatter, Queue::kCollective, {gradient}, {reduced}, gradient.unit});
+    if (plan_.mesh.shards > 1) {
+      add({Action::kReduceScatter,
+           queue_among_shards(gradient.unit),
+           {gradient},
+           {reduced},
+           gradient.unit});
     }
+    if (plan_.mesh.replicas > 1 && kind_.last)
+      add({Action::kAllReduce, Queue::kReplicas, {}, {reduced}, gradient.unit});
     return reduced;
   }
 
@@ -182,7 +196,9 @@ class SweepBuilder : UnitTraffic {
     for (const Place& whole : due_at(phase, Holds::kWeights)) begin_acquiring(whole);
     if (!continues_sum()) return;
     for (const Place& sum : due_at(phase, Holds::kGradient)) {
-      fetch(shard(Space::kGradients, sum.unit), plan_.gradient_tier(sum.unit), sum);
+      if (plan_.sums_in_place(sum.unit)) continue;
+      if (plan_.mesh.shards > 1) add({Action::kClear, Queue::kCompute, {}, {sum}, sum.unit});
+      fetch(shard(Space::kGradients, sum.unit), plan_.gradient_tier(sum.unit), own_slice(sum));
     }
   }
 

@@ -23,14 +23,16 @@ enum class Queue : uint8_t {
   kCompute,
   kToDevice,
   kToHost,
-  kCollective,
+  kCollective,  // among the shards of a copy
+  kExperts,     // among those of one part of the experts
+  kReplicas,
   kAccumulate,
   kUpdateLanes,  // these two are pipelines, which do not finish their work in order
   kTransferLanes,
 };
 constexpr auto enum_names(Queue /*tag*/) {
-  return std::array{"compute",    "to device", "to host",       "collective",
-                    "accumulate", "update",    "transfer lanes"};
+  return std::array{"compute",  "to device",  "to host", "collective",    "experts",
+                    "replicas", "accumulate", "update",  "transfer lanes"};
 }
 constexpr bool is_in_order(Queue queue) { return queue < Queue::kUpdateLanes; }
 
@@ -47,6 +49,7 @@ enum class Action : uint8_t {
   kReserve,        // makes them again, empty
   kSwapIn,         // fills them from reads[0]
   kReduceScatter,  // writes[0] from every rank's reads[0]
+  kAllReduce,      // writes[0] becomes the sum of every replica's
   kAccumulate,     // reads[0] into writes[0], and its squared norm into writes[1], if given
   kStore,          // reads[0], a gradient or its squared norm, to writes[0]
   kUpdate,         // from a gradient and its squared norm: writes weights and optimizer state
@@ -55,9 +58,10 @@ enum class Action : uint8_t {
   kAwait,          // the caller waits until the reads are ready
 };
 constexpr auto enum_names(Action /*tag*/) {
-  return std::array{"fetch",      "gather",   "clear",  "forward",  "loss",    "recompute",
-                    "backward",   "swap out", "drop",   "reserve",  "swap in", "reduce-scatter",
-                    "accumulate", "store",    "update", "snapshot", "release", "await"};
+  return std::array{"fetch",     "gather",         "clear",      "forward",    "loss",
+                    "recompute", "backward",       "swap out",   "drop",       "reserve",
+                    "swap in",   "reduce-scatter", "all-reduce", "accumulate", "store",
+                    "update",    "snapshot",       "release",    "await"};
 }
 
 struct Operation {
@@ -88,7 +92,7 @@ struct SweepKind {
 class Schedules {
  public:
   // The first two must outlive it.
-  Schedules(const ModelLayout& model, const Plan& plan, int rank);
+  Schedules(const ModelLayout& model, const Plan& plan, int rank);  // among all
 
   // `micro_tokens` has the tokens that this rank holds of each micro-batch. There may be none.
   Schedule sweep(SweepKind kind, std::span<const int64_t> micro_tokens) const;

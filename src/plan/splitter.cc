@@ -11,9 +11,11 @@
 namespace sluice::plan {
 namespace {
 
-// Backward moves 6 bytes a parameter and computes 4 FLOPs a token with it. Between typical nodes,
-// a sweep of fewer tokens than this waits longer for the network than recomputing would take.
-constexpr int64_t kNetworkSweepTokens = 32768;
+// Backward moves 6 bytes a parameter and computes 4 FLOPs a token with it. Over PCIe or between
+// typical nodes, a sweep of fewer tokens than this waits longer than recomputing would take.
+constexpr int64_t kSlowLinkSweepTokens = 32768;
+// Far from the rates of both PCIe and NVLink, so that no measurement's jitter changes the split.
+constexpr double kFastLinkBytes = 100e9;
 // After a short sweep, little of an update on the host is hidden. In a step of this many tokens a
 // rank, the rest takes less time than recomputing would, even on a slow host.
 constexpr int64_t kLongStepTokens = 262144;
@@ -27,6 +29,7 @@ class Splitter {
         machine_(machine),
         request_(request),
         data_(data),
+        mesh_(request.mesh(machine.ranks)),
         fixed_tokens_(request.micro_tokens),
         grain_(data.has_full_rows ? model.row_length() : 1) {
     if (!request.micro_batch) return;
@@ -105,7 +108,7 @@ class Splitter {
   Plan trial(const BatchSplit& split, Placement placement,
              std::vector<ActivationPlan> activations) const {
     return {.device = machine_.device,
-            .ranks = machine_.ranks,
+            .mesh = mesh_,
             .split = split,
             .units = std::vector(model_.units.size(), placement),
             .activations = std::move(activations),
@@ -152,11 +155,17 @@ class Splitter {
     return split_of(micro_tokens, most - cut);
   }
 
+  bool gathers_slowly() const {
+    return machine_.device == DeviceKind::kCuda && mesh_.shards > 1 &&
+           (machine_.members_on_a_node(mesh_.shards) < mesh_.shards ||
+            machine_.rates.node_collective_bytes < kFastLinkBytes);
+  }
+
   // The largest split that has room, unless it is too small for its GEMMs or to hide collectives.
   template <class Predicate>
   std::optional<BatchSplit> short_sweeps(const Predicate& has_room) const {
-    const bool over_network = machine_.device == DeviceKind::kCuda && machine_.spans_nodes();
-    const int64_t fewest = over_network && !request_.sweep ? tokens_for(kNetworkSweepTokens) : 0;
+    const int64_t fewest =
+        gathers_slowly() && !request_.sweep ? tokens_for(kSlowLinkSweepTokens) : 0;
     const int64_t ample = ample_tokens();
     const int64_t smallest = fixed_tokens_.value_or(tokens_for(ample / 4));
     for (int64_t tokens = fixed_tokens_.value_or(tokens_for(ample)); tokens >= smallest;
@@ -179,7 +188,7 @@ class Splitter {
     int64_t tokens = fixed_tokens_.value_or(tokens_for(ample_tokens()));
     while (can_shrink(tokens) && is_too_large(split_of(tokens, 1))) tokens = half_of(tokens);
 
-    const int64_t trained = model_.count_trained_parameters() / machine_.ranks;
+    const int64_t trained = model_.count_trained_parameters() / mesh_.shards;
     return longest_sweep(tokens, [&](const BatchSplit& split) {
       const TierBytes bytes = bytes_if_offloaded(split, largest_sweep(split, StashPolicy::kHost));
       // Swapped inputs get a quarter of the host, and the room that narrower gradients leave.
@@ -194,6 +203,7 @@ class Splitter {
   const Machine& machine_;
   const PlanRequest& request_;
   const StepSizes& data_;
+  Mesh mesh_;
   std::optional<int64_t> fixed_rows_;  // of a micro-batch, by the user
   std::optional<int64_t> fixed_tokens_;
   int64_t grain_;  // the planner's own micro-batches are a multiple of this many tokens

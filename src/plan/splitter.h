@@ -1,5 +1,6 @@
-// Chooses the batch split. That changes the order of summation, so it follows from sizes and
-// budgets alone: not from rates, threads, the overlap mode or the tiers that were asked for.
+// Chooses the batch split. That changes the order of summation, so it follows from sizes, budgets
+// and the kind of link alone: not from other rates, threads, the overlap mode or the tiers that
+// were asked for.
 #pragma once
 
 #include <cstdint>

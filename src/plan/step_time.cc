@@ -14,19 +14,22 @@ struct Load {
   double to_device = 0;
   double to_host = 0;
   double disk = 0;
-  double collectives = 0;
+  double collectives = 0;  // within a node
+  double network = 0;
   double update = 0;
 
   Load beside(const Load& other) const {
     return {compute + other.compute, to_device + other.to_device,     to_host + other.to_host,
-            disk + other.disk,       collectives + other.collectives, update + other.update};
+            disk + other.disk,       collectives + other.collectives, network + other.network,
+            update + other.update};
   }
 
   StepTime busiest() const {
-    const std::array<StepTime, 5> all{{{compute, "compute"},
+    const std::array<StepTime, 6> all{{{compute, "compute"},
                                        {std::max(to_device, to_host), "PCIe"},
                                        {disk, "the disk"},
                                        {collectives, "collectives"},
+                                       {network, "the network"},
                                        {update, "the update"}}};
     return std::ranges::max(all, {}, &StepTime::seconds);
   }
@@ -46,6 +49,7 @@ class Estimate {
 
   Load forward;  // of one sweep, like the next
   Load backward;
+  Load replicas;  // beside the last backward
   Load update;
 
  private:
@@ -61,25 +65,34 @@ class Estimate {
     if (to != Tier::kDevice) load.to_host += bytes / rates_.link_bytes;
     if (to == Tier::kNvme) on_disk(load, 0, bytes);
   }
-  void exchange(Load& load, double shard_bytes) const {
-    load.collectives +=
-        shard_bytes * (plan_.ranks - 1) /
-        (machine_.spans_nodes() ? rates_.network_bytes : rates_.node_collective_bytes);
+  // `each` is a member's bytes. A reduce-scatter moves as much as a gather, and an all-reduce is
+  // one of each. NCCL's rings bring every byte into a node only once, where MPI's ranks fetch their
+  // own.
+  void gather(Load& load, double each, int members, int stride) const {
+    const int local = machine_.members_on_a_node(members, stride);
+    double remote = members - local;
+    if (remote > 0 && machine_.device == DeviceKind::kCuda) remote = (members - 1.0) / local;
+    load.collectives += each * (members - 1 - remote) / rates_.node_collective_bytes;
+    load.network += each * remote / rates_.network_bytes;
   }
+  int gathered_shards(int unit) const { return plan_.gathered_shards(model_.units[unit]); }
   double shard_bytes(int unit, DType dtype) const {
-    return static_cast<double>(model_.units[unit].shard_elements(plan_.ranks) * size_of(dtype));
+    return static_cast<double>(model_.units[unit].shard_elements(plan_.mesh.shards) *
+                               size_of(dtype));
   }
   double weight_bytes(int unit) const {
     return static_cast<double>(shard_place(model_, plan_, Space::kWeights, unit).end());
   }
 
   // Compute waits for these, so they count as its own time.
-  void add_sequence_exchanges(double bytes) {
-    const bool within_node = model_.sequence_parallel <= machine_.ranks_per_node;
-    const double seconds = bytes * (model_.sequence_parallel - 1) / model_.sequence_parallel /
-                           (within_node ? rates_.node_collective_bytes : rates_.network_bytes);
-    forward.compute += seconds;
-    backward.compute += 2 * seconds;
+  void add_all_to_alls(double bytes, double times_in_backward, int members, int stride) {
+    const int local = machine_.members_on_a_node(members, stride);
+    const double within = bytes * (local - 1) / members / rates_.node_collective_bytes;
+    const double between = bytes * (members - local) / members / rates_.network_bytes;
+    for (const auto& [load, times] : {std::pair(&forward, 1.0), {&backward, times_in_backward}}) {
+      load->compute += times * std::max(within, between);
+      load->network += times * between;
+    }
   }
 
   void add_block(size_t index) {
@@ -101,7 +114,11 @@ class Estimate {
     backward.compute += tokens * seconds_of(block.repeated, rates_);
     backward.compute +=
         block.bytes_per_micro_batch * plan_.usual_micro_batches() / sweeps_ / rates_.device_bytes;
-    add_sequence_exchanges(tokens * static_cast<double>(block.exchanged_bytes_per_token));
+    add_all_to_alls(tokens * static_cast<double>(block.exchanged_bytes_per_token), 2,
+                    model_.sequence_parallel, 1);
+    add_all_to_alls(tokens * static_cast<double>(block.routed_bytes_per_token), 1.5,
+                    model_.expert_parallel,
+                    std::max(1, plan_.mesh.shards / model_.expert_parallel));
     for (size_t entry = 0; entry < block.saved.size(); ++entry) {
       const StashPolicy policy = plan_.activations.front().saved[index][entry];
       if (policy == StashPolicy::kRecompute) {
@@ -113,12 +130,13 @@ class Estimate {
         bring(backward, tier, bytes);
       }
     }
-    const bool again = block.backward_reads_weights && index + 1 < model_.blocks.size();
+    // The head's weights, and those of the block below it, stay for their backward.
+    const bool again = block.backward_reads_weights && index + 2 < model_.blocks.size();
     for (const int unit : block.units) {
       for (Load* load : {&forward, &backward}) {
         if (load == &backward && !again) continue;
         bring(*load, plan_.units[unit].weights, weight_bytes(unit));
-        exchange(*load, weight_bytes(unit));
+        gather(*load, weight_bytes(unit), gathered_shards(unit), 1);
       }
     }
   }
@@ -128,13 +146,15 @@ class Estimate {
     const double gradient = shard_bytes(unit, plan_.gradient_type(model_));
     const double whole = shard_bytes(unit, DType::kFp32);
     const auto state = static_cast<double>(state_bytes(model_, plan_, unit));
-    exchange(backward, whole);
+    gather(backward, whole, gathered_shards(unit), 1);
+    const auto [shards, copies] = plan_.mesh;
+    gather(plan_.autograd ? backward : replicas, 2 * whole / copies, copies, shards);
     // Every sweep but the first reads the sum so far. This is their average.
     const double earlier = gradient * (sweeps_ - 1) / sweeps_;
     if (plan_.keeps_running_sum()) {
       bring(backward, plan_.gradient_tier(unit), earlier);
     } else {
-      backward.compute += ((plan_.ranks + 1) * whole + gradient) / rates_.device_bytes;
+      backward.compute += ((gathered_shards(unit) + 1) * whole + gradient) / rates_.device_bytes;
       if (plan_.gradient_tier(unit) == Tier::kNvme) on_disk(backward, earlier, 0);
     }
     send(backward, plan_.gradient_tier(unit), gradient);
@@ -196,19 +216,20 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
   double compute = 0;
   double longest_stall = 0;
   const auto pass = [&](const Load& load, int times) {
-    const auto [seconds, limit] = load.busiest();
-    step.seconds += times * seconds;
+    const StepTime busiest = load.busiest();
+    step.seconds += times * busiest.seconds;
+    step.network_bytes += times * load.network * machine.rates.network_bytes;
     compute += times * load.compute;
-    if (const double stall = times * (seconds - load.compute); stall > longest_stall) {
+    if (const double stall = times * (busiest.seconds - load.compute); stall > longest_stall) {
       longest_stall = stall;
-      step.limit = limit;
+      step.limit = busiest.limit;
     }
   };
   const auto with_update_if = [&](Overlap mode, const Load& load) {
     return plan.overlap == mode ? load.beside(loads.update) : load;
   };
   pass(with_update_if(Overlap::kForward, loads.forward), 1);
-  pass(with_update_if(Overlap::kBackward, loads.backward), 1);
+  pass(with_update_if(Overlap::kBackward, loads.backward.beside(loads.replicas)), 1);
   pass(with_update_if(Overlap::kNone, {}), 1);
   pass(loads.forward, plan.usual_sweeps() - 1);
   pass(loads.backward, plan.usual_sweeps() - 1);

@@ -9,7 +9,8 @@ namespace sluice::plan {
 
 struct StepTime {
   double seconds = 0;
-  std::string limit;  // "compute", "PCIe", "the disk", "collectives" or "the update"
+  std::string limit;  // "compute", "PCIe", "the disk", "collectives", "the network" or "the update"
+  double network_bytes = 0;  // that a rank receives from other nodes
 };
 
 // A prediction from the rates. Each pass takes as long as its busiest resource, and the update is

@@ -35,11 +35,13 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
   const std::vector<Uses> uses = list_uses(model);
   std::vector<Lease> leases;
   for (int unit = 0; unit < std::ssize(model.units); ++unit) {
-    const int64_t shard = model.units[unit].shard_elements(plan.ranks);
+    const int64_t shard = model.units[unit].shard_elements(plan.mesh.shards);
+    const int gathered = plan.gathered_shards(model.units[unit]);
     const auto lease = [&](Holds holds, int first, int last, DType dtype, int64_t elements) {
       const Place place{.elements = elements, .dtype = dtype, .unit = unit};
-      leases.push_back(
-          {holds, first, last, place, holds == Holds::kWeights || plan.keeps_running_sum()});
+      const bool is_fetched = holds == Holds::kWeights || plan.keeps_running_sum() ||
+                              (holds == Holds::kGradient && plan.resumes_sum_for_replicas());
+      leases.push_back({holds, first, last, place, is_fetched});
     };
     const size_t others = leases.size();
     for (const int phase : plan.computes_in_place(unit) ? std::vector<int>() : uses[unit].read) {
@@ -48,13 +50,13 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
         leases.back().last_use = phase;
       } else {
         const Place own = shard_place(model, plan, Space::kWeights, unit);
-        lease(Holds::kWeights, phase, phase, own.dtype, own.elements * plan.ranks);
+        lease(Holds::kWeights, phase, phase, own.dtype, own.elements * gathered);
       }
     }
     if (model.units[unit].frozen()) continue;
     const int last = uses[unit].differentiated.back();
     lease(Holds::kGradient, uses[unit].differentiated.front(), last, DType::kFp32,
-          shard * plan.ranks);
+          shard * gathered);
     if (plan.sums_in_place(unit))
       leases.back().place = shard_place(model, plan, Space::kGradients, unit);
     const bool rests_here = plan.stores_gradients() && plan.units[unit].gradients == Tier::kDevice;

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 Job::Job(std::unique_ptr<Transport> transport)
     : world_(transport ? std::make_unique<World>(std::move(transport)) : std::make_unique<World>()),
       rendezvous_(*world_) {
-  if (world_->rank() > 0) log::set_level(log::Level::kError);
+  world_->speak_as_one();
 }
 
 void Job::close() {

@@ -124,7 +124,7 @@ void Checkpointer::begin_save(const fs::path& output, int64_t step, Extras extra
     });
     world.together([&] {
       file = std::make_shared<checkpoint::RankFile>(directory.partial(step), store.layout(),
-                                                    world.rank(), world.size(),
+                                                    store.plan().mesh, world.rank(),
                                                     staging_bytes(staging));
     });
   } catch (const Error&) {
@@ -161,9 +161,9 @@ void Checkpointer::write(const checkpoint::CheckpointDirectory& directory, int64
   std::exception_ptr failure;
   std::vector<uint64_t> checksums(writers_->size());
   try {
-    const auto shown =
-        runtime_.progress(str("Saving step ", step),
-                          checkpoint::checkpoint_bytes(runtime_.layout(), writers_->size()));
+    const auto shown = runtime_.progress(
+        str("Saving step ", step),
+        checkpoint::checkpoint_bytes(runtime_.layout(), runtime_.plan().mesh.shards));
     checksums[writers_->rank()] = file->write([&](int64_t bytes) {
       runtime_.note("saving a checkpoint");
       if (shown) shown->advance(bytes * writers_->size());
@@ -180,8 +180,8 @@ void Checkpointer::write(const checkpoint::CheckpointDirectory& directory, int64
   if (failures > 0 || writers_->rank() > 0) return;
 
   if (extras.before_publishing) extras.before_publishing(extras.record);
-  checkpoint::seal_checkpoint(directory.partial(step), runtime_.layout(), checksums, step,
-                              extras.record);
+  checkpoint::seal_checkpoint(directory.partial(step), runtime_.layout(), runtime_.plan().mesh,
+                              checksums, step, extras.record);
   directory.publish(step);
   try {
     if (extras.after_publishing) extras.after_publishing();

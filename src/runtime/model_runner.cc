@@ -21,6 +21,10 @@ ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
     group_.emplace(world.rank() % size, size,
                    std::bind_front(&engine::ParameterStore::all_to_all, &runtime_.store()));
   }
+  if (const int size = layout().expert_parallel; size > 1) {
+    experts_ = {plan.mesh.shard_of(world.rank()) / (plan.mesh.shards / size), size,
+                std::bind_front(&engine::ParameterStore::exchange, &runtime_.store())};
+  }
 }
 
 void ModelRunner::load_initial() {
@@ -34,7 +38,10 @@ void ModelRunner::load_initial() {
                   finds_digest ? &digest : nullptr);
     if (layout().shadow != plan::ShadowWeights::kNone) runtime_.store().shards().reset_shadow();
   });
-  if (finds_digest) base_digest_ = digest_of(world(), model_, digest.value());
+  if (finds_digest) {
+    const bool is_first_copy = runtime_.plan().mesh.replica_of(world().rank()) == 0;
+    base_digest_ = digest_of(world(), model_, is_first_copy ? digest.value() : 0);
+  }
   base_digest();
   {
     const kernels::ComputeScope scope = runtime_.store().compute_scope();
@@ -92,9 +99,10 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
   std::vector<int64_t> tokens(batch.rows.size());
   std::ranges::transform(batch.rows, tokens.begin(),
                          [](const data::Row& row) { return std::ssize(row.tokens); });
-  const nn::MicroBatch::Setting setting{layout().row_length(), layout().sequence_length,
-                                        runtime_.store().device(), dropout,
-                                        group_ ? &*group_ : nullptr};
+  const nn::MicroBatch::Setting setting{
+      layout().row_length(),       layout().sequence_length,
+      runtime_.store().device(),   dropout,
+      group_ ? &*group_ : nullptr, experts_ ? &*experts_ : nullptr};
   std::vector<nn::MicroBatch> batches;
   int64_t first = 0;
   for (const int64_t count : runtime_.plan().split.cut(tokens)) {
@@ -102,6 +110,10 @@ std::vector<nn::MicroBatch> ModelRunner::split(const RankBatch& batch,
                          std::span(batch.places).subspan(first, count), setting);
     first += count;
   }
+  if (!experts_) return batches;
+  auto most = static_cast<double>(batches.size());
+  world().all_reduce({&most, 1}, Reduction::kMax);
+  batches.resize(static_cast<size_t>(most), nn::MicroBatch(*experts_));
   return batches;
 }
 

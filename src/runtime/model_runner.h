@@ -72,6 +72,7 @@ class ModelRunner {
   Runtime runtime_;
   Checkpointer checkpointer_;
   std::optional<nn::SequenceGroup> group_;  // if ranks share rows
+  std::optional<nn::ExpertGroup> experts_;  // if they divide the experts
   std::optional<std::string> base_digest_;
   std::unique_ptr<Layers> layers_;
 };

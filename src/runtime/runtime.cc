@@ -1,10 +1,9 @@
 #include "src/runtime/runtime.h"
 
+#include <set>
 #include <utility>
 
 #include <ATen/ops/empty.h>
-
-#include "sluice/core/log.h"
 
 namespace sluice::runtime {
 
@@ -15,22 +14,21 @@ Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
     watchdog_ = std::make_unique<Watchdog>(world, std::chrono::duration<double>(*settings.timeout));
   }
   note("connecting to the other ranks");
-  group_ = world.connect(device);
-  if (watchdog_) watchdog_->watch(device, *group_);
+  const engine::Groups& groups = groups_.emplace(world, device, plan.mesh, layout.expert_parallel);
+  for (const auto& group : std::set{groups.all, groups.shards, groups.replicas, groups.same_experts,
+                                    groups.other_experts}) {
+    if (watchdog_ && group) watchdog_->watch(device, *group);
+  }
 
   note("taking the plan's memory");
   world.together([&] {
     const MemoryConfig& memory = settings.memory;
     const IoFeatures io{.request_bytes = memory.nvme_block_size,
                         .queue_depth = memory.nvme_queue_depth};
-    // Each node has disks and limits of its own, so its first rank may have something to warn of.
-    const bool is_muted = is_command_ && world.rank() > 0 && world.local_rank() == 0;
-    if (is_muted) log::set_level(log::Level::kWarning);
     store_ = std::make_unique<engine::ParameterStore>(
         layout, plan, settings.optimizer, settings.scaler,
-        engine::ParameterStore::Resources{world, device, *group_, memory.nvme_paths,
-                                          watchdog_.get(), io});
-    if (is_muted) log::set_level(log::Level::kError);
+        engine::ParameterStore::Resources{world, device, groups, memory.nvme_paths, watchdog_.get(),
+                                          io});
   });
   driver_ = std::make_unique<engine::ScheduleDriver>(*store_);
   if (!layout.has_hooks) return;
@@ -73,7 +71,7 @@ void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
     note("loading the model");
     state.read(unit, part, first, to);
     if (shown)
-      shown->advance(world_.size() * to.elements *
+      shown->advance(plan().mesh.shards * to.elements *
                      size_of(layout().units[unit].format.stored_type()));
     if (digest != nullptr)
       base.for_each_in(unit, first, to, std::bind_front(&checkpoint::WeightDigest::add, digest));

@@ -28,8 +28,7 @@ class Runtime {
     // These two are for a front end that owns the process. With a timeout, in seconds, the job ends
     // if it hangs for that long.
     std::optional<double> timeout;
-    // It has set the log's level of all ranks but the first to errors, and shows its progress.
-    bool is_command = false;
+    bool is_command = false;  // it shows its progress
     // For a model with hooks that shares its ranks with others. It must outlive the runtime.
     engine::Rendezvous* rendezvous = nullptr;
   };
@@ -69,8 +68,8 @@ class Runtime {
   std::atomic<int64_t> step_ = 0;
   std::unique_ptr<engine::ParameterStore> store_;
   std::unique_ptr<engine::ScheduleDriver> driver_;
-  // It ends before the store: after an exception, a gather into that may still be under way.
-  std::shared_ptr<Communicator> group_;
+  // They end before the store: after an exception, a gather into that may still be under way.
+  std::optional<engine::Groups> groups_;
   std::unique_ptr<Watchdog> watchdog_;  // may be null
   engine::Rendezvous own_rendezvous_;
   std::unique_ptr<engine::HookDriver> hooks_;

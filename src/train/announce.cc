@@ -53,6 +53,23 @@ void announce_sources(const data::Corpus& corpus, const config::Config& config) 
   }
 }
 
+std::string describe_mesh(const plan::ModelLayout& model, const plan::Plan& plan,
+                          const plan::Machine& machine) {
+  std::string text =
+      str("  mesh: ", plan.mesh.replicas, " replica(s) of ", plan.mesh.shards, " shard(s)");
+  if (model.expert_parallel > 1)
+    text += str(", with the experts divided among ", model.expert_parallel);
+  std::vector<std::string> compared;
+  for (const auto& [shards, seconds] : plan.seconds_by_mesh)
+    compared.push_back(str(format_fixed(seconds, 3), " s with ", shards));
+  if (!compared.empty()) text += str(". By its shards, a step would take ", join(compared));
+  if (!machine.spans_nodes()) return text + "\n";
+  const double crossing = plan::predict_step_time(model, plan, machine).network_bytes;
+  return text + str("\n  network: a rank receives ", format_bytes(std::llround(crossing)),
+                    " a step from other nodes, at ",
+                    format_bytes(std::llround(machine.rates.network_bytes)), "/s\n");
+}
+
 }  // namespace
 
 std::string describe_model(const models::Architecture& architecture,
@@ -85,6 +102,8 @@ std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan
           : str("up to ", format_count(plan.split.micro_tokens), " tokens, in a usual step");
   std::string text = str("Plan: ", choices["sweeps"], " sweep(s) of ", choices["sweep"],
                          " micro-batch(es) of ", size, "; overlap: ", name_of(plan.overlap), "\n");
+  if (machine.spans_nodes() || plan.mesh.replicas > 1 || model.expert_parallel > 1)
+    text += describe_mesh(model, plan, machine);
   for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
     text += str("  ", role, ": ", in_words(choices[role]), "\n");
   }

@@ -83,7 +83,7 @@ void require_disk_space(const Setup& setup, int64_t steps_done) {
                                  setup.machine.ranks_per_node / std::ssize(folders) * beside;
   const int64_t free = free_disk_bytes(config.output);
   const int64_t count = count_new_checkpoints(config, steps_done, setup.total_steps);
-  const int64_t each = bytes_of_checkpoint(setup.model, setup.plan.ranks);
+  const int64_t each = bytes_of_checkpoint(setup.model, setup.plan.mesh.shards);
   const int64_t exported = export_bytes_on_outputs_disk(config, setup.model);
   const int64_t room = free - exported - swap;
   if (room < 0 || count > room / each) {

@@ -13,14 +13,27 @@
 namespace sluice::train {
 namespace {
 
-int group_size(int64_t degree, int64_t heads, int ranks) {
+int group_size(const char* key, int64_t degree, int ranks, int64_t count, const char* things) {
   std::vector<int> valid;
   for (int size = 1; size <= ranks; ++size) {
-    if (ranks % size == 0 && heads % size == 0) valid.push_back(size);
+    if (ranks % size == 0 && count % size == 0) valid.push_back(size);
   }
   if (std::ranges::count(valid, degree) > 0) return narrow<int>(degree);
-  throw InputError("train.sequence_parallel is ", degree, ", but it must divide both the ", ranks,
-                   " rank(s) and the model's ", heads, " heads; expected one of ", join(valid));
+  throw InputError(key, " is ", degree, ", but it must divide both the ", ranks,
+                   " rank(s) and the model's ", count, " ", things, "; expected one of ",
+                   join(valid));
+}
+
+int expert_group_size(const models::Architecture& architecture, const config::Config& config,
+                      int ranks) {
+  if (config.train.expert_parallel == 1) return 1;
+  const nn::ExpertsSpec* experts = architecture.experts();
+  if (experts == nullptr) {
+    throw InputError("train.expert_parallel is ", config.train.expert_parallel, ", but this ",
+                     architecture.model_type, " model has no experts. Remove the key");
+  }
+  return group_size("train.expert_parallel", config.train.expert_parallel, ranks,
+                    experts->rule.experts, "experts");
 }
 
 // Weights that are all trained are expanded as they are loaded.
@@ -55,6 +68,7 @@ void require_only_what_hooks_have(const models::Architecture& architecture,
   refuse_if(config.train.precision == config::Precision::kFp8, "train.precision=fp8", "Use bf16");
   refuse_if(config.model.quantize.has_value(), "model.quantize", "Remove the key");
   refuse_if(config.train.sequence_parallel > 1, "train.sequence_parallel", "Remove the key");
+  refuse_if(config.train.expert_parallel > 1, "train.expert_parallel", "Remove the key");
   refuse_if(config.train.deterministic, "train.deterministic", "Remove the key");
   refuse_if(config.objective.router_loss.value_or(architecture.router_loss) > 0,
             "the experts' balancing loss", "Set objective.router_loss=0");
@@ -189,7 +203,9 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
       .lora = config.lora,
       .state = config.optimizer.state,
       .sequences_per_row = config.objective.record_use() == data::RecordUse::kPairs ? 2 : 1,
-      .sequence_parallel = group_size(config.train.sequence_parallel, architecture.heads(), ranks),
+      .sequence_parallel = group_size("train.sequence_parallel", config.train.sequence_parallel,
+                                      ranks, architecture.heads(), "heads"),
+      .expert_parallel = expert_group_size(architecture, config, ranks),
       .shadow = config.objective.shadow_weights(config.lora.starts_as_base()),
       .fp8 = fp8,
       .stores_fp8 = fp8 && config.lora.enabled && !quantization && config.lora.train_also.empty() &&

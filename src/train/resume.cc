@@ -30,6 +30,7 @@ Fields RunRecord::fields() {
   all.add("micro_batch", micro_batch, codec::or_null(codec::integer(1)), "");
   all.add("micro_tokens", micro_tokens, codec::or_null(codec::integer(1)), "");
   all.add("sweep", sweep, codec::integer(1, plan::kMaxSweep), "");
+  all.add("shard_ranks", shard_ranks, codec::or_null(codec::integer(1, 1 << 16)), "");
   all.add("hardware", hardware, any_object(), "");
   all.add("fingerprint", fingerprint, any_object(), "");
   return all;
@@ -60,6 +61,7 @@ Json hardware_of(const config::Config& config, DeviceKind device, int ranks) {
                 {"host_budget", memory["host_budget"]}};
   if (config.train.sequence_parallel > 1)
     hardware["sequence_parallel"] = config.train.sequence_parallel;
+  if (config.train.expert_parallel > 1) hardware["expert_parallel"] = config.train.expert_parallel;
   return hardware;
 }
 

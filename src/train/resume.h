@@ -32,7 +32,8 @@ struct RunRecord {
   std::optional<int64_t> micro_batch;  // these three: as in PlanRequest
   std::optional<int64_t> micro_tokens;
   int64_t sweep = 1;
-  Json hardware;  // as from hardware_of()
+  std::optional<int64_t> shard_ranks;  // all, if it does not say
+  Json hardware;                       // as from hardware_of()
   Json fingerprint;
 
  private:

@@ -13,11 +13,13 @@
 #include <utility>
 
 #include "core/host.h"
+#include "dist/watchdog.h"
 #include "sluice/core/log.h"
 #include "src/config/deepspeed/relax.h"
 #include "src/data/chat_template.h"
 #include "src/objectives/reward.h"
 #include "src/plan/planner.h"
+#include "src/plan/probe/links.h"
 #include "src/plan/probe/machine.h"
 #include "src/runtime/first_rank.h"
 #include "src/runtime/step_sizes.h"
@@ -50,6 +52,19 @@ void require_room_for_batch(const config::Config& config, const data::Dataset& d
                    format_bytes(room), ". Lower it: it counts rows, not tokens");
 }
 
+// The ranks of one CPU have only its memory between them, which decides nothing.
+plan::Machine measure_machine(World& world, Device& device, const config::Config& config,
+                              const nn::DecoderOptions& options) {
+  plan::Machine machine =
+      plan::probe_machine(world, device, config.memory, options.all_to_all_ranks());
+  if (world.size() == 1 || (device.kind() == DeviceKind::kCpu && !machine.spans_nodes()))
+    return machine;
+  Watchdog watchdog(world, std::chrono::duration<double>(config.train.timeout));
+  watchdog.note(0, "measuring the links between the ranks");
+  machine.rates = plan::with_measured_links(world, device, machine);
+  return machine;
+}
+
 // Before the data is tokenized, which may take long. The remedies that it names hold for any data.
 void refuse_if_hopeless(const config::Config& config, const runtime::LoadedModel& model,
                         const plan::Machine& machine) {
@@ -69,14 +84,21 @@ plan::PlanRequest request_for(World& world, const Workload& work, const plan::Ma
                      work.total_steps + std::max<int64_t>(0, ahead), world.size());
   };
 
-  const plan::PlanRequest request = work.config.plan_request();
-  const bool is_open = !request.micro_batch && !request.micro_tokens && !request.sweep;
-  if (earlier && is_open &&
+  plan::PlanRequest request = work.config.plan_request();
+  // Measured rates could tip the choice of a mesh either way.
+  if (work.config.train.deterministic && !request.shard_ranks) request.shard_ranks = machine.ranks;
+  if (earlier &&
       earlier->record.hardware == hardware_of(work.config, machine.device, machine.ranks)) {
+    const RunRecord& record = earlier->record;
+    const int shards = narrow<int>(record.shard_ranks.value_or(machine.ranks));
     plan::PlanRequest as_before = request;
-    as_before.micro_batch = earlier->record.micro_batch;
-    as_before.micro_tokens = earlier->record.micro_tokens;
-    as_before.sweep = earlier->record.sweep;
+    as_before.shard_ranks = request.shard_ranks.value_or(shards);
+    if (!request.micro_batch && !request.micro_tokens && !request.sweep &&
+        as_before.shard_ranks == shards) {
+      as_before.micro_batch = record.micro_batch;
+      as_before.micro_tokens = record.micro_tokens;
+      as_before.sweep = record.sweep;
+    }
     as_before = measured(as_before);
     if (plan::has_plan(work.layout(), machine, as_before)) return as_before;
     log::warning("the checkpoint's batch split does not fit any more, so results will agree ",
@@ -181,10 +203,9 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
           std::move(data), total_steps, rows_follow_data};
 }
 
-Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
+Setup set_up(World& world, Device& device, config::Config config, runtime::LoadedModel model,
              const std::optional<Resumption>& earlier) {
-  const plan::Machine machine =
-      plan::probe_machine(world, device, config.memory, model.options.sequence_parallel);
+  const plan::Machine machine = measure_machine(world, device, config, model.options);
   config = config::relax_deepspeed(std::move(config), model.layout(), machine);
   world.together([&] { refuse_if_hopeless(config, model, machine); });
 

@@ -40,7 +40,7 @@ struct Resumption {
 
 // A run that resumes on the same hardware keeps its batch split, where the config leaves that open
 // and it still fits. Collective.
-Setup set_up(World& world, const Device& device, config::Config config, runtime::LoadedModel model,
+Setup set_up(World& world, Device& device, config::Config config, runtime::LoadedModel model,
              const std::optional<Resumption>& earlier = std::nullopt);
 
 // `request` with the real lengths of the first `batches`, for that many `ranks`. Collective.

@@ -116,7 +116,7 @@ void Trainer::open_metrics() {
 
 Ending Trainer::train(const StopSignals* signals) {
   Pacing pacing(runner_.world(), config_, signals,
-                checkpoint::checkpoint_bytes(setup_.layout(), setup_.plan.ranks),
+                checkpoint::checkpoint_bytes(setup_.layout(), setup_.plan.mesh.shards),
                 saving_.earlier_save_seconds());
   try {
     loop(pacing);
@@ -334,6 +334,7 @@ RunRecord Trainer::record() const {
   record.micro_batch = split.micro_batch;
   record.micro_tokens = split.micro_tokens;
   record.sweep = split.sweeps > 1 ? split.sweep : plan::kMaxSweep;  // later steps may be larger
+  record.shard_ranks = setup_.plan.mesh.shards;
   record.hardware = hardware();
   record.fingerprint = fingerprint_;
   return record;

@@ -40,7 +40,9 @@ class Trainer {
 
  private:
   engine::ParameterStore& store() const { return runner_.runtime().store(); }
-  Json hardware() const { return hardware_of(config_, setup_.plan.device, setup_.plan.ranks); }
+  Json hardware() const {
+    return hardware_of(config_, setup_.plan.device, setup_.plan.mesh.ranks());
+  }
   void restore(const checkpoint::Checkpoint& checkpoint);
   void open_metrics();
   void loop(Pacing& pacing);

@@ -220,6 +220,19 @@ TEST_P(CommunicatorTest, AllToAllInEverySubgroup) {
   }
 }
 
+TEST_P(CommunicatorTest, ExchangesUnevenAndEmptyParts) {
+  const auto count = [](int from, int to) -> int64_t { return (from + (2 * to)) % 3 * 700'001; };
+  std::vector<Buffer> to(size());
+  std::vector<Buffer> from(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    to[peer] = allocate(count(peer, rank()) + (peer == rank() ? 5 : 0), DType::kInt16);
+    from[peer] = upload_samples<int16_t>(count(rank(), peer) + (peer == rank() ? 5 : 0));
+  }
+  group().exchange(to, from).wait();
+  for (int peer = 0; peer < size(); ++peer)
+    expect_values<int16_t>(to[peer], [peer](int64_t i) { return sample(peer, i); });
+}
+
 TEST_P(CommunicatorTest, SumsThatRoundGiveTheSameBitsEveryTimeAndOnEveryRank) {
   const auto value = [](int peer, int64_t i) { return RandomKey(peer).normal(i); };
   const auto inputs = tabulate<float>(10'007, [&](int64_t i) { return value(rank(), i); });

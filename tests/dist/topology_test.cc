@@ -50,6 +50,37 @@ TEST(HomeTest, IsNotChosenWhereNothingIsGainedOrNoCoreWouldBeLeft) {
   EXPECT_FALSE(machine.choose_home(0x00FF, 0xFF00));
 }
 
+// As on a DGX A100, whose GPUs are next to only four of its eight nodes.
+TEST(HomeTest, RanksShareAllCoresEquallyAndStartAtTheirGpus) {
+  const Topology machine("package:2 group:4 [numa] core:4 pu:2");
+  const auto node = [](int number) { return CoreMask(0xFF) << (8 * narrow<size_t>(number)); };
+  const std::vector homes{3, 3, 1, 1, 7, 7, 5, 5};
+  std::vector<CoreMask> near(homes.size());
+  std::ranges::transform(homes, near.begin(), node);
+  CoreMask taken;
+  for (int rank = 0; rank < 8; ++rank) {
+    const Home home = machine.deal_cores(~CoreMask(), near, rank).value();
+    EXPECT_THAT(home.nodes, ElementsAre(homes[rank]));
+    EXPECT_EQ(home.cores.count(), 8);
+    EXPECT_EQ(machine.count_cores(home.cores & near[rank]), 2);
+    EXPECT_EQ(home.cores & CoreMask(0xFFFFFFFF), rank < 4 ? home.cores : 0);  // one package
+    EXPECT_TRUE((home.cores & taken).none());
+    taken |= home.cores;
+  }
+  EXPECT_EQ(machine.deal_cores(~CoreMask(), std::span(near).first(1), 0).value().cores, taken);
+}
+
+TEST(HomeTest, RanksOnACrowdedNodeGetCoresFromTheOther) {
+  const Topology machine(kTwoSockets);
+  const std::vector<CoreMask> near{0x00FF, 0x00FF, 0xFF00, 0x00FF};
+  std::vector<CoreMask> dealt(near.size());
+  for (int rank = 0; rank < 4; ++rank)
+    dealt[rank] = machine.deal_cores(0xFFFF, near, rank).value().cores;
+  EXPECT_THAT(dealt, ElementsAre(0x00C3, 0x300C, 0x0F00, 0xC030));
+  EXPECT_FALSE(machine.deal_cores(0x000F, near, 0));
+  EXPECT_FALSE(machine.deal_cores(0xFFFF, std::vector<CoreMask>(2, 0xFFFF), 0));
+}
+
 TEST(HomeTest, PassesToLaterThreadsAndOnlyPrefersItsMemory) {
   const CoreMask before = allowed_cores();
   size_t first = 0;

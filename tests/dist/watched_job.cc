@@ -29,7 +29,9 @@ class BrokenGroup final : public Communicator {
   Event reduce_scatter(Buffer /*shard*/, Buffer /*whole*/) override { return {}; }
   Event all_reduce(Buffer /*values*/, Reduction /*reduction*/) override { return {}; }
   Event broadcast(Buffer /*values*/, int /*root*/) override { return {}; }
-  Event all_to_all(Buffer /*to*/, Buffer /*from*/, int /*subgroup_size*/) override { return {}; }
+  Event exchange(std::span<const Buffer> /*to*/, std::span<const Buffer> /*from*/) override {
+    return {};
+  }
 
  private:
   HostStream stream_{HostStream::Runs::kOnCaller};

@@ -6,6 +6,8 @@
 #include <gmock/gmock.h>
 
 #include "dist/topology.h"
+#include "dist/warning_relay.h"
+#include "sluice/core/log.h"
 #include "tests/dist/test_world.h"
 #include "tests/support/devices.h"
 #include "tests/support/errors.h"
@@ -116,6 +118,33 @@ TEST(WorldTest, NamesTheFirstRankAndLineThatDiffer) {
   EXPECT_TRUE(shares<InputError>(others_have("a\nlr 2\nz"),
                                  "on rank 1: it has `lr 2` where rank 0 has `lr 1`"));
   EXPECT_TRUE(shares<InputError>(others_have(""), "it has `` where rank 0 has `a`"));
+}
+
+TEST(WarningRelayTest, PrintsOnceWhatOnlyOtherRanksHaveToSay) {
+  std::vector<std::string> news(1);
+  for (int rank = 1; rank <= 3; ++rank) {
+    WarningRelay relay(rank);
+    log::warning("the data is odd");
+    if (rank > 1) log::warning("the disk is slow");
+    EXPECT_TRUE(relay.has_news());
+    news.push_back(relay.take_news());
+    EXPECT_FALSE(relay.has_news());
+  }
+  testing::internal::CaptureStderr();
+  {
+    WarningRelay first(0);
+    log::warning("the data is odd");
+    first.print(news);
+    first.print(news);
+  }
+  {
+    const WarningRelay late(5);
+    log::warning("the end is near");
+  }
+  EXPECT_EQ(testing::internal::GetCapturedStderr(),
+            "warning: the data is odd\nwarning: on rank 2 and 1 more: the disk is slow\n"
+            "warning: on rank 5: the end is near\n");
+  log::set_level(log::Level::kInfo);
 }
 
 TEST(WorldTest, PrefersAGpu) {

@@ -181,10 +181,12 @@ def weights_in(folder):
 
 
 def read_until(process, start):
+    passed = ""
     for line in process.stdout:
         if line.startswith(start):
             return line
-    pytest.fail(f"the job ended before printing {start!r}")
+        passed += line
+    pytest.fail(f"the job ended before printing {start!r}:\n{passed}")
 
 
 def contents(folder):

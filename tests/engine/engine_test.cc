@@ -113,7 +113,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     if (GetParam() == DeviceKind::kCuda) SLUICE_NEEDS_GPU();
     at::set_num_threads(1);
     device_ = world().open_device(GetParam());
-    group_ = world().connect(*device_);
+    groups_.emplace(world(), *device_, plan::Mesh{world().size()}, /*expert_parallel=*/1);
   }
 
   void use_model(DType precision, size_t layers, const checkpoint::LoraConfig& lora = {}) {
@@ -125,7 +125,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
   // Resident, with nothing recomputed and a serial update.
   plan::Plan plain_plan(int sweep) const {
     plan::Plan plan{GetParam(),
-                    world().size(),
+                    {world().size()},
                     {1, kLength, sweep, narrow<int>(ceil_div(kRowsPerRank, sweep))},
                     Overlap::kNone};
     plan.data = plan::StepSizes::of_full_rows(layout_, kRowsPerRank, 1);
@@ -157,7 +157,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     auto store = std::make_unique<ParameterStore>(
         layout_, plan, OptimizerConfig{.weight_decay = 0.1, .clip_norm = clip_norm},
         ScalerConfig{.initial_scale = 8},
-        ParameterStore::Resources{world(), *device_, *group_, {swap_.path()}});
+        ParameterStore::Resources{world(), *device_, groups_.value(), {swap_.path()}});
     store->shards().load(optim::StatePart::kMaster, [](int unit, int64_t first, Buffer master) {
       for (int64_t i = 0; i < master.elements; ++i) {
         master.as<float>()[i] = 0.3F * RandomKey(unit).normal(first + i);
@@ -229,7 +229,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
  private:
   ScratchFolder swap_;
   std::unique_ptr<Device> device_;
-  std::shared_ptr<Communicator> group_;
+  std::optional<Groups> groups_;
 };
 SLUICE_ON_EVERY_DEVICE(EngineTest);
 

@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # slurm-cluster.sh FOLDER up | down | on HOST COMMAND...
 #
-# A real Slurm on this machine: the controller ctl and the nodes n1 and n2, each in network, mount
-# and host-name namespaces of its own, with no link to the machine's network. It takes root.
+# A real Slurm on the hosts of hosts.sh: the controller ctl, and the nodes n1 and n2.
 # FOLDER holds all of its state, and munge demands that everyone may reach it. With GPUS set,
 # each node has four that are only counted and handed out.
 set -euo pipefail
@@ -10,7 +9,8 @@ set -euo pipefail
 folder=$1
 export SLURM_CONF=$folder/slurm.conf
 
-on() { nsenter --target "$(<"$folder/$1.pid")" --net --uts --mount --wd="$PWD" "${@:2}"; }
+hosts() { "$(dirname "$0")/hosts.sh" "$folder" "$@"; }
+on() { hosts on "$@"; }
 
 # await SECONDS CONDITION...
 await() {
@@ -21,7 +21,6 @@ await() {
   done
 }
 
-has_unshared() { [[ $(<"/proc/$1/comm") == sleep ]]; }
 has_ended() { ! grep -qs '^State:.[^Z]' "/proc/$1/status"; }
 nodes_are_idle() { [[ $(on ctl sinfo --noheader --states=idle --format=%D) == 2 ]]; }
 queue_is_empty() { [[ -z $(on ctl squeue --noheader) ]]; }
@@ -29,7 +28,6 @@ queue_is_empty() { [[ -z $(on ctl squeue --noheader) ]]; }
 configure() {
   mkdir -p "$folder"/{state,log,{spool,tmp}/{n1,n2}}
   chmod 755 "$folder"
-  printf '%s\n' '127.0.0.1 localhost' '10.77.0.10 ctl' '10.77.0.1 n1' '10.77.0.2 n2' >"$folder/hosts"
   # A requeued job waits for its credential to expire, which by default takes two minutes.
   cat >"$SLURM_CONF" <<END
 ClusterName=test
@@ -62,33 +60,9 @@ END
   fi
 }
 
-make_hosts() {
-  local host i
-  unshare --net --uts --mount true
-  for host in ctl n1 n2; do
-    setsid unshare --net --uts --mount sleep infinity </dev/null &>/dev/null &
-    echo $! >"$folder/$host.pid"
-    await 30 has_unshared $!
-    on $host hostname $host
-    on $host ip link set lo up
-    on $host mount --bind "$folder/hosts" /etc/hosts
-    on $host mount -t tmpfs shm /dev/shm
-  done
-  on ctl ip link add br0 type bridge
-  on ctl ip address add 10.77.0.10/24 dev br0
-  on ctl ip link set br0 up
-  for i in 1 2; do
-    on ctl ip link add v$i type veth peer name eth0 netns "$(<"$folder/n$i.pid")"
-    on ctl ip link set v$i master br0 up
-    on n$i ip link set eth0 addrgenmode none
-    on n$i ip address add 10.77.0.$i/24 dev eth0
-    on n$i ip link set eth0 up
-  done
-}
-
 up() {
   configure
-  make_hosts
+  hosts up
   mungekey --create --keyfile="$folder/munge.key"
   on ctl munged --key-file="$folder/munge.key" --socket="$folder/munge.sock" \
     --pid-file="$folder/munged.pid" --log-file="$folder/log/munged.log" \
@@ -105,12 +79,13 @@ down() {
   if [[ -f $folder/slurmctld.pid ]] && on ctl scancel --partition=main; then
     await 60 queue_is_empty || true
   fi
-  for name in slurmd-n1 slurmd-n2 slurmctld munged n1 n2 ctl; do
+  for name in slurmd-n1 slurmd-n2 slurmctld munged; do
     [[ -s $folder/$name.pid ]] || continue
     pid=$(<"$folder/$name.pid")
     kill "$pid" || continue
     await 10 has_ended "$pid" || kill -KILL "$pid" || true
   done
+  hosts down
 }
 
 case $2 in

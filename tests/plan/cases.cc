@@ -119,7 +119,9 @@ ModelLayout random_model(Dice& dice) {
 
 Plan random_plan(Dice& dice, const ModelLayout& model) {
   const Machine machine = random_machine(dice, model);
-  Plan plan{.device = machine.device, .ranks = machine.ranks, .overlap = random_overlap(dice)};
+  Plan plan{.device = machine.device,
+            .mesh = {machine.ranks, dice.pick({1, 1, 3})},
+            .overlap = random_overlap(dice)};
   plan.split = {.micro_tokens = dice.between(1, 3) * model.row_length(),
                 .sweep = dice.between(1, 3),
                 .sweeps = dice.pick({1, 1, 2, 3, 4})};

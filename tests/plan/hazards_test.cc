@@ -71,7 +71,7 @@ TEST(HazardsTest, OrderEveryConflictAcrossStepsAndAnEvaluation) {
   for_all_seeds(200, [](Dice& dice) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
-    Schedule run = run_of(dice, model, plan, dice.between(0, plan.ranks - 1));
+    Schedule run = run_of(dice, model, plan, dice.between(0, plan.mesh.shards - 1));
     expect_conflicts_ordered(model, run);
     // Outside test mode the executor leaves these out, so no order may depend on them.
     std::erase_if(run, [](const Operation& it) { return it.action == Action::kRelease; });

@@ -74,9 +74,9 @@ void Interpreter::run(const Operation& operation) {
   switch (action) {
     case Action::kFetch:
     case Action::kStore:
-      require(reads.at(0).dtype == writes.at(0).dtype && reads[0].elements == writes[0].elements,
-              "an unequal copy");
-      return store(writes[0], load(reads[0]));
+      return copy(operation);
+    case Action::kAllReduce:
+      return all_reduce(operation);
     case Action::kGather:
       require(load(reads.at(0)) == own(Kind::kWeights, unit), "not this rank's current shard");
       return store_whole(writes.at(0), own(Kind::kWeights, unit));
@@ -108,9 +108,30 @@ void Interpreter::run(const Operation& operation) {
   }
 }
 
+void Interpreter::copy(const Operation& operation) {
+  const Place& from = operation.reads.at(0);
+  const Place& to = operation.writes.at(0);
+  require(from.dtype == to.dtype && from.elements == to.elements, "an unequal copy");
+  if (from.space != Space::kGradients || plan_.keeps_running_sum()) return store(to, load(from));
+  const Value sum = load_gradient(from, sweep_ - 1);
+  require(sum == own(Kind::kSum, from.unit, sweep_), "not the sum of the earlier sweeps");
+  resumed_[from.unit] = sum.terms;
+  store(to, own(Kind::kLocalGradient, from.unit));
+}
+
+void Interpreter::all_reduce(const Operation& operation) {
+  Value sum = load_gradient(operation.writes.at(0), sweep_);
+  sum.terms += std::exchange(resumed_[operation.unit], 0);
+  require(sum == own(Kind::kSum, operation.unit, narrow<int>(sweeps_.size())),
+          "not the sum of all sweeps");
+  require(all_reduced_.insert(operation.unit).second, "it crosses to the replicas twice");
+  store(operation.writes[0], sum);
+}
+
 void Interpreter::clear(const Operation& operation) {
   const Place& place = operation.writes.at(0);
   if (place.space != Space::kSquaredNorms) {
+    resumed_.erase(operation.unit);
     return store_whole(place, own(Kind::kLocalGradient, operation.unit));
   }
   for (int unit = 0; unit < place.elements; ++unit) {
@@ -234,6 +255,8 @@ void Interpreter::update(const Operation& operation) {
   require(load(operation.reads.at(0)) == own(Kind::kSum, unit, narrow<int>(sweeps_.size())) &&
               operation.reads[0].dtype == plan_.gradient_type(model_),
           "not the finished gradient");
+  require((all_reduced_.erase(unit) > 0) == (plan_.mesh.replicas > 1),
+          "it lacks the replicas' part");
   require(load(operation.reads.at(1)) == own(Kind::kSquaredNorms, unit, 1), "not its squared norm");
   require(operation.writes.size() == 1 + kStateSpaces.size(), "not all of the state");
   for (const Place& place : operation.writes) {
@@ -270,8 +293,8 @@ Interpreter::Value Interpreter::load(const Place& place) {
 Interpreter::Value Interpreter::load_gradient(const Place& place, int last) {
   const Value value = load(place);
   const int first = plan_.keeps_running_sum() ? 0 : last;
-  const bool is_whole = plan_.ranks == 1 && value == own(Kind::kLocalGradient, place.unit,
-                                                         terms_in(first, last, place.unit));
+  const bool is_whole = plan_.mesh.shards == 1 && value == own(Kind::kLocalGradient, place.unit,
+                                                               terms_in(first, last, place.unit));
   return is_whole ? own(Kind::kSum, place.unit, last + 1 - first) : value;
 }
 
@@ -287,20 +310,20 @@ void Interpreter::erase(const Place& place) {
 }
 
 void Interpreter::expect_whole(const Place& place, Value value) {
-  for (value.slice = 0; value.slice < plan_.ranks; ++value.slice) {
+  for (value.slice = 0; value.slice < plan_.mesh.shards; ++value.slice) {
     require(load(slice_of(place, value.slice)) == value, "a slice is stale, partial or another's");
   }
 }
 
 void Interpreter::store_whole(const Place& place, Value value) {
-  for (value.slice = 0; value.slice < plan_.ranks; ++value.slice) {
+  for (value.slice = 0; value.slice < plan_.mesh.shards; ++value.slice) {
     store(slice_of(place, value.slice), value);
   }
 }
 
 Place Interpreter::slice_of(const Place& whole, int slice) const {
-  const int64_t shard = model_.units.at(whole.unit).shard_elements(plan_.ranks);
-  require(whole.elements == shard * plan_.ranks, "not a whole unit");
+  const int64_t shard = model_.units.at(whole.unit).shard_elements(plan_.mesh.shards);
+  require(whole.elements == shard * plan_.mesh.shards, "not a whole unit");
   return whole.slice(slice * shard, shard);
 }
 

@@ -51,6 +51,8 @@ class Interpreter {
 
   void run(const Schedule& schedule);
   void run(const Operation& operation);
+  void copy(const Operation& operation);
+  void all_reduce(const Operation& operation);
   void clear(const Operation& operation);
   void compute(const Operation& operation);
   void advance(const Operation& operation);
@@ -85,7 +87,9 @@ class Interpreter {
   std::map<std::pair<Space, int>, std::map<int64_t, Stored>> memory_;
   std::map<std::pair<int, int>, SavedActivations> saved_;
   std::map<std::tuple<Space, int, int>, Place> slots_;  // by block and micro-batch
-  std::vector<int> next_phase_;                         // of each micro-batch
+  std::map<int, int> resumed_;   // by unit: the sweeps whose sum its local gradient has begun with
+  std::set<int> all_reduced_;    // the units, in this step
+  std::vector<int> next_phase_;  // of each micro-batch
 };
 
 }  // namespace sluice::plan

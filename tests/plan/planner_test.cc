@@ -51,8 +51,14 @@ struct Problem {
     }
   }
 
-  Problem with_split_of(const Plan& plan) const {
+  Problem with_mesh_of(const Plan& plan) const {
     Problem fixed = *this;
+    fixed.request.shard_ranks = plan.mesh.shards;
+    return fixed;
+  }
+
+  Problem with_split_of(const Plan& plan) const {
+    Problem fixed = with_mesh_of(plan);
     fixed.request.micro_batch = plan.split.micro_batch;
     fixed.request.micro_tokens = plan.split.micro_tokens;
     fixed.request.sweep = plan.split.sweep;
@@ -100,8 +106,8 @@ bool is_resident(const Plan& plan) {
 }
 
 void expect_as_requested(const Plan& plan, const Problem& problem) {
-  const auto& [global_batch, micro_batch, sweep, overlap, memory, generation, micro_tokens, data] =
-      problem.request;
+  const auto& [global_batch, micro_batch, sweep, overlap, memory, generation, micro_tokens, data,
+               shard_ranks] = problem.request;
   EXPECT_EQ(plan.generation.sequences > 0, generation.sequences > 0);
   EXPECT_LE(plan.generation.sequences, generation.at_once.value_or(generation.sequences));
   const int64_t rows = ceil_div(global_batch, problem.machine.ranks);
@@ -175,13 +181,14 @@ TEST(PlannerTest, OffloadsNothingWhenAllFitsToTheByte) {
     EXPECT_TRUE(is_resident(ample));
 
     // The split may not depend on the overlap, so it cannot count on the memory that this saves.
-    if (ample.overlap == Overlap::kBackward) problem = problem.with_split_of(ample);
+    problem = ample.overlap == Overlap::kBackward ? problem.with_split_of(ample)
+                                                  : problem.with_mesh_of(ample);
     problem.machine.budgets[Tier::kDevice] = predict_bytes(problem.model, ample)[Tier::kDevice];
     EXPECT_TRUE(is_resident(problem.solve().value()));
   });
 }
 
-TEST(PlannerTest, SplitsTheBatchAlikeAtAnyRatesAndThreads) {
+TEST(PlannerTest, SplitsTheBatchAlikeOnAMeshAtAnyRatesAndThreads) {
   for_all_seeds(1500, [](Dice& dice) {
     Problem problem(dice);
     const std::optional<Plan> before = problem.solve();
@@ -192,7 +199,7 @@ TEST(PlannerTest, SplitsTheBatchAlikeAtAnyRatesAndThreads) {
                          &rates.update_per_thread, &rates.disk_write_bytes}) {
       *rate *= std::exp2(dice.between(-8, 8));
     }
-    EXPECT_EQ(problem.solve().value().split, before->split);
+    EXPECT_EQ(problem.with_mesh_of(*before).solve().value().split, before->split);
   });
 }
 
@@ -209,6 +216,7 @@ TEST(PlannerTest, SplitsTheBatchAlikeWithAnyTiersAndOverlapThatHaveRoomForIt) {
     if (!second || !one.with_split_of(*second).solve() || !other.with_split_of(*first).solve()) {
       return;
     }
+    EXPECT_EQ(first->mesh.shards, second->mesh.shards);
     EXPECT_EQ(first->split, second->split);
     ++compared;
   });

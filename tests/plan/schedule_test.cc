@@ -18,9 +18,11 @@ using Collective = std::tuple<Action, int, DType, int64_t>;
 std::vector<Collective> collectives_of(const Schedule& schedule) {
   std::vector<Collective> all;
   for (const Operation& it : schedule) {
-    if (it.action != Action::kGather && it.action != Action::kReduceScatter) continue;
-    EXPECT_EQ(it.queue, Queue::kCollective);
-    const Place& whole = it.action == Action::kGather ? it.writes[0] : it.reads[0];
+    const bool is_among_shards =
+        it.action == Action::kGather || it.action == Action::kReduceScatter;
+    if (!is_among_shards && it.action != Action::kAllReduce) continue;
+    EXPECT_EQ(it.queue, is_among_shards ? Queue::kCollective : Queue::kReplicas);
+    const Place& whole = it.action == Action::kReduceScatter ? it.reads[0] : it.writes[0];
     all.emplace_back(it.action, it.unit, whole.dtype, whole.end() - whole.offset);
   }
   return all;
@@ -36,7 +38,7 @@ TEST(ScheduleTest, GivesEveryReadWhatTrainingNeeds) {
   for_all_seeds(300, [](Dice& dice) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
-    const int rank = dice.between(0, plan.ranks - 1);
+    const int rank = dice.between(0, plan.mesh.shards - 1);
     const Schedules schedules(model, plan, rank);
     Interpreter interpreter(model, plan, rank);
     for (int step = 0; step < 3; ++step) {
@@ -53,8 +55,8 @@ TEST(ScheduleTest, HasTheSameCollectivesInTheSameOrderOnEveryRank) {
     const ModelLayout model = random_model(dice);
     const Plan plan = random_plan(dice, model);
     const std::vector<Collective> first = collectives_of(run_of(dice, model, plan, 0));
-    EXPECT_EQ(first.empty(), plan.ranks == 1);
-    for (int rank = 1; rank < plan.ranks; ++rank) {
+    EXPECT_EQ(first.empty(), plan.mesh.ranks() == 1);
+    for (int rank = 1; rank < plan.mesh.shards; ++rank) {
       EXPECT_EQ(collectives_of(run_of(dice, model, plan, rank)), first);
     }
   });
@@ -88,7 +90,7 @@ TEST(ScheduleTest, TouchesOnlyAllocatedPlacesThatItsQueueCanReach) {
       return place.offset >= 0 && place.end() <= whole.end() && place.offset % alignment == 0 &&
              can_reach(operation.queue, operation.action, tier);
     };
-    for (const Operation& it : run_of(dice, model, plan, plan.ranks - 1)) {
+    for (const Operation& it : run_of(dice, model, plan, plan.mesh.shards - 1)) {
       for (const Place& place : it.reads) ASSERT_TRUE(is_valid(it, place)) << it.label(model);
       for (const Place& place : it.writes) ASSERT_TRUE(is_valid(it, place)) << it.label(model);
     }

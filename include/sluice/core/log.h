@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "sluice/core/text.h"
@@ -11,8 +12,11 @@ namespace sluice::log {
 
 enum class Level : uint8_t { kInfo, kWarning, kError };
 
-// Drops messages below `level`. Ranks other than the first keep only errors.
+// Drops messages below `level`.
 void set_level(Level level);
+// `filter` sees each warning first, on the thread that gives it, and returns whether to print it.
+// It may be null, and must not log.
+void filter_warnings(std::function<bool(std::string_view)> filter);
 
 void write(Level level, std::string_view message);
 

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 #include "sluice/core/buffer.h"
 #include "sluice/core/stream.h"
@@ -36,10 +37,13 @@ class Communicator {
   virtual Event all_reduce(Buffer values, Reduction reduction) = 0;
   // In place.
   virtual Event broadcast(Buffer values, int root) = 0;
+  // Uneven: `to[r]` becomes rank r's `from[rank()]`, which must be as long. Any may be empty, and
+  // only ranks that have something for each other need agree on the call.
+  virtual Event exchange(std::span<const Buffer> to, std::span<const Buffer> from) = 0;
   // Within a subgroup, as sequence parallelism needs: the ranks divide into consecutive subgroups
   // of `team` ranks, which may be size(). Slice m of `to` becomes this rank's slice of member m's
   // `from`. The two must not overlap. Only a subgroup's members need agree on these calls.
-  virtual Event all_to_all(Buffer to, Buffer from, int team) = 0;
+  Event all_to_all(Buffer to, Buffer from, int team);
 
   // For a watchdog, so these two are thread safe and never block.
 

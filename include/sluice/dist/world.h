@@ -15,6 +15,12 @@ namespace sluice {
 
 class Transport;
 
+// A way to divide the ranks into equal groups, whose `size` members are `stride` ranks apart.
+struct Subgroups {
+  int size = 1;
+  int stride = 1;
+};
+
 // The ranks of a job. Under mpirun or srun it starts MPI and finalizes it; with no launcher it is
 // one rank and never touches MPI. A process makes one that way.
 //
@@ -38,13 +44,16 @@ class World {
   // GPUs in turn, unless `gpu` says which. Two ranks on one GPU are an InputError, unless
   // SLUICE_TEST_SHARE_GPU is set. SLUICE_TEST_CHAOS=SEED selects the device's test mode.
   //
-  // The calling thread, those that it starts later and their memory move to the GPU's NUMA node,
-  // within the affinity mask. The first call warns if the launcher has left a rank one core.
+  // On the first call, the calling thread and those that it starts later move to an equal share of
+  // the node's cores, as near to the GPU as can be, and their memory to its NUMA node. That call
+  // also warns if the launcher has left a rank one core.
   std::unique_ptr<Device> open_device(std::optional<DeviceKind> kind,
                                       std::optional<int> gpu = std::nullopt);
 
   // Collectives on `device`'s memory: NCCL for a GPU, MPI for the CPU. Must not outlive either.
   std::shared_ptr<Communicator> connect(Device& device);
+  // Likewise, within this rank's subgroup.
+  std::shared_ptr<Communicator> connect(Device& device, Subgroups subgroups);
 
   // Agreements, in host memory.
   void all_reduce(std::span<double> values, Reduction reduction);
@@ -65,6 +74,10 @@ class World {
   void require_same(const std::string& text, const std::string& what);
   // Whether `error` was thrown on every rank, by one of the three above.
   bool is_shared(const std::exception& error) const;
+
+  // From now on only the first rank prints progress and warnings. The others' warnings reach it at
+  // the next of the three above, and it leaves out those that it has printed already.
+  void speak_as_one();
 
   // Ends every rank at once, for a failure that the others cannot know of.
   [[noreturn]] void abort(int exit_status);

@@ -17,9 +17,9 @@ constexpr int64_t kHostReservePerRank = 256 * kMiB;
 
 // Kernels load, and NCCL connects, at their first use. Between a node's GPUs it takes many
 // channels, and for an all-to-all more for each peer.
-int64_t gpu_reserve(int ranks_per_node, int sequence_parallel) {
+int64_t gpu_reserve(int ranks_per_node, int all_to_all_ranks) {
   return (ranks_per_node > 1 ? 2 * kGiB : kGiB) +
-         ((std::min(sequence_parallel, ranks_per_node) - 1) * kGiB / 2);
+         ((std::min(all_to_all_ranks, ranks_per_node) - 1) * kGiB / 2);
 }
 
 // To four significant bits, so that the plan does not change with every page that is freed.
@@ -30,15 +30,15 @@ int64_t rounded_down(int64_t bytes) {
 }
 
 // A rank's share of what this node has free.
-TierBytes free_bytes(const Device* gpu, int ranks_per_node, int sequence_parallel,
+TierBytes free_bytes(const Device* gpu, int ranks_per_node, int all_to_all_ranks,
                      const MemoryConfig& memory) {
   TierBytes bytes;
   bytes[Tier::kHost] =
       rounded_down((available_host_bytes() / 20 * 19 / ranks_per_node) - kHostReservePerRank);
-  bytes[Tier::kDevice] =
-      gpu != nullptr ? (gpu->free_bytes() - gpu_reserve(ranks_per_node, sequence_parallel)) /
-                           (256 * kMiB) * (256 * kMiB)
-                     : bytes[Tier::kHost] / 4 * 3;
+  bytes[Tier::kDevice] = gpu != nullptr
+                             ? (gpu->free_bytes() - gpu_reserve(ranks_per_node, all_to_all_ranks)) /
+                                   (256 * kMiB) * (256 * kMiB)
+                             : bytes[Tier::kHost] / 4 * 3;
   bytes[Tier::kDevice] = std::max<int64_t>(0, bytes[Tier::kDevice]);
   bytes[Tier::kNvme] =
       (swap_capacity(memory.nvme_paths) / ranks_per_node) -
@@ -56,11 +56,11 @@ TierBytes with_budgets(TierBytes bytes, int ranks_per_node, const MemoryConfig& 
 }  // namespace
 
 Machine probe_machine(World& world, const Device& device, const MemoryConfig& memory,
-                      int sequence_parallel) {
+                      int all_to_all_ranks) {
   const bool gpu = device.kind() == DeviceKind::kCuda;
   TierBytes free;
   world.together([&] {
-    free = free_bytes(gpu ? &device : nullptr, world.local_size(), sequence_parallel, memory);
+    free = free_bytes(gpu ? &device : nullptr, world.local_size(), all_to_all_ranks, memory);
   });
 
   // The least of each is the greatest of their negatives.
@@ -70,7 +70,9 @@ Machine probe_machine(World& world, const Device& device, const MemoryConfig& me
                     negative(free[Tier::kNvme]),
                     negative(world.threads()),
                     static_cast<double>(world.local_size()),
-                    swap_share_in_memory(memory.nvme_paths)};
+                    swap_share_in_memory(memory.nvme_paths),
+                    negative(world.local_size()),
+                    world.local_rank() == world.rank() % world.local_size() ? 0.0 : 1.0};
   world.all_reduce(values, Reduction::kMax);
   for (const Tier tier : kTiers)
     free[tier] = static_cast<int64_t>(-values.at(static_cast<size_t>(tier)));
@@ -79,6 +81,7 @@ Machine probe_machine(World& world, const Device& device, const MemoryConfig& me
                   .ranks = world.size(),
                   .ranks_per_node = static_cast<int>(values[4]),
                   .threads = static_cast<int>(-values[3])};
+  machine.has_even_nodes = values[4] == -values[6] && values[7] == 0;
   machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
   for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
     if (machine.budgets[tier] <= free[tier]) continue;
@@ -99,12 +102,13 @@ Machine probe_machine(World& world, const Device& device, const MemoryConfig& me
 Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
   Machine machine{.device = cluster.device,
                   .ranks = cluster.ranks,
-                  .ranks_per_node = narrow<int>(ceil_div(cluster.ranks, cluster.nodes))};
+                  .ranks_per_node = narrow<int>(ceil_div(cluster.ranks, cluster.nodes)),
+                  .has_even_nodes = cluster.ranks % cluster.nodes == 0};
   if (const Gpu* card = cluster.gpu) {
     constexpr int64_t kContextBytes = kGiB / 2;  // CUDA's own
-    TierBytes free = free_bytes(nullptr, machine.ranks_per_node, cluster.sequence_parallel, memory);
+    TierBytes free = free_bytes(nullptr, machine.ranks_per_node, cluster.all_to_all_ranks, memory);
     free[Tier::kDevice] = static_cast<int64_t>(card->memory_gib * kGiB) - kContextBytes -
-                          gpu_reserve(machine.ranks_per_node, cluster.sequence_parallel);
+                          gpu_reserve(machine.ranks_per_node, cluster.all_to_all_ranks);
     free[Tier::kHost] = (card->host_gib * kGiB / 20 * 19) - kHostReservePerRank;
     machine.threads = card->cores;
     machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
@@ -123,7 +127,7 @@ Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
     gpu = Device::open(DeviceKind::kCuda);
   }
   const TierBytes free =
-      free_bytes(gpu.get(), machine.ranks_per_node, cluster.sequence_parallel, memory);
+      free_bytes(gpu.get(), machine.ranks_per_node, cluster.all_to_all_ranks, memory);
   machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
   if (cluster.device == DeviceKind::kCpu && !memory.device_budget && !memory.host_budget) {
     machine.shared_memory = free[Tier::kHost];

@@ -10,16 +10,17 @@
 
 namespace sluice::plan {
 
-// The machine that the job is running on, as its poorest rank finds it. Collective.
+// The machine that the job is running on, as its poorest rank finds it. A rank trades
+// activations with `all_to_all_ranks`, itself included. Collective.
 Machine probe_machine(World& world, const Device& device, const MemoryConfig& memory,
-                      int sequence_parallel = 1);
+                      int all_to_all_ranks = 1);
 
 struct Cluster {
   DeviceKind device = DeviceKind::kCpu;
   int ranks = 1;
   int nodes = 1;
   int threads_per_node = 1;
-  int sequence_parallel = 1;  // ranks that share a row
+  int all_to_all_ranks = 1;
   const Gpu* gpu = nullptr;
 };
 

@@ -1,0 +1,17 @@
+// What `sluice doctor` does with several ranks, once each has measured itself.
+#pragma once
+
+#include <filesystem>
+
+#include "sluice/core/json.h"
+#include "sluice/dist/world.h"
+
+namespace sluice::cli {
+
+// Compares the ranks, whose `traits` should be equal and whose `rates` alike. Then it checks their
+// collectives, the `shared` folder and a tiny run, and writes all that it has found into the
+// working folder. Returns whether nothing is wrong; a slow or odd rank is only named. Collective.
+bool check_job(World& world, Device& device, const Json& traits, const Json& rates,
+               const std::filesystem::path& shared);
+
+}  // namespace sluice::cli

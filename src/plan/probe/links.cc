@@ -1,0 +1,46 @@
+#include "src/plan/probe/links.h"
+
+#include <algorithm>
+
+#include "sluice/core/event.h"
+#include "sluice/offload/arena.h"
+
+namespace sluice::plan {
+
+// The size grows until it takes so long that latency does not show.
+double measure_collective(World& world, Device& device, Communicator& group,
+                          const Collective& collective) {
+  constexpr double kLongEnough = 0.1;
+  const int64_t bytes = (device.kind() == DeviceKind::kCuda ? 256 : 32) * kMiB;
+  const Arena arena(device, Tier::kDevice, bytes);
+  const Buffer memory = arena.extent().memory().view(DType::kFp32, bytes / size_of(DType::kFp32));
+  const int64_t most = memory.elements / group.size();
+  for (int64_t each = std::min(most, 4 * kKiB);; each = std::min(most, 4 * each)) {
+    const Buffer whole = memory.slice(0, each * group.size());
+    const Buffer own = whole.slice(each * group.rank(), each);
+    const auto time = [&] {
+      const double began = seconds_now();
+      collective(group, whole, own).wait();
+      double seconds = seconds_now() - began;
+      world.all_reduce({&seconds, 1}, Reduction::kMax);
+      return seconds;
+    };
+    time();  // NCCL connects for each size that it has not seen, and the ranks get in step
+    if (const double seconds = time(); seconds >= kLongEnough || each == most)
+      return static_cast<double>(whole.bytes() - own.bytes()) / seconds;
+  }
+}
+
+Rates with_measured_links(World& world, Device& device, const Machine& machine) {
+  const auto gather_rate = [&](Subgroups subgroups) {
+    return measure_collective(world, device, *world.connect(device, subgroups),
+                              &Communicator::all_gather);
+  };
+  Rates rates = machine.rates;
+  const int local = machine.members_on_a_node(machine.ranks);
+  if (local > 1) rates.node_collective_bytes = gather_rate({local});
+  if (local < machine.ranks) rates.network_bytes = gather_rate({machine.ranks / local, local});
+  return rates;
+}
+
+}  // namespace sluice::plan
