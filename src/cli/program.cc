@@ -2,8 +2,8 @@
 #include "src/cli/program.h"
 
 #include <csignal>
-#include <fstream>
 #include <iostream>
+#include <span>
 
 #include <CLI/CLI.hpp>
 
@@ -16,6 +16,9 @@
 
 namespace sluice::cli {
 namespace {
+
+// For a command that has to start again in Python.
+std::span<char*> command_line;
 
 int run(int argc, char** argv) {
   CLI::App app("Sluice trains language models with ZeRO-3 and offloading.", "sluice");
@@ -56,6 +59,7 @@ int run(int argc, char** argv) {
 }  // namespace
 
 void run_program(int argc, char** argv) {
+  command_line = {argv, argv + argc};
   try {
     // Past a limit on the size of files, a write then fails with a message as on a full disk.
     static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
@@ -74,10 +78,7 @@ void start_python_if_needed(const std::function<models::Implementation()>& imple
   } catch (const InputError&) {
     return;  // the command will find it too, and have one rank say so
   }
-  std::ifstream words("/proc/self/cmdline");
-  std::vector<std::string> arguments;
-  for (std::string word; std::getline(words, word, '\0');) arguments.push_back(word);
-  data::continue_in_python({arguments.begin() + 1, arguments.end()});
+  data::continue_in_python({command_line.begin() + 1, command_line.end()});
 }
 
 models::Implementation implementation_for(const config::Config& config) {
