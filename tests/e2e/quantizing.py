@@ -22,9 +22,11 @@ def nf4(name, matrix, **options):
     """Like the next: the tensors of the files, and the values that those stand for."""
     from bitsandbytes import functional
 
-    codes, state = functional.quantize_4bit(matrix, quant_type="nf4", **options)
+    with torch.compiler.set_stance("force_eager"):  # or it runs a C++ compiler for each shape
+        codes, state = functional.quantize_4bit(matrix, quant_type="nf4", **options)
+        values = functional.dequantize_4bit(codes, state)
     parts = {f"{name}.{key}": it for key, it in state.as_dict(packed=True).items()}
-    return parts | {name: codes}, functional.dequantize_4bit(codes, state)
+    return parts | {name: codes}, values
 
 
 def fp8(name, matrix, block=(128, 128)):
