@@ -32,6 +32,13 @@ function(sluice_test_on_3 name filter shards)
   endforeach()
 endfunction()
 
+# The program as a library, which the servers of e2e/warm load.
+add_library(sluice_main MODULE ${PROJECT_SOURCE_DIR}/src/cli/main.cc)
+target_link_libraries(sluice_main PRIVATE sluice_cli)
+set_target_properties(sluice_main PROPERTIES
+  PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+add_dependencies(sluice sluice_main)  # so that it is never the older of the two
+
 foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint config
                        engine nn models runtime train api)
   add_subdirectory(${layer})

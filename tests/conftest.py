@@ -1,10 +1,14 @@
+import contextlib
 import fnmatch
 import functools
 import gc
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
+
+import warm
 
 # Most of the tests' time goes into starting processes, and much of that into the page faults of a
 # heap that grows in small steps. With these, every process that a test starts has fewer of them.
@@ -15,6 +19,16 @@ os.environ.setdefault(
 
 
 pytest.register_assert_rewrite("harness", "objectives", "oracle")
+
+
+def pytest_configure(config):
+    """The first pytest starts the servers of warm starts, for its workers too."""
+    program = Path(os.environ.get("SLUICE_BINARY", config.rootpath / "build/bin/sluice"))
+    is_settled = os.environ.keys() & {"SLUICE_PYTHON", "SLUICE_TEST_RELAYS"}
+    if not is_settled and warm.module_of(program).exists():
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        os.environ["SLUICE_TEST_RELAYS"] = stack.enter_context(warm.servers(program))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -42,11 +56,19 @@ def pytest_pycollect_makeitem():
 
 
 @pytest.fixture
-def sluice(tmp_path_factory):
+def relays(request):
+    """Their folder, if this test starts its programs warm."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    folder = os.environ.get("SLUICE_TEST_RELAYS")
+    return Path(folder) if folder and "long" in marks and not marks & {"cold", "gpu"} else None
+
+
+@pytest.fixture
+def sluice(tmp_path_factory, relays):
     from harness import Sluice  # here, so that other tests need not wait for torch to load
 
     # A short path, because MPI makes sockets under it.
-    return Sluice(tmp_path_factory.mktemp("s"))
+    return Sluice(tmp_path_factory.mktemp("s"), relays)
 
 
 @pytest.fixture

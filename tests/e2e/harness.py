@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 PROGRAM = Path(os.environ.get("SLUICE_BINARY", CHECKOUT / "build/bin/sluice"))
+MPIRUN = CHECKOUT / "scripts/mpirun.sh"
 OFFLOADED = {f"memory.{role}": "host" for role in ("weights", "gradients", "optimizer")}
 PHRASES = [
     ["The keeper", "A barge", "Her brother's crew", "Nobody", "The old miller", "Every pilot"],
@@ -54,8 +55,9 @@ class Run:
 class Sluice:
     """Settings are dotted keys. Each run gets a new output folder unless it names one."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, relays=None):
         self.folder = folder
+        self.relays = relays
         self.config = folder / "empty.json"
         self.config.write_text("{}")
         self.numbers = count()
@@ -63,7 +65,7 @@ class Sluice:
         self.shared_cache = {"data.cache": folder.parent / "tokens"}
 
     def command(self, name, settings, ranks=None, flags=()):
-        launcher = [CHECKOUT / "scripts/mpirun.sh", "-n", ranks] if ranks else []
+        launcher = [MPIRUN, "-n", ranks] if ranks else []
         defaults = {"train.device": "cpu", "data.cache": self.folder / "cache"}
         overrides = [
             f"{key}={value if isinstance(value, str | Path) else json.dumps(value)}"
@@ -81,6 +83,10 @@ class Sluice:
         return os.environ | own | (extra or {})
 
     def call(self, command, environment=None, timeout=300, **options):
+        # A prefix or an option may set limits, which a warm start would not get.
+        if self.relays and not options and Path(command[0]) in (PROGRAM, MPIRUN):
+            command = [self.relays / "sluice" if Path(it) == PROGRAM else it for it in command]
+            environment = {"SLUICE_PYTHON": str(self.relays / "python")} | (environment or {})
         return subprocess.run(
             command,
             cwd=self.folder,
@@ -147,7 +153,7 @@ class Sluice:
         """`prompts` are texts, records or lists of ids. Returns the finished process."""
         lines = [{"input_ids": it} if isinstance(it, list) else it for it in prompts]
         path = self.records(lines, "prompts.jsonl")["data.train"]
-        launcher = [CHECKOUT / "scripts/mpirun.sh", "-n", ranks] if ranks else []
+        launcher = [MPIRUN, "-n", ranks] if ranks else []
         command = [*launcher, PROGRAM, "generate", model, "train.device=cpu", *arguments]
         done = self.call(list(map(str, [*command, "--prompts", path])))
         assert done.returncode == status, done.stdout + done.stderr

@@ -9,6 +9,8 @@ import pytest
 from harness import OFFLOADED, random_records
 from oracle import LLAMA, VOCABULARY
 
+pytestmark = pytest.mark.cold
+
 MIB = 2**20
 # 34 million parameters, which is 520 MiB of fp32 state.
 WIDE = LLAMA | {

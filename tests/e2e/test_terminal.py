@@ -45,6 +45,7 @@ def test_a_terminal_keeps_only_the_last_step(sluice, brief, ranks):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 def test_a_log_has_plain_lines_although_mpirun_gives_its_ranks_a_terminal(sluice, brief):
     printed = sluice.train(brief, ranks=2).done.stdout
     assert "\x1b" not in printed

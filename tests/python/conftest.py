@@ -10,6 +10,8 @@ import pytest
 from huggingface_hub.constants import HF_HOME
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+import warm
+
 CHECKOUT = Path(__file__).resolve().parents[2]
 TRAINER = Path(os.environ.get("SLUICE_BINARY", CHECKOUT / "build/bin/sluice"))
 
@@ -75,10 +77,12 @@ class Driver:
 
 
 @pytest.fixture
-def driver(tmp_path: Path) -> Driver:
+def driver(tmp_path: Path, relays: Path | None) -> Driver:
     # Moving XDG_CACHE_HOME would move the hub's cache too, and every test would download again.
     driver = Driver(tmp_path)
     driver.environment["HF_HOME"] = HF_HOME
+    if relays:
+        driver.environment |= warm.VARIABLES | {"SLUICE_PYTHON": str(relays / "python")}
     return driver
 
 

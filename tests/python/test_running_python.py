@@ -9,6 +9,8 @@ import pytest
 
 import sluice
 
+pytestmark = pytest.mark.cold
+
 
 @pytest.fixture(autouse=True)
 def _text(driver):

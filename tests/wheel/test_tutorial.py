@@ -59,6 +59,7 @@ def follow_the_page(sluice):
 
 
 @pytest.mark.long
+@pytest.mark.cold
 @pytest.mark.smollm
 @pytest.mark.usefixtures("private_mlflow")
 def test_the_tutorial_works_as_written(sluice, request):

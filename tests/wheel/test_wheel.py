@@ -12,7 +12,11 @@ import harness
 from oracle import LLAMA
 
 WHEEL = os.environ.get("SLUICE_WHEEL")
-pytestmark = [pytest.mark.long, pytest.mark.skipif(not WHEEL, reason="SLUICE_WHEEL names no wheel")]
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.cold,
+    pytest.mark.skipif(not WHEEL, reason="SLUICE_WHEEL names no wheel"),
+]
 
 
 def test_it_tokenizes_with_its_own_package_and_trains_on_two_ranks(sluice, packages):
