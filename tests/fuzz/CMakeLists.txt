@@ -23,12 +23,15 @@ cmake_path(SET root NORMALIZE ${PROJECT_SOURCE_DIR}/../..)
 file(GLOB sources CONFIGURE_DEPENDS
   ${root}/scaler/config.cc ${root}/src/*/config.cc ${root}/src/config/deepspeed/*.cc
   ${root}/src/formats/*.cc)
+list(FILTER sources EXCLUDE REGEX "/relax\\.cc$")  # no parser: it calls the planner
 foreach(source IN ITEMS core/buffer core/fields core/file core/json core/text
                         src/checkpoint/checksum src/checkpoint/lora_config src/checkpoint/manifest
                         src/config/config_file src/config/other_names src/optim/learning_rate)
   list(APPEND sources ${root}/${source}.cc)
 endforeach()
 add_library(parsers STATIC ${sources})
+# As one file, or most of the build would go into instrumenting the same templates in each.
+set_target_properties(parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(parsers PUBLIC ${root} ${root}/include)
 target_include_directories(parsers SYSTEM PRIVATE ${SLUICE_XXHASH_INCLUDE})
 target_link_libraries(parsers PUBLIC nlohmann_json::nlohmann_json PRIVATE PkgConfig::yaml_cpp)
