@@ -52,8 +52,10 @@ if(SLUICE_WITH_CUDA)
   endif()
   # Machine code for Ampere, Ada, Hopper and Blackwell. The PTX serves the rest, but only under a
   # driver that is as new as the toolkit.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;89-real;90;100-real;120-real"
-      CACHE STRING "GPU architectures to compile for")
+  if(NOT DEFINED ENV{CUDAARCHS})  # which CMake takes as the default
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;89-real;90;100-real;120-real"
+        CACHE STRING "GPU architectures to compile for")
+  endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)  # one runtime, shared with LibTorch
   set(CMAKE_CUDA_STANDARD 17)
   enable_language(CUDA)
