@@ -43,17 +43,18 @@ demo: build
 
 # More tests run at once than CI has cores, because they spend much of their time waiting.
 CTEST = ctest --test-dir $(BUILD) -j 5 --output-on-failure --no-tests=error
-PYTEST = SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice .venv/bin/python -m pytest -n 3 \
-         --dist worksteal --durations 10
+# Without bytecode, every process would compile the package again, and every worker the tests.
+PYTEST = SLUICE_BINARY=$(abspath $(BUILD))/bin/sluice PYTHONDONTWRITEBYTECODE= \
+         .venv/bin/python -m pytest --dist worksteal --durations 10
 
 test: all-targets
 	$(CTEST) -LE long
-	HF_HUB_OFFLINE=1 $(PYTEST) -m "not long"
+	HF_HUB_OFFLINE=1 $(PYTEST) -n 3 -m "not long"
 
 test-long: all-targets
 	scripts/install-packages.sh slurm
 	$(CTEST) -L long
-	$(PYTEST) -m long
+	$(PYTEST) -n 4 -m long
 
 test-all: test test-long
 
