@@ -83,5 +83,15 @@ class StagedFolder:
     def publish(self) -> None: ...
 
 def announce(line: str, /) -> None: ...
+def cross_entropy(
+    logits: torch.Tensor,
+    vocabulary: int,
+    targets: torch.Tensor,
+    weights: torch.Tensor | None,
+    cap: float,
+    /,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """As in src/kernels/fused.h: the log-probabilities, and the hits."""
+
 def resolve_settings(settings: str, /) -> str: ...
 def run_program(argv: list[str], /) -> NoReturn: ...

@@ -8,6 +8,7 @@
 #include "src/api/fine_tune.h"
 #include "src/checkpoint/staged_folder.h"
 #include "src/cli/program.h"
+#include "src/kernels/fused.h"
 #include "src/python/bridge.h"
 #include "src/python/gloo_transport.h"
 #include "src/python/module.h"
@@ -169,6 +170,15 @@ void bind_job(py::module_& module) {
       .def("abort", [](Job& it, int status) { it.world().abort(status); });
 }
 
+std::pair<at::Tensor, at::Tensor> cross_entropy(const at::Tensor& logits, int64_t vocabulary,
+                                                const at::Tensor& targets,
+                                                const std::optional<at::Tensor>& weights,
+                                                double cap) {
+  const kernels::TargetScores scores =
+      kernels::cross_entropy(logits, vocabulary, targets, weights.value_or(at::Tensor()), cap);
+  return {scores.log_probabilities, scores.hits};
+}
+
 void run_program(Strings words) {
   std::vector<char*> argv;
   for (std::string& word : words) argv.push_back(word.data());
@@ -198,6 +208,7 @@ void bind_all(py::module_& module) {
     return to_text(config::Config::for_module(Json::parse(settings)).to_json());
   });
   module.def("announce", [](const std::string& line) { log::info(line); });
+  module.def("cross_entropy", &cross_entropy, Unlocked());
   module.def("run_program", &run_program, Unlocked());
   offer_transformers_models();
 }

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from sluice._engine import cross_entropy
 from sluice._module.lockstep import in_lock_step
 
 UNTRAINED = -100  # kUntrained, in include/sluice/core/numeric.h
-LOGITS_AT_ONCE = {"cpu": 4_000_000, "cuda": 160_000_000}
+LOGITS_AT_ONCE = {"cpu": 4_000_000, "cuda": 400_000_000}
+WIDENING = 4  # times the memory, for logits that are scaled in fp32
 
 
 class _ReachedError(Exception):
@@ -112,17 +114,21 @@ class HeadCall:
         if weights is not None:
             self.gradient = torch.zeros_like(self._hidden)
         trained = (targets != UNTRAINED).nonzero().flatten()
-        size = max(LOGITS_AT_ONCE[targets.device.type] // finish.vocabulary, 16)
+        factor, cap = finish.scale / temperature, (finish.cap or 0) / temperature
+        at_once = LOGITS_AT_ONCE[targets.device.type] // (1 if factor == 1 else WIDENING)
+        size = max(at_once // finish.vocabulary, 16)
         for places in trained.split(size) if len(trained) > 0 else ():
             with torch.set_grad_enabled(weights is not None):
                 rows = self._hidden[places].requires_grad_(weights is not None)
-                logits = finish(self._head.module(rows))
-                logits = logits if temperature == 1 else logits / temperature
-                own = -nn.functional.cross_entropy(logits, targets[places].long(), reduction="none")
-            self._hits += logits.argmax(-1).eq(targets[places]).sum()
-            del logits
+                logits = self._head.module(rows)
+                logits = (logits if factor == 1 else logits.float() * factor).contiguous()
+            own = None if weights is None else weights[places]
+            results[places], hits = cross_entropy(
+                logits.detach(), finish.vocabulary, targets[places], own, cap
+            )
+            self._hits += hits.sum()
             if weights is not None and self.gradient is not None:
-                own.backward(weights[places])
+                logits.backward(logits.detach())  # they now hold their gradient
                 self.gradient[places] = rows.grad
-            results[places] = own.detach()
+            del logits
         return results
