@@ -14,12 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from sluice._data import errors, rewards
+from sluice._data import errors
 from sluice._engine import Error, InputError
 from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank, world_size
 from sluice._module import buffers
 from sluice._module.lockstep import in_lock_step
 from sluice._module.optimizer import Optimizer, StepResult
+from sluice._rewards.judge import Function, Judge, by_name
 from sluice._sharded import Sharded, Stateful, as_json
 
 __all__ = [
@@ -204,7 +205,7 @@ def train(
     config: PathLike,
     overrides: Mapping[str, Any] | None = None,
     *,
-    reward: rewards.Function | Sequence[rewards.Function] | None = None,
+    reward: Function | Sequence[Function] | None = None,
 ) -> bool:
     """The command `sluice train`. Returns whether the run has finished, and has not only stopped.
 
@@ -212,7 +213,7 @@ def train(
     """
     words = [f"{key}={as_json(value)}" for key, value in (overrides or {}).items()]
     functions = [reward] if callable(reward) else list(reward or ())
-    judge = rewards.Judge(rewards.by_name(functions))
+    judge = Judge(by_name(functions))
 
     def score(request: str) -> str:
         try:

@@ -30,7 +30,7 @@ struct RewardRequest {
   int64_t steps_done = 0;
   int64_t total_steps = 0;
 
-  // python/sluice/_data/rewards.py reads it, and writes what Score::from_json() reads.
+  // python/sluice/_rewards/judge.py reads it, and writes what Score::from_json() reads.
   Json to_json() const;
 };
 

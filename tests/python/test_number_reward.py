@@ -3,7 +3,7 @@
 import math_verify
 import pytest
 
-from sluice._data.number_reward import final_value, is_right
+from sluice._rewards.number import final_value, is_right
 
 SAME = [
     ("#### 42\nI checked it 2 times.", "42"),

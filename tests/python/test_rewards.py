@@ -8,7 +8,7 @@ import numpy
 import pytest
 
 from sluice._data.errors import WorkerError
-from sluice._data.rewards import Judge, by_name
+from sluice._rewards.judge import Judge, by_name
 
 
 def scores_of(*functions):

@@ -5,7 +5,7 @@ import sys
 
 FORKS_AND_TERMINATES = """
 import multiprocessing, os, signal, time
-from sluice._data.stop_signals import StopSignals
+from sluice._rewards.stop_signals import StopSignals
 
 os.register_at_fork(after_in_child=lambda: time.sleep(0.3))  # as on a busy machine
 StopSignals()
@@ -19,7 +19,7 @@ assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 SIGNALS_ANOTHER_THREAD = """
 import signal, threading
-from sluice._data.stop_signals import StopSignals
+from sluice._rewards.stop_signals import StopSignals
 
 calls = []
 def call():

@@ -116,16 +116,16 @@ def add_tokens(tokens_json: str, cache: str, tokenizer_json: str, *files: str) -
 
 def final_values(*texts: str) -> None:
     """Sends the final value of each text, as the `number` reward reads it."""
-    from sluice._data import number_reward
+    from sluice._rewards.number import final_value
 
     for text in texts:
-        channel.send(Reply.RESULT, number_reward.final_value(text) or "")
+        channel.send(Reply.RESULT, final_value(text) or "")
 
 
 def rewards(functions_json: str) -> None:
     """Loads the reward functions, which are given by name, and then answers each request."""
-    from sluice._data.rewards import Judge, load
-    from sluice._data.stop_signals import StopSignals
+    from sluice._rewards.judge import Judge, load
+    from sluice._rewards.stop_signals import StopSignals
 
     signals = StopSignals()
     channel.keep_to_itself()

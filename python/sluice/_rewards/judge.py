@@ -44,7 +44,7 @@ class _Pairwise:
 def load(name: str) -> Function:
     """The function FILE.py:NAME or MODULE:NAME, or the built-in reward `number`."""
     if name == "number":
-        return _Pairwise(importlib.import_module("sluice._data.number_reward").is_right)
+        return _Pairwise(importlib.import_module("sluice._rewards.number").is_right)
     place, _, attribute = name.rpartition(":")
     if place.endswith(".py") and not Path(place).is_file():
         raise InputError(f'objective.reward names "{Path(place).absolute()}", which is no file')

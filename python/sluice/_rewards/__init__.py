@@ -1,0 +1,1 @@
+"""GRPO's rewards that run in Python: users' functions, and the comparison of numbers."""
