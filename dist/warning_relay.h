@@ -26,8 +26,8 @@ class WarningRelay {
  private:
   int rank_;
   mutable std::mutex mutex_;
-  std::set<std::string>
-      warnings_;  // on the first rank those printed, and elsewhere those held back
+  // On the first rank those that it has printed, and elsewhere those that are held back.
+  std::set<std::string> warnings_;
 };
 
 }  // namespace sluice

@@ -13,6 +13,13 @@ std::pair<std::string, double> Evaluation::score_in(const Metrics& metrics) {
   return reward != metrics.end() ? *reward : metrics.at(0);
 }
 
+std::string Evaluation::describe(int decimals) const {
+  std::string text = describe_metrics(metrics, decimals);
+  for (const auto& [name, value] : by_source)
+    text += str("\n  ", name, ": ", score_in(metrics).first, " ", format_fixed(value, decimals));
+  return text;
+}
+
 std::string describe_metrics(const Metrics& metrics, int decimals) {
   const bool is_of_tokens = metrics.back().first == "token_accuracy";
   std::vector<std::string> parts;

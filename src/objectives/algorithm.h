@@ -26,6 +26,8 @@ struct Evaluation {
 
   Metrics metrics;
   Metrics by_source;  // each one's score, if there are several
+
+  std::string describe(int decimals) const;  // with a line for each source
 };
 
 // "loss 0.6931, margin 0.0000", with the perplexity of a loss that has one.

@@ -141,8 +141,8 @@ struct BlockLayout {
   int64_t matrix_bytes = 0;  // but at least this, for a matrix that it expands or for its gradient
   Cost repeated;             // the part of forward that backward does again in any plan
   int64_t exchanged_bytes_per_token = 0;  // in forward; twice that in backward
-  int64_t routed_bytes_per_token =
-      0;  // to other ranks' experts and back; half as much again in backward
+  // To other ranks' experts and back. Backward moves half as much again.
+  int64_t routed_bytes_per_token = 0;
   int64_t cached_bytes_per_token = 0;  // in generation
   int64_t window = 0;                  // of its attention; 0 for none
   double bytes_per_micro_batch = 0;    // that it moves however few the tokens are

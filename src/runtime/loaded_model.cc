@@ -16,8 +16,8 @@ EarlierAdapter open_start(const LoadedModel& model, const World& world) {
   const checkpoint::SavedAdapter saved =
       open_adapter(*model.source.start, model.architecture.file_layout, world.rank(), world.size());
   checkpoint::Checksum checksum;
+  std::vector<float> piece(kMiB);
   for (const auto& [name, shape] : saved.shapes) {
-    std::vector<float> piece(kMiB);
     for (int64_t first = 0, end = plan::NamedTensor{.shape = shape}.elements(); first < end;
          first += kMiB) {
       const Buffer values{piece.data(), std::min(kMiB, end - first), DType::kFp32};

@@ -119,14 +119,10 @@ void MetricsLog::evaluation(int64_t step, const objectives::Evaluation& result,
                             const std::string& data) {
   const std::string measure = objectives::Evaluation::score_in(result.metrics).first;
   Json event = event_of("eval", step, result.metrics);
-  std::string text = objectives::describe_metrics(result.metrics, 4);
-  for (const auto& [name, value] : result.by_source) {
-    event["source_" + measure][name] = value;
-    text += str("\n  ", name, ": ", measure, " ", format_fixed(value, 4));
-  }
+  for (const auto& [name, value] : result.by_source) event["source_" + measure][name] = value;
   event["data"] = data;
   append(event);
-  log::info("eval at step ", step, ": ", text);
+  log::info("eval at step ", step, ": ", result.describe(4));
 }
 
 // As JSON on the terminal too, which keeps a model's control characters from it.

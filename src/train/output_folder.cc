@@ -178,6 +178,7 @@ bool OutputFolder::find_again() {
 }
 
 void OutputFolder::write_summary(const fs::path& path, int rank, const Json& summary) {
+  if (rank > 0 && fs::exists(path / "summary.json")) return;
   const fs::path own = path / str(".summary-", rank, ".json");
   replace_file(own, to_text(summary, 2) + "\n");
   fs::rename(own, path / "summary.json");

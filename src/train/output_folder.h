@@ -46,7 +46,7 @@ class OutputFolder {
   // whether it had to.
   bool find_again();
 
-  // Any rank may, and several at once.
+  // Any rank may, and several at once. The first rank knows most, so no other replaces a summary.
   static void write_summary(const std::filesystem::path& path, int rank, const Json& summary);
 
   // Who has the folder at `path`, as any rank finds it. Ranks that share it find the same.

@@ -220,12 +220,9 @@ void Run::evaluate() {
       make_algorithm(*runner_, *setup_, reward_);
   checkpoint ? runner_->load_weights(checkpoint) : runner_->load_initial();
   algorithm->prepare({.checkpoint = checkpoint, .output = config_.output});
-  const auto [metrics, by_source] = algorithm->evaluate(nullptr).value();
-  DivergenceGuard(*runner_, config_.objective.type).require_finite(metrics);
-  log::info(objectives::describe_metrics(metrics, 6));
-  const std::string measure = objectives::Evaluation::score_in(metrics).first;
-  for (const auto& [name, value] : by_source)
-    log::info("  ", name, ": ", measure, " ", format_fixed(value, 6));
+  const objectives::Evaluation result = algorithm->evaluate(nullptr).value();
+  DivergenceGuard(*runner_, config_.objective.type).require_finite(result.metrics);
+  log::info(result.describe(6));
 }
 
 runtime::ResumePoint Run::find_evaluated() {

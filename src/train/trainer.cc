@@ -176,6 +176,10 @@ bool Trainer::ends_unsaved() const {
   return step_ == setup_.total_steps && !config_.checkpoint.at_end;
 }
 
+bool Trainer::ends_early() const {
+  return step_ < setup_.total_steps && evaluator_.is_out_of_patience();
+}
+
 void Trainer::save_and_decide(Pacing& pacing) {
   const double began = seconds_now();
   pacing.time_step();
@@ -194,9 +198,8 @@ std::optional<std::string> Trainer::confirmed(std::optional<std::string> interru
 }
 
 Ending Trainer::finish(Pacing& pacing) {
-  const bool ends_early = step_ < setup_.total_steps && evaluator_.is_out_of_patience();
-  const bool finished = (step_ >= setup_.total_steps || ends_early) && !interruption_;
-  if (finished && ends_early) {
+  const bool finished = (step_ >= setup_.total_steps || ends_early()) && !interruption_;
+  if (finished && ends_early()) {
     log::info("Ending after step ", step_.load(), ", since the last ", *config_.train.patience,
               " evaluation(s) were no better than step ", evaluator_.best().step().value_or(0),
               "'s");
@@ -426,7 +429,7 @@ void Trainer::conclude(Status status) {
   if (exported_) summary["exported_step"] = exported_step_;
   if (const std::optional<int64_t> best = evaluator_.best().step()) summary["best_step"] = *best;
   if (status == Status::kFinished) summary["which"] = name_of(config_.exported.which);
-  summary["out_of_patience"] = step_ < setup_.total_steps && evaluator_.is_out_of_patience();
+  summary["out_of_patience"] = ends_early();
   summary["fingerprint"] = fingerprint_;
   runtime::on_first_rank(runner_.world(), [&] {
     metrics_->sync();

@@ -56,6 +56,7 @@ class Trainer {
   void log_step(const objectives::Algorithm::Outcome& outcome, double lr, float loss_scale);
   void mix_reference_if_due();
   bool ends_unsaved() const;
+  bool ends_early() const;
   void evaluate(Pacing& pacing, bool may_stop);
   RunRecord record() const;
   void add_to_checkpoint(const std::filesystem::path& folder) const;
