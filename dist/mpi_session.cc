@@ -133,6 +133,11 @@ MpiSession::~MpiSession() {
       check_mpi(MPI_Ibarrier(communicator_, barrier.data()), "meet the other ranks");
       return barrier;
     });
+#ifdef MPICH
+    // With UCX over TCP, a rank that is still polling answers the first one's farewell, and then
+    // waits for ever for the answer to its own. So all must have stopped polling.
+    std::this_thread::sleep_for(250ms);
+#endif
     check_mpi(MPI_Finalize(), "finalize");
   } catch (const std::exception& problem) {
     log::warning("rank ", rank_, " leaves without finalizing MPI: ", problem.what());
@@ -163,6 +168,11 @@ void MpiSession::exchange(const Channel& channel, std::span<const Buffer> to,
 }
 
 void MpiSession::abort(int exit_status) {
+  // MPI may wait for a launcher that this rank is cut off from, and so would hold its GPU for ever.
+  std::thread([exit_status] {
+    std::this_thread::sleep_for(5s);
+    std::_Exit(exit_status);
+  }).detach();
   const std::lock_guard lock(mutex_);
   MPI_Abort(communicator_, exit_status);
 }

@@ -56,8 +56,9 @@ gpus_of_a_step() {
 nodes=$SLURM_JOB_NUM_NODES
 gpus=${SLURM_GPUS_ON_NODE:-0}
 options=()
-if [[ -n ${SLURM_GPUS_PER_TASK:-} ]]; then
-  # That would hide each rank's neighbours' GPUs, and NCCL needs to see them to use the links.
+if [[ -n ${SLURM_GPUS_PER_TASK:-} || ${SLURM_TRES_PER_TASK:-} == *gpu* ]]; then
+  # --gpus-per-task, as old and new versions pass it on.
+  # It would hide each rank's neighbours' GPUs, and NCCL needs to see them to use the links.
   unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_GPU_BIND
   options+=(--gpus-per-node="$gpus")
 elif ((gpus > 0)); then

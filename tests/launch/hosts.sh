@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# hosts.sh FOLDER up | down | on HOST COMMAND... | ssh HOST LINE...
+# hosts.sh FOLDER up | down | on HOST COMMAND... | ssh [OPTION...] HOST LINE...
 #
 # The hosts ctl, n1 and n2 on this machine, each in network, mount and host-name namespaces of its
 # own, with no link to the machine's network. It takes root. Their switch is on ctl, where v1 and v2
@@ -9,7 +9,10 @@ set -euo pipefail
 folder=$1
 
 on() { nsenter --target "$(<"$folder/$1.pid")" --net --uts --mount --wd="$PWD" "${@:2}"; }
-ssh() { on "$1" sh -c "${*:2}"; }
+ssh() {
+  while [[ $1 == -* ]]; do shift; done
+  on "$1" sh -c "${*:2}"
+}
 
 up() {
   local host i

@@ -34,7 +34,7 @@ ClusterName=test
 SlurmctldHost=ctl
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket=$folder/munge.sock,cred_expire=5
+AuthInfo=socket=/dev/shm/munge.sock,cred_expire=5
 StateSaveLocation=$folder/state
 SlurmdSpoolDir=$folder/spool/%n
 SlurmctldPidFile=$folder/slurmctld.pid
@@ -61,12 +61,16 @@ END
 }
 
 up() {
+  local host
   configure
   hosts up
   mungekey --create --keyfile="$folder/munge.key"
-  on ctl munged --key-file="$folder/munge.key" --socket="$folder/munge.sock" \
-    --pid-file="$folder/munged.pid" --log-file="$folder/log/munged.log" \
-    --seed-file="$folder/munge.seed"
+  # One for each host, since a daemon takes a credential only once.
+  for host in ctl n1 n2; do
+    on $host munged --key-file="$folder/munge.key" --socket=/dev/shm/munge.sock \
+      --pid-file="$folder/munged-$host.pid" --log-file="$folder/log/munged-$host.log" \
+      --seed-file="$folder/munge-$host.seed"
+  done
   on ctl slurmctld -c
   on n1 slurmd -c -N n1
   on n2 slurmd -c -N n2
@@ -79,7 +83,7 @@ down() {
   if [[ -f $folder/slurmctld.pid ]] && on ctl scancel --partition=main; then
     await 60 queue_is_empty || true
   fi
-  for name in slurmd-n1 slurmd-n2 slurmctld munged; do
+  for name in slurmd-n1 slurmd-n2 slurmctld munged-{ctl,n1,n2}; do
     [[ -s $folder/$name.pid ]] || continue
     pid=$(<"$folder/$name.pid")
     kill "$pid" || continue

@@ -2,8 +2,10 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -23,7 +25,10 @@ class Hosts:
         self.sluice = sluice
         self.script = [HOSTS, sluice.folder]
         self.file = sluice.folder / "hostfile"
-        self.file.write_text("n1 slots=2\nn2 slots=2\n")
+        self.file.write_text("n1\nn2\n")
+        self.ssh = sluice.folder / "ssh"
+        self.ssh.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, self.script))} ssh "$@"\n')
+        self.ssh.chmod(0o755)
 
     def on(self, host, *command):
         return subprocess.check_output([*self.script, "on", host, *command], text=True)
@@ -37,10 +42,21 @@ class Hosts:
         (link,) = json.loads(self.on(host, "ip", "-json", "-stats", "link", "show", "eth0"))
         return link["stats64"]["rx"]["bytes"]
 
+    def has_ranks(self, host):
+        keeper = (self.sluice.folder / f"{host}.pid").read_text().strip()
+        living = ["pgrep", "--ns", keeper, "--nslist=uts", "--runstates=R,S,D", "--exact", "sluice"]
+        return subprocess.run(living, capture_output=True).returncode == 0
+
     def mpirun(self, launcher):
-        agent = ["--mca", "plm_rsh_agent", f"{HOSTS} {self.sluice.folder} ssh"]
-        places = ["--hostfile", self.file, "--map-by", "ppr:2:node"]
-        return [*self.script, "on", "ctl", CHECKOUT / launcher, *agent, *places]
+        """Two ranks on each host, with the MPI that the program was built with."""
+        if "libmpich" in subprocess.check_output(["ldd", PROGRAM], text=True):
+            options = ["-launcher-exec", self.ssh, "-f", self.file, "-ppn", "2"]
+            options += ["-genv", "UCX_TLS", "tcp,self"]  # or it sees through to the one machine
+        else:
+            options = ["--mca", "plm_rsh_agent", self.ssh, "--hostfile", self.file]
+            options += ["--map-by", "ppr:2:node"]
+        ranks = 2 * len(self.file.read_text().split())
+        return [*self.script, "on", "ctl", CHECKOUT / launcher, *options, "-n", str(ranks)]
 
     def training(self, settings):
         _program, _train, *arguments = self.sluice.command("train", settings)
@@ -89,15 +105,20 @@ def test_the_bytes_that_cross_are_the_planners_and_a_slow_link_gets_replicas(slu
 def test_a_host_that_drops_out_is_named_and_the_rest_go_on(sluice, hosts):
     hosts.shape("100mbit")  # so that the run is far from its end when the link goes
     settings, records = settings_for(sluice, steps=12)
-    command = hosts.training(settings | {"checkpoint.every": 2, "train.timeout": "8s"})
-    with sluice.launch(command) as job:
+    settings |= {"checkpoint.every": 2, "train.timeout": "8s"}
+    with sluice.launch(hosts.training(settings)) as job:
         read_until(job, "step  5/")
         hosts.on("ctl", "ip", "link", "set", "v2", "down")
         assert re.search("rank [23] on n2", read_until(job, "error: "))
         assert job.wait(timeout=120) == 1
+    # Nobody can tell the ranks that are cut off, but they must not keep their GPUs.
+    deadline = time.monotonic() + 60
+    while hosts.has_ranks("n2"):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
 
-    hosts.file.write_text("n1 slots=2\n")
-    done = sluice.call(command, {"SLUICE_BINARY": str(PROGRAM)})
+    hosts.file.write_text("n1\n")
+    done = sluice.call(hosts.training(settings), {"SLUICE_BINARY": str(PROGRAM)})
     assert done.returncode == 0, done.stdout + done.stderr
     assert "Resuming" in done.stdout
     trained = oracle.train(settings["model.path"], records, STEPS)
@@ -112,8 +133,9 @@ def test_doctor_checks_all_ranks_and_finds_a_folder_that_is_not_shared(sluice, h
     assert [rank["host"] for rank in report["ranks"]] == ["n1", "n1", "n2", "n2"]
     assert {"all-reduce", "all-to-all", "between nodes"} <= report["bytes_per_second"].keys()
     assert report["losses"]["all ranks"] == pytest.approx(report["losses"]["one rank"], abs=1e-4)
-    assert len(report["losses"]["one rank"]) == 3
+    assert len(report["losses"]["one rank"]) == 10
     assert not list(sluice.folder.glob("sluice-doctor-*"))
+    assert "train.steps" not in done.stderr  # the tiny run's settings are not the user's
 
     done = sluice.call([*doctor, "--shared=/dev/shm"])
     assert done.returncode == 1

@@ -135,7 +135,7 @@ def test_a_signalled_job_is_requeued_and_ends_like_an_unbroken_one(sluice, slurm
         return slurm.submit(sluice.folder, FOUR_RANKS, *arguments, SLUICE_NVME=str(sluice.folder))
 
     broken, unbroken = (Run(sluice.folder / name, None) for name in ("a $broken run", "unbroken"))
-    write_config(sluice)
+    write_config(sluice, shard_ranks=2)  # auto would follow the measured rates
     job = submit(broken)
     job.wait_until((broken.output / "metrics.jsonl").exists)
 
@@ -146,7 +146,7 @@ def test_a_signalled_job_is_requeued_and_ends_like_an_unbroken_one(sluice, slurm
         job.wait_until(lambda: job["JobState"] == "PENDING")
         stopped_at = broken.summary["step"]
         last = stopped_at + 5
-        write_config(sluice, stop_after=last)
+        write_config(sluice, shard_ranks=2, stop_after=last)
     finally:
         slurm.run("scontrol", "update", "PartitionName=main", "State=UP")
     reference = submit(unbroken)
@@ -193,7 +193,7 @@ exit 75
         ([], 4, "0,1,2,3"),
         (["--gpus-per-node=2"], 2, "0,1"),
         (["--gres=gpu:mock:3"], 3, "0,1,2"),
-        (["--ntasks-per-node=4", "--gpus-per-task=1"], 4, "0,1,2,3"),
+        (["--nodes=1", "--ntasks=4", "--gpus-per-task=1"], 4, "0,1,2,3"),
     ],
 )
 def test_a_rank_for_each_gpu_sees_them_all(sluice, slurm_with_gpus, options, ranks, visible):
@@ -206,11 +206,13 @@ def test_a_rank_for_each_gpu_sees_them_all(sluice, slurm_with_gpus, options, ran
 
 
 def test_the_binding_that_later_slurms_export_for_gpus_per_task_is_dropped(sluice, slurm_with_gpus):
+    """The variables are those of Slurm 24.11, whichever version runs this."""
     program = sluice.folder / "stand-in"
     program.write_text('#!/bin/sh\nenv >"seen-$SLURM_PROCID"')
     program.chmod(0o755)
-    options = ["--ntasks-per-node=4", "--gpus-per-task=1"]
-    variables = {"SLUICE_BINARY": str(program), "SLURM_TRES_BIND": "gres/gpu:per_task:1"}
+    options = ["--nodes=1", "--ntasks=4", "--gpus-per-node=4"]
+    variables = {"SLURM_TRES_BIND": "gres/gpu:per_task:1", "SLURM_TRES_PER_TASK": "gres/gpu=1"}
+    variables["SLUICE_BINARY"] = str(program)
     job = slurm_with_gpus.submit(sluice.folder, options, sluice.config, **variables)
     assert job.outcome() == (0, 0), job.log
     assert "per_task:1" not in (sluice.folder / "seen-0").read_text()
