@@ -40,6 +40,6 @@ set_target_properties(sluice_main PROPERTIES
 add_dependencies(sluice sluice_main)  # so that it is never the older of the two
 
 foreach(layer IN ITEMS core offload dist scaler formats data optim kernels plan checkpoint config
-                       engine nn models runtime train api)
+                       engine nn models runtime train api cli)
   add_subdirectory(${layer})
 endforeach()

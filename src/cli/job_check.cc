@@ -31,37 +31,6 @@ constexpr std::chrono::seconds kLongestWait{120};
 
 std::string per_second(double bytes) { return format_bytes(std::llround(bytes)) + "/s"; }
 
-// Those that differ from most in a trait, or fall a third short of the median rank's rate.
-std::vector<std::string> odd_ranks(const Json& ranks) {
-  std::vector<std::string> found;
-  const auto add = [&](size_t rank, const auto&... parts) {
-    found.push_back(str("rank ", rank, " on ", ranks[rank]["host"].get<std::string>(), parts...));
-  };
-  const auto median = [&](const char* kind, const std::string& key) {
-    std::vector<Json> values;
-    for (const Json& rank : ranks) values.push_back(rank[kind][key]);
-    std::ranges::sort(values, std::less<>());
-    return values[values.size() / 2];
-  };
-  for (const auto& trait : ranks[0]["traits"].items()) {
-    const Json usual = median("traits", trait.key());
-    for (size_t rank = 0; rank < ranks.size(); ++rank) {
-      if (const Json& own = ranks[rank]["traits"][trait.key()]; own != usual)
-        add(rank, " is odd: its ", trait.key(), " is ", to_text(own), ", not ", to_text(usual));
-    }
-  }
-  for (const auto& rate : ranks[0]["rates"].items()) {
-    const double usual = median("rates", rate.key());
-    for (size_t rank = 0; rank < ranks.size(); ++rank) {
-      if (const double share = ranks[rank]["rates"][rate.key()].get<double>() / usual;
-          share < 2.0 / 3)
-        add(rank, " is slow: its ", rate.key(), " is ", std::lround(100 * share),
-            "% of the median");
-    }
-  }
-  return found;
-}
-
 // `expected` says what an element should hold afterwards, if anything, when all had start_value().
 struct CollectiveCheck {
   const char* name;
@@ -138,11 +107,11 @@ std::vector<double> train_tiny_model(World& world, DeviceKind device, int rows,
                                           "model.path=" + to_text((folder / "model.json").string()),
                                           "data.train=random",
                                           "data.sequence_length=32",
-                                          "train.steps=3",
+                                          "train.steps=10",
                                           str("train.global_batch=", rows),
                                           str("train.device=", name_of(device)),
                                           "train.precision=fp32",
-                                          "optimizer.lr=0.01",
+                                          "optimizer.lr=0.003",
                                           "export.at_end=false"};
   train::Run(world, config::Config::load(folder / "empty.json", settings, world.size()))
       .train(nullptr);
@@ -280,6 +249,36 @@ class JobCheck {
 };
 
 }  // namespace
+
+std::vector<std::string> odd_ranks(const Json& ranks) {
+  std::vector<std::string> found;
+  const auto add = [&](size_t rank, const auto&... parts) {
+    found.push_back(str("rank ", rank, " on ", ranks[rank]["host"].get<std::string>(), parts...));
+  };
+  const auto median = [&](const char* kind, const std::string& key) {
+    std::vector<Json> values;
+    for (const Json& rank : ranks) values.push_back(rank[kind][key]);
+    std::ranges::sort(values, std::less<>());
+    return values[values.size() / 2];
+  };
+  for (const auto& trait : ranks[0]["traits"].items()) {
+    const Json usual = median("traits", trait.key());
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      if (const Json& own = ranks[rank]["traits"][trait.key()]; own != usual)
+        add(rank, " is odd: its ", trait.key(), " is ", to_text(own), ", not ", to_text(usual));
+    }
+  }
+  for (const auto& rate : ranks[0]["rates"].items()) {
+    const double usual = median("rates", rate.key());
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      if (const double share = ranks[rank]["rates"][rate.key()].get<double>() / usual;
+          share < 2.0 / 3)
+        add(rank, " is slow: its ", rate.key(), " is ", std::lround(100 * share),
+            "% of the median");
+    }
+  }
+  return found;
+}
 
 bool check_job(World& world, Device& device, const Json& traits, const Json& rates,
                const fs::path& shared) {

@@ -1,0 +1,1 @@
+sluice_test(cli SOURCES job_check_test.cc)
