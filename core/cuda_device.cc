@@ -1,9 +1,12 @@
 #include "core/cuda_device.h"
 
+#include <algorithm>
 #include <chrono>
+#include <map>
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include <cuda_runtime_api.h>
 
@@ -60,7 +63,6 @@ class CudaEvent final : public Event::State {
   double anchor_time_ = 0;
 };
 
-// Waits for its work before it goes.
 class NativeStream {
  public:
   NativeStream() {
@@ -68,16 +70,24 @@ class NativeStream {
   }
   NativeStream(const NativeStream&) = delete;
   NativeStream& operator=(const NativeStream&) = delete;
-  ~NativeStream() {
-    cudaStreamSynchronize(stream_);
-    cudaStreamDestroy(stream_);
-  }
+  ~NativeStream() { cudaStreamDestroy(stream_); }
 
   cudaStream_t get() const { return stream_; }
 
  private:
   cudaStream_t stream_ = nullptr;
 };
+
+// LibTorch's allocator uses a stream for as long as it holds memory that was taken on it, which is
+// beyond the end of a run. So a stream that it may see is never destroyed, and serves the next run.
+std::shared_ptr<NativeStream> lasting_stream(int device) {
+  static std::mutex mutex;
+  static auto* const by_device = new std::map<int, std::vector<std::shared_ptr<NativeStream>>>;
+  const std::lock_guard lock(mutex);
+  auto& streams = (*by_device)[device];
+  const auto idle = std::ranges::find(streams, 1, [](const auto& it) { return it.use_count(); });
+  return idle != streams.end() ? *idle : streams.emplace_back(std::make_shared<NativeStream>());
+}
 
 // Renews the anchor, because an elapsed time is an fp32 and grows coarse.
 class Clock {
@@ -97,23 +107,28 @@ class Clock {
   std::shared_ptr<CudaEvent> anchor_;
 };
 
+// Waits for its work before it goes.
 class CudaStream final : public Stream {
  public:
-  CudaStream(std::shared_ptr<Clock> clock, Delays delays)
-      : clock_(std::move(clock)), delays_(delays) {}
+  CudaStream(std::shared_ptr<Clock> clock, Delays delays,
+             std::shared_ptr<NativeStream> stream = std::make_shared<NativeStream>())
+      : clock_(std::move(clock)), stream_(std::move(stream)), delays_(delays) {}
+  CudaStream(const CudaStream&) = delete;
+  CudaStream& operator=(const CudaStream&) = delete;
+  ~CudaStream() override { cudaStreamSynchronize(stream_->get()); }
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
 
   void wait(const Event& event) override {
     if (const auto* on_gpu = dynamic_cast<const CudaEvent*>(event.state())) {
-      check_cuda(cudaStreamWaitEvent(stream_.get(), on_gpu->native()), "order two streams");
+      check_cuda(cudaStreamWaitEvent(stream_->get(), on_gpu->native()), "order two streams");
     } else {
       event.wait();
     }
   }
 
   Event record() override {
-    return Event(std::make_shared<CudaEvent>(stream_.get(), clock_->anchor()));
+    return Event(std::make_shared<CudaEvent>(stream_->get(), clock_->anchor()));
   }
 
   void copy(Buffer to, Buffer from) override {
@@ -131,14 +146,14 @@ class CudaStream final : public Stream {
   cudaStream_t next() {
     if (delays_.next().count() > 0) {
       const auto pause = [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(1)); };
-      check_cuda(cudaLaunchHostFunc(stream_.get(), pause, nullptr), "delay a stream");
+      check_cuda(cudaLaunchHostFunc(stream_->get(), pause, nullptr), "delay a stream");
     }
-    return stream_.get();
+    return stream_->get();
   }
 
  private:
   std::shared_ptr<Clock> clock_;
-  NativeStream stream_;
+  std::shared_ptr<NativeStream> stream_;
   Delays delays_;
 };
 
@@ -194,7 +209,7 @@ class CudaDevice final : public Device {
     return std::make_unique<CudaStream>(clock_, delays_for(name));
   }
   std::unique_ptr<Stream> make_caller_stream(std::string_view name) override {
-    return make_stream(name);
+    return std::make_unique<CudaStream>(clock_, delays_for(name), lasting_stream(index_));
   }
   void attach_thread() override { check_cuda(cudaSetDevice(index_), "select the GPU"); }
 

@@ -8,6 +8,8 @@ import copy
 import importlib.metadata
 import importlib.util
 import inspect
+import json
+import os
 import sys
 from unittest import mock
 
@@ -309,6 +311,17 @@ def test_ligers_kernels_replace_only_what_they_compute(config, names, tmp_path):
         plain(input_ids=ids, labels=ids, use_cache=False).loss.backward()
     gradients = [{name: it.grad for name, it in each.named_parameters()} for each in (model, plain)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4, check_device=False)
+
+
+def test_a_process_can_train_again(program):
+    """In a new one, where Sluice is first on the GPU and so sets up LibTorch's allocator."""
+    given = set_up(program, "gpt2", RAGGED_ROWS) | {"data.cache": program.folder / "cache"}
+    runs = json.dumps([program.with_output(given) for _ in range(3)], default=str)
+    script = "import json, sys, sluice\nfor it in json.loads(sys.argv[2]):\n"
+    script += "  assert sluice.train(sys.argv[1], it)"
+    package = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = program.call([sys.executable, "-c", script, program.config, runs], package)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_placements_give_the_same_bits(program):
