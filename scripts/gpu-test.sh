@@ -3,8 +3,7 @@
 #
 # Runs the GPU tests from a bundle that `make gpu-bundle` made, and builds nothing. The steps are
 # the layers (core, optim, ...), LAYER_on_RANKS, e2e, python and python_on_RANKS; by default, all of
-# them. They run side by side, each for at most STEP_SECONDS (420), with their output in LOGS
-# (BUNDLE-logs).
+# them. Each runs for at most STEP_SECONDS (420), with its output in LOGS (BUNDLE-logs).
 set -euo pipefail
 
 bundle=$(realpath "${1:?usage: $0 BUNDLE [STEP ...]}")
@@ -27,7 +26,7 @@ if ((${#steps[@]} == 0)); then
   steps+=(dist_on_2 dist_on_3 scaler_on_3 api_on_3 e2e python python_on_2)
 fi
 
-# Runs the step $1, prints its line of the summary, and returns its status.
+# Runs the step $1, and prints its line of the summary.
 run_step() {
   local command scratch status=0 start=$SECONDS verdict
   # With the bundle's package, since the checkout's has no extension here.
@@ -44,8 +43,7 @@ run_step() {
       command=(env SLUICE_TEST_SHARE_GPU=1
         scripts/mpirun.sh -n "${1#*_on_}" "$bundle/bin/${1%_on_*}_test")
       ;;
-    # With twice the workers, an H100 refuses new contexts as "out of memory".
-    e2e) command=(python3 -m pytest -v -n 8 -m gpu tests/e2e/test_gpu.py) ;;
+    e2e) command=(python3 -m pytest -v -n 8 --dist worksteal -m gpu tests/e2e/test_gpu.py) ;;
     *) command=("$bundle/bin/$1_test") ;;
   esac
   # A temporary folder each, because mpiruns that start together race to make theirs.
@@ -61,21 +59,23 @@ run_step() {
     *) verdict="FAILED ($status)" ;;
   esac
   printf '%-12s %4ds  %s\n' "$1" $((SECONDS - start)) "$verdict"
-  return $status
+  ((status == 0)) || touch "$verdicts/$1.failed"
 }
 
 mkdir -p "$logs"
 verdicts=$(mktemp -d)
 trap 'rm -rf "$verdicts"' EXIT
-declare -A job
+# Steps run side by side, but these two wait for those before them. With some twenty processes on
+# it, an H100 refuses new ones as "out of memory".
 for step in "${steps[@]}"; do
+  [[ $step != e2e && $step != python ]] || wait
   run_step "$step" >"$verdicts/$step" &
-  job[$step]=$!
 done
+wait
 
 failures=0
 for step in "${steps[@]}"; do
-  wait "${job[$step]}" && continue
+  [[ -e $verdicts/$step.failed ]] || continue
   failures=$((failures + 1))
   echo "== $step"
   sed -E '/^\[ +(RUN|OK) +\]|^\[-+\]|^$/d' "$logs/$step.log" | tail -n 40

@@ -6,6 +6,20 @@
 #include "src/kernels/tensor.h"
 
 namespace sluice::kernels {
+namespace {
+
+// The fastest first. cuDNN's ragged kernels have passes of their own over all heads, which outweigh
+// their gain if those are narrow and the records short.
+[[maybe_unused]] std::vector<AttentionBackend> fused_backends(const Attention& attention,
+                                                              int64_t head_dim) {
+  if (attention.pages != nullptr) return {paged_attention()};
+  if (head_dim < 128 && attention.longest() <= 2048)
+    return {cudnn_rows_attention(), flash_attention(), cudnn_ragged_attention(),
+            capped_attention()};
+  return {cudnn_rows_attention(), cudnn_ragged_attention(), flash_attention(), capped_attention()};
+}
+
+}  // namespace
 
 int64_t Attention::longest() const { return std::ranges::max(segments->lengths); }
 
@@ -54,12 +68,8 @@ std::vector<AttentionBackend> attention_backends(const Attention& attention,
                                                  const at::Tensor& queries) {
   std::vector<AttentionBackend> backends;
   if constexpr (cuda::kBuilt) {
-    if (has_fused_attention(queries.options(), queries.size(2))) {
-      backends = attention.pages != nullptr
-                     ? std::vector{paged_attention()}
-                     : std::vector{cudnn_rows_attention(), cudnn_ragged_attention(),
-                                   flash_attention(), capped_attention()};
-    }
+    if (has_fused_attention(queries.options(), queries.size(2)))
+      backends = fused_backends(attention, queries.size(2));
   }
   backends.push_back(reference_attention());
   std::erase_if(backends, [&](const auto& it) { return !it.supports(attention, queries); });

@@ -9,7 +9,16 @@ import adapters
 import objectives
 import oracle
 import quantizing
-from harness import CHECKOUT, OFFLOADED, assert_same_bits, completions, random_records
+import test_mesh
+from harness import (
+    CHECKOUT,
+    MPIRUN,
+    OFFLOADED,
+    PROGRAM,
+    assert_same_bits,
+    completions,
+    random_records,
+)
 from oracle import FAMILIES, GPT2, LLAMA, RECIPE, TEXT_FAMILIES, VOCABULARY
 from test_divergence import one_bad_batch
 from test_fp8 import assert_rounding_once_keeps_the_bits
@@ -23,6 +32,7 @@ FUSED = {
     "llama": LLAMA | {"hidden_size": 192, "intermediate_size": 256, "tie_word_embeddings": True},
     "mistral": FAMILIES["mistral"] | {"hidden_size": 96},
     "qwen3": FAMILIES["qwen3"] | {"hidden_size": 64, "head_dim": 64},
+    "wide": FAMILIES["qwen3"] | {"hidden_size": 64, "head_dim": 128},  # for cuDNN on ragged rows
 }
 FULL_ROWS = random_records([128] * 24, VOCABULARY)
 RAGGED_ROWS = random_records([128, 3, 77, 20, 64, 1, 101, 9] * 3, VOCABULARY)
@@ -391,6 +401,30 @@ def test_two_nccl_ranks_share_each_row(sluice, model, records):
     trained = oracle.train(folder, records, RECIPE)
     assert run.series("loss") == pytest.approx(trained.losses, abs=5 / 256)
     assert run.series("grad_norm") == pytest.approx(trained.norms, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("family", "shards", "experts"), [("qwen2_moe", 2, 1), ("qwen3_moe", 4, 2), ("gpt_oss", 2, 2)]
+)
+def test_each_mesh_of_four_nccl_ranks_matches_transformers(sluice, family, shards, experts):
+    settings = test_mesh.on(sluice, test_mesh.mixture(family)) | test_mesh.mesh(shards, experts)
+    run = sluice.train(settings | CUDA | {"train.precision": "fp32", "train.sweep": 2}, 4)
+    trained = oracle.train(settings["model.path"], test_mesh.RECORDS, test_mesh.STEPS)
+    oracle.assert_matches(run, trained)
+
+
+def test_divided_experts_follow_whole_ones_in_bf16(sluice):
+    settings = test_mesh.on(sluice, test_mesh.mixture("qwen3_moe")) | CUDA
+    settings |= {"train.precision": "bf16"}
+    divided, whole = sluice.train(settings | test_mesh.mesh(2, 2), 2), sluice.train(settings)
+    assert divided.series("loss") == pytest.approx(whole.series("loss"), abs=5 / 256)
+    assert divided.series("grad_norm") == pytest.approx(whole.series("grad_norm"), rel=0.03)
+
+
+def test_doctor_checks_nccl_ranks_together(sluice):
+    done = sluice.call([MPIRUN, "-n", "2", PROGRAM, "doctor"])
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "same losses on all ranks" in done.stdout
 
 
 def test_a_tiled_mlp_follows_a_whole_one(sluice):

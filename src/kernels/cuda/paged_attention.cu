@@ -123,17 +123,19 @@ __global__ void __launch_bounds__(kWarp)
   }
 }
 
-// A block takes a head of a sequence, and a thread one of its channels.
+// The threads along a block's x take the channels of a sequence's head.
 template <class T>
 __global__ void merge_kernel(const __grid_constant__ PagedAttention args, Splits splits, T* output,
                              float* log_sums) {
+  const int head = blockIdx.x * blockDim.y + threadIdx.y;
+  if (head >= args.heads) return;
   const int count = (Reach(args, blockIdx.y).pages() + splits.pages - 1) / splits.pages;
   float largest = -FLT_MAX;
   float total = 0;
   float sum = 0;
 #pragma unroll 8
   for (int split = 0; split < count; ++split) {
-    const float* __restrict__ part = splits.of(args, blockIdx.y, blockIdx.x, split);
+    const float* __restrict__ part = splits.of(args, blockIdx.y, head, split);
     const float earlier = largest;
     largest = fmaxf(largest, part[args.head_dim]);
     const float shrink = __expf(earlier - largest);
@@ -141,7 +143,7 @@ __global__ void merge_kernel(const __grid_constant__ PagedAttention args, Splits
     total = total * shrink + part[args.head_dim + 1] * weight;
     sum = sum * shrink + part[threadIdx.x] * weight;
   }
-  const int64_t row = int64_t{blockIdx.y} * args.heads + blockIdx.x;
+  const int64_t row = int64_t{blockIdx.y} * args.heads + head;
   output[row * args.head_dim + threadIdx.x] = static_cast<T>(sum / total);
   if (threadIdx.x == 0) log_sums[row] = largest + logf(total);
 }
@@ -155,8 +157,9 @@ void attend(const PagedAttention& args, Splits splits, Buffer output, Buffer log
                        cudaSharedmemCarveoutMaxShared);
   const dim3 grid(args.key_heads * blocks_per_key_head(args), splits.most, args.sequences);
   split<<<grid, kWarp, 0, current_stream()>>>(args, splits);
-  merge_kernel<<<dim3(args.heads, args.sequences), args.head_dim, 0, current_stream()>>>(
-      args, splits, output.as<T>(), log_sums.as<float>());
+  const dim3 block(args.head_dim, kBlock / args.head_dim);
+  merge_kernel<<<dim3(narrow<unsigned>(ceil_div(args.heads, block.y)), args.sequences), block, 0,
+                 current_stream()>>>(args, splits, output.as<T>(), log_sums.as<float>());
 }
 
 // A block takes a token's keys, or its values.
