@@ -15,8 +15,9 @@
 namespace sluice::plan {
 namespace {
 
-// cuBLAS's and cuDNN's workspaces, and the caching allocator's part-filled pages.
-constexpr int64_t kCudaAllowance = 256 * kMiB;
+// cuBLAS's and cuDNN's workspaces, and the caching allocator's part-filled pages. An allocator that
+// meets its cap gives back all that it has cached, so too little here slows every step.
+constexpr int64_t kCudaAllowance = 384 * kMiB;
 // The graphs' own part-filled pages, and the splits of their attention.
 constexpr int64_t kGraphAllowance = 128 * kMiB;
 // A micro-batch's tokens, targets, positions, ids, and which of them are trained.
