@@ -180,8 +180,20 @@ def test_trls_sources():
     assert_has(found, {"data.train": "hf:org/a@s[:50%]", "data.eval": 0.1, "data.pack": True})
 
 
+def test_a_share_of_zero_is_not_lost():
+    content = FACTORY | {"dataset": "a,b", "mix_strategy": "interleave_over"}
+    sources = settings(content | {"interleave_probs": "1,0"})["data.train"]
+    assert [it["weight"] for it in sources] == [1, 0]
+
+
+def test_a_key_for_thoughts_that_sluice_reads_needs_no_renaming():
+    datasets = [{"path": "org/a", "type": "chat_template", "field_thinking": "tool_plan"}]
+    assert settings(AXOLOTL | {"datasets": datasets})["data.train"]
+
+
 def test_trls_trainer_is_told_by_a_name_or_asked_for():
     assert "Give --from" in refusal(TRL)
+    assert settings("# trl kto --config x\n" + yaml.safe_dump(TRL))["objective.loss"] == "kto"
     assert settings(TRL | {"beta": 0.2, "output_dir": "sft-then-orpo"})["objective.loss"] == "orpo"
 
 

@@ -84,7 +84,7 @@ NOT_FOLLOWED = {
         "generate_samples num_generation_samples generation_*"
     ),
     "train.precision=fp32 asks for that": "float32",
-    "Sluice reports to W&B, MLflow and TensorBoard alone": "use_otel_metrics otel_*",
+    monitoring.OTHER_TRACKER: "use_otel_metrics otel_*",
     "train.trace_steps writes a trace": "profiler_steps* sync_profiler_*",
     "nothing is uploaded": "push_dataset_to_hub",
     "a prompt may fill whatever the row leaves": "max_prompt_len",
@@ -191,8 +191,7 @@ def _read_objective(file: Section) -> None:
     if kind.word() == "grpo":
         kind.use({"objective.type": "grpo"})
         objectives.read_grpo(trl)
-        if (arguments := trl["chat_template_kwargs"]).is_on:
-            arguments.use({"data.template_args": arguments.value})
+        sources.read_template_args(trl)
         trl.apply(objectives.RULES)
         return
     if kind.word() in ("dpo", "ipo", "kto", "orpo", "simpo"):

@@ -116,8 +116,7 @@ def read_data(file: Section) -> None:
         sources.use_sources(key, name, found)
     monitoring.read_held_out(file["val_set_size"])
     file.pass_over("chat_template chat_template_jinja", "no data set's type takes it")
-    if (arguments := file["chat_template_kwargs"]).is_on:
-        arguments.use({"data.template_args": arguments.value})
+    sources.read_template_args(file)
     _read_rows(file, is_streamed)
 
 

@@ -5,6 +5,7 @@ import math
 from sluice._convert.keys import Key, Section
 
 TRACKERS = ("wandb", "mlflow")
+OTHER_TRACKER = "Sluice reports to W&B, MLflow and TensorBoard alone"
 OWN_PACE = "checkpoint.every takes steps or a time, and its default stands"
 
 
@@ -98,7 +99,7 @@ def read_trackers(file: Section) -> None:
     followed = [name for name in names if name in TRACKERS]
     settings = {"track.to": followed} if followed else {}
     if set(names) - {*TRACKERS, "tensorboard"}:
-        report_to.differ("Sluice reports to W&B, MLflow and TensorBoard alone", settings)
+        report_to.differ(OTHER_TRACKER, settings)
     elif followed:
         report_to.use(settings)
     else:

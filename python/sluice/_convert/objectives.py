@@ -6,6 +6,7 @@ from typing import Any
 from sluice._convert.account import Verdict
 from sluice._convert.keys import Key, Rule, Section
 
+MIXUP_DEFAULTS = {"ref_model_mixup_alpha": 0.6, "ref_model_sync_steps": 512}
 # Those of GRPOConfig that are not Sluice's, or that Sluice derives from the loss.
 GRPO_DEFAULTS = {
     "beta": 0,
@@ -13,8 +14,7 @@ GRPO_DEFAULTS = {
     "scale_rewards": "group",
     "use_bias_correction_kl": True,
     "max_completion_length": 512,
-    "ref_model_mixup_alpha": 0.6,
-    "ref_model_sync_steps": 512,
+    **MIXUP_DEFAULTS,
 }
 # By loss_type and importance_sampling_level.
 GRPO_LOSSES = {

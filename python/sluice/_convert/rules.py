@@ -1,5 +1,6 @@
 """The keys that set nothing in Sluice, and that more than one tool has."""
 
+from sluice._convert import monitoring
 from sluice._convert.account import Verdict
 from sluice._convert.keys import Rule
 
@@ -54,7 +55,7 @@ NOT_FOLLOWED = {
     "the rows are shuffled whatever their lengths, since none is padded": "group_by_length",
     "an epoch's last batch is trained even if it is short": "dataloader_drop_last",
     "the data is fetched and tokenized whole before the run": "streaming dataset_streaming",
-    "Sluice reports to W&B, MLflow and TensorBoard alone": (
+    monitoring.OTHER_TRACKER: (
         "use_swanlab swanlab_* use_comet comet_* use_trackio trackio_* project"
     ),
     "the tracker's own client takes this from its variables, such as WANDB_ENTITY": (

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sluice._convert.keys import Key
+from sluice._convert.keys import Key, Section
+from sluice._data.messages import SPEAKERS, THOUGHT_KEYS
 
 FILE_NAME = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|parquet|arrow|txt)(\.gz|\.zst)?")
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -26,12 +27,9 @@ TEMPLATES = {
 SPELLINGS = {
     "role": ("role", "from"),
     "content": ("content", "value"),
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "ai"),
-    "tool": ("tool", "tool_response", "function", "function_response", "observation", "ipython"),
-    "call": ("tool_call", "function_call"),
-    "thought": ("reasoning_content", "reasoning", "thinking", "thought"),
+    "thought": THOUGHT_KEYS,
+    **{role: SPEAKERS[role] for role in ("user", "assistant", "tool", "call")},
+    "system": SPEAKERS["system"] + SPEAKERS["developer"],
 }
 
 
@@ -55,7 +53,7 @@ class Source:
             path += f"@{self.split}" if self.split not in ("", "train") else ""
         columns = {role: name for role, name in self.columns.items() if name != role}
         details = {"weight": self.weight, "format": self.format, "columns": columns}
-        details = {name: value for name, value in details.items() if value}
+        details = {name: value for name, value in details.items() if value not in (None, "", {})}
         return {"path": path, **details} if details or isinstance(path, list) else path
 
     def name_column(self, role: str, key: Key) -> None:
@@ -152,6 +150,12 @@ def read_template(key: Key) -> None:
             "Sluice has no template of that name, and the model's name is of another family. "
             "Without it, the model's own is used; data.chat_template also takes a file of Jinja"
         )
+
+
+def read_template_args(section: Section) -> None:
+    """TRL's chat_template_kwargs, which axolotl has too."""
+    if (arguments := section["chat_template_kwargs"]).is_on:
+        arguments.use({"data.template_args": arguments.value})
 
 
 def read_end_token(key: Key) -> None:

@@ -22,8 +22,7 @@ DEFAULTS = training.DEFAULTS | {
     "eval_strategy": "no",
     "logging_steps": 10,
     "dataset_test_split": "test",
-    "ref_model_mixup_alpha": 0.6,
-    "ref_model_sync_steps": 512,
+    **objectives.MIXUP_DEFAULTS,
 }
 TRAINER_DEFAULTS: dict[str, dict[str, Any]] = {
     "sft": {"learning_rate": 2e-5},
@@ -72,8 +71,9 @@ def trainer_of(path: Path, content: Mapping[str, Any]) -> str:
         return trainer
     # SFT has no beta, and a run for preferences is often named after the SFT model before it.
     trainers = set(TRAINER_DEFAULTS) - ({"sft"} if "beta" in content else set())
-    commands = re.findall(rb"\btrl (\w+)", path.read_bytes()) if path.is_file() else []
-    for name in (path.stem, content.get("output_dir"), b" ".join(commands), path.parent.name):
+    text = path.read_text(errors="replace") if path.is_file() else ""
+    commands = " ".join(re.findall(r"\btrl (\w+)", text))  # as in a comment on how to run it
+    for name in (path.stem, content.get("output_dir"), commands, path.parent.name):
         if len(named := trainers.intersection(re.findall("[a-z]+", str(name).lower()))) == 1:
             return named.pop()
     choices = ", ".join(f"trl-{trainer}" for trainer in TRAINER_DEFAULTS)
@@ -121,8 +121,7 @@ def _read_template(file: Section) -> None:
         template.copy_text("data.chat_template")
     elif template.is_on:
         template.refuse("Sluice takes no other model's template by name. Give its file of Jinja")
-    if (arguments := file["chat_template_kwargs"]).is_on:
-        arguments.use({"data.template_args": arguments.value})
+    sources.read_template_args(file)
     sources.read_end_token(file["eos_token"])
     sources.add_tokens(file["additional_special_tokens"], file["additional_special_tokens"].names())
 
