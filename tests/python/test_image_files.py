@@ -5,7 +5,8 @@ import io
 import PIL.Image
 import pytest
 
-from sluice._data.images import Image
+from sluice._data import chat
+from sluice._data.images import Image, placed
 
 
 @pytest.mark.parametrize(
@@ -21,3 +22,10 @@ def test_a_png_of_any_mode_keeps_its_colour(mode, stored, seen):
     file = io.BytesIO()
     PIL.Image.new(mode, (3, 2), stored).save(file, "PNG")
     assert Image(file.getvalue()).pixels().getpixel((0, 0)) == seen
+
+
+@pytest.mark.parametrize("name", ["[1] cat.png", "~1.png"])
+def test_a_name_may_start_as_a_list_or_a_home_folder_does(tmp_path, name):
+    (tmp_path / name).write_bytes(b"pixels")
+    record = chat.from_record("completion", {"prompt": "q", "completion": "a", "images": name})
+    assert placed(record, tmp_path).messages[0].images == (Image(b"pixels", tmp_path / name),)

@@ -120,9 +120,8 @@ def _completed(conversation: list[Message], values: Values) -> Chat:
 
 def _images(value: object) -> list[object]:
     """One, or a list of them, which a table's cell holds as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = decoded(value)
-    return [it for it in (value if isinstance(value, list) else [value]) if it not in (None, "")]
+    listed = decoded(value)
+    return [it for it in (listed if isinstance(listed, list) else [value]) if it not in (None, "")]
 
 
 def _messages(values: Values, role: str) -> list[Message]:

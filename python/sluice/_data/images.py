@@ -5,11 +5,11 @@ JSON of each one's path or bytes. Pixels are made only when the record is traine
 """
 
 import base64
-import binascii
 import dataclasses
 import hashlib
 import io
 import json
+import os
 import re
 import urllib.parse
 import warnings
@@ -62,7 +62,8 @@ class Image:
                 "give its path"
             )
         try:
-            places = [folder / given, Path(given).expanduser()]
+            # Path.expanduser() would raise for a name such as ~1.png.
+            places = [folder / given, Path(os.path.expanduser(given))]  # noqa: PTH111
             return cls.read(next(filter(Path.exists, places), places[0]).absolute())
         except (OSError, ValueError) as problem:
             raise RecordError(
@@ -128,7 +129,7 @@ def _in_rgb(image: Any) -> Any:
 def _decoded(text: str) -> bytes:
     try:
         return base64.b64decode(text)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise RecordError(f"has the image {excerpt(text)}, which is not base64") from None
 
 
