@@ -280,7 +280,7 @@ def test_a_pair_is_two_records_or_an_error(model):
 def test_a_turn_that_ends_in_ordinary_tokens_is_followed_by_the_end_token(smol):
     encoder = smol.encoder(template("gemma"))
     batch = encode(encoder, {"messages": chat("q", "a", "r", "b")})
-    assert batch.notes.turn_end == smol.reference.eos_token_id
+    assert batch.stats.turn_end == smol.reference.eos_token_id
     assert smol.turns(template("gemma"), {"messages": chat("q", "a", "r", "b")}) == [
         ["a<end_of_turn>", "b<end_of_turn><|endoftext|>"]
     ]
@@ -288,10 +288,10 @@ def test_a_turn_that_ends_in_ordinary_tokens_is_followed_by_the_end_token(smol):
 
 @pytest.mark.long
 @pytest.mark.smollm
-def test_notes_name_the_end_of_a_turn_and_the_markers(smol):
-    notes = encode(smol.encoder(template("smollm2")), {"messages": chat("q", "a")}).notes
+def test_stats_name_the_end_of_a_turn_and_the_markers(smol):
+    stats = encode(smol.encoder(template("smollm2")), {"messages": chat("q", "a")}).stats
     start, end = smol.reference.convert_tokens_to_ids(["<|im_start|>", "<|im_end|>"])
-    assert (notes.turn_end, notes.markers) == (end, [start, end])
+    assert (stats.turn_end, stats.markers) == (end, [start, end])
 
 
 def test_rendered_text_gets_each_special_token_once(model, tmp_path):

@@ -46,7 +46,7 @@ class Batch:
     """Parts of records, laid end to end."""
 
     content: bytearray = dataclasses.field(default_factory=bytearray)
-    notes: EncodeStats = dataclasses.field(default_factory=EncodeStats)
+    stats: EncodeStats = dataclasses.field(default_factory=EncodeStats)
     _is_linked: bool = False  # the next part to the one before: see Link in token_file.h
 
     def begin_record(self) -> None:

@@ -96,6 +96,7 @@ class Columns:
             raise InputError(
                 f"data.format is {format_name}, but this objective.type reads {', '.join(known)}"
             )
+        self.format_name = format_name  # None if the columns are to tell
         self.keeps_all = keeps_all  # even those that play no role
         self._names = names
         self._known = known
@@ -106,7 +107,6 @@ class Columns:
             for name, each in known.items()
             if format_name in (None, name) and set(names) <= set(each.roles)
         ]
-        self._format_name = format_name
 
     def fitting(self, columns: Sequence[str]) -> list[str]:
         """The formats whose required roles these columns fill."""
@@ -128,7 +128,7 @@ class Columns:
                 "Set data.format to the one to use"
             )
         if not self._formats:
-            owner = f"data.format={self._format_name} has" if self._format_name else "a format has"
+            owner = f"data.format={self.format_name} has" if self.format_name else "a format has"
             raise RecordError(
                 f"cannot be read by data.columns: expected roles that {owner} together, but it "
                 f"sets {', '.join(self._names)}"

@@ -53,10 +53,10 @@ def encode(request_json: str, tokenizer_name: str, *files: str) -> None:
         takes_images=encoder.takes_images,
         keeps_all=encoder.keeps_columns,
     )
-    pipeline = Pipeline(encoder, columns, request["format"], request["skip_bad_records"])
+    pipeline = Pipeline(encoder, columns, request["skip_bad_records"])
     stats = EncodeStats(**request["notes"])
     for place, batch in pipeline.run(sources, request["skipped"]):
-        stats.extend(batch.notes)
+        stats.extend(batch.stats)
         channel.send(Reply.RESULT, json.dumps(place._asdict() | {"notes": vars(stats)}))
         channel.send(Reply.RESULT, bytes(batch.content))
 

@@ -95,7 +95,7 @@ class Encoder:
             # Only an attachment's first line tells records apart, and an id must not hide a copy.
             batch.attach(example.line, "\n" + record)
             batch.add(Part.LABELLED, example.line, spelled, [UNTRAINED] * len(spelled))
-            batch.notes.columns = sorted({*batch.notes.columns, *example.columns})
+            batch.stats.columns = sorted({*batch.stats.columns, *example.columns})
         else:
             batch.add(Part.IDS, example.line, spelled)
         self._note_chat(batch, [ids], end_id)
@@ -112,7 +112,7 @@ class Encoder:
             batch.begin_record()
             batch.add(Part.LABELLED, example.line, ids, labels)
             batch.add(Part.IDS, example.line, [verdict])
-        batch.notes.pairs += len(chats) == 2
+        batch.stats.pairs += len(chats) == 2
         self._note_chat(batch, (record.ids for record in records), encoder.end_id)
 
     def _require_no_images(self, conversation: Chat, what: str) -> None:
@@ -143,16 +143,16 @@ class Encoder:
         for ids, labels, attachment in records:
             batch.attach(example.line, attachment)
             batch.add(Part.LABELLED, example.line, ids, labels)
-        batch.notes.pairs += self.use == "pairs" or example.format == "preference"
+        batch.stats.pairs += self.use == "pairs" or example.format == "preference"
         self._note_chat(batch, (record.ids for record in records), encoder.end_id)
 
     def _note_chat(
         self, batch: Batch, records: Iterable[Iterable[int]], end_id: int | None
     ) -> None:
         markers = self.tokenizer.added.keys() & {end_id}.union(*records)
-        batch.notes.markers = sorted(markers.union(batch.notes.markers))
-        batch.notes.turn_end = end_id
-        batch.notes.chats += 1
+        batch.stats.markers = sorted(markers.union(batch.stats.markers))
+        batch.stats.turn_end = end_id
+        batch.stats.chats += 1
 
     def _reduced(self, conversation: Chat, folder: Path) -> Chat:
         conversation = pieces.without(conversation, self.leave_out)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sluice._data.tokenizer import TextTokenizer
 from sluice._data.turns import Transcript, Turn
 
-UNTRAINED = -100
+UNTRAINED = -100  # kUntrained, in include/sluice/core/numeric.h
 SEAM_CHARACTERS = 32  # on each side; a merge reaches no further
 
 

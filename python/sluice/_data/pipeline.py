@@ -43,7 +43,6 @@ class Pipeline:
 
     encoder: Encoder
     columns: Columns
-    format_name: str | None  # data.format
     skips_bad_records: bool
 
     def run(self, sources: Sequence[Source], skipped: int) -> Iterator[tuple[Place, Batch]]:
@@ -79,8 +78,8 @@ class Pipeline:
             raise InputError(f'"{source.path}" unpacks to binary data, not text. Unpack it first')
         if self.encoder.use != "sequences":
             return False
-        if self.format_name is not None:
-            return self.format_name == "text"
+        if self.columns.format_name is not None:
+            return self.columns.format_name == "text"
         return not records.has_records(content, self.columns)
 
     def _work(self, job: _Job) -> Batch | text.Encoded:

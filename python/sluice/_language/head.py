@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from sluice._data.labels import UNTRAINED
 from sluice._engine import cross_entropy
 from sluice._module.lockstep import in_lock_step
 
-UNTRAINED = -100  # kUntrained, in include/sluice/core/numeric.h
 LOGITS_AT_ONCE = {"cpu": 4_000_000, "cuda": 400_000_000}
 WIDENING = 4  # times the memory, for logits that are scaled in fp32
 
