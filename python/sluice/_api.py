@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from sluice._data import errors
 from sluice._engine import Error, InputError
 from sluice._job import all_gather, copy_from_first_rank, job, on_first_rank, rank, world_size
 from sluice._module import buffers
 from sluice._module.lockstep import in_lock_step
 from sluice._module.optimizer import Optimizer, StepResult
+from sluice._refusals import passing_on_refusals
 from sluice._rewards.judge import Function, Judge, by_name
 from sluice._sharded import Sharded, Stateful, as_json
 
@@ -124,18 +124,15 @@ def from_pretrained(
     def read(parameter: nn.Parameter) -> torch.Tensor:
         return weights.read(names[parameter], seed) if parameter in names else parameter.detach()
 
-    return model.train(), Sharded(
-        model, settings or {}, groups(model) if groups else None, read
-    ).optimizer
+    model.train()
+    return model, Sharded(model, settings or {}, groups(model) if groups else None, read).optimizer
 
 
 def _fetch(name: str) -> Path:
     from sluice._data import hub
 
-    try:
+    with passing_on_refusals(f'"{name}" is not a path that exists. As a hub name: '):
         return hub.fetch(name, ["config.json", "generation_config.json"], weights=True)
-    except errors.InputError as problem:
-        raise InputError(f'"{name}" is not a path that exists. As a hub name: {problem}') from None
 
 
 def backward(
@@ -216,10 +213,8 @@ def train(
     judge = Judge(by_name(functions))
 
     def score(request: str) -> str:
-        try:
+        with passing_on_refusals():
             return judge(request)
-        except errors.InputError as problem:
-            raise InputError(str(problem)) from None
 
     gc.collect()  # the plan counts on the memory of earlier models
     has_finished, caught = job().train(Path(config), words, score if functions else None)

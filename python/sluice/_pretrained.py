@@ -19,6 +19,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from sluice._data import hub
 from sluice._engine import InputError
 from sluice._module.parameters import no_values, replace_data
+from sluice._refusals import passing_on_refusals
 from sluice._weight_writer import Tensors
 
 DRAWN_AT_ONCE = 1 << 20  # numbers, by one thread
@@ -26,14 +27,16 @@ DRAWN_AT_ONCE = 1 << 20  # numbers, by one thread
 
 def read_config(file: Path) -> Any:
     try:
-        return parse_config(file.read_text(encoding="utf-8-sig"), str(file))
+        settings = json.loads(file.read_bytes())
     except (OSError, ValueError) as problem:
         raise InputError(f"{file} cannot be read as a model's config: {problem}") from None
+    return make_config(settings, str(file))
 
 
-def parse_config(text: str, file: str) -> Any:
+def make_config(settings: object, file: str) -> Any:
     """A model's own code is never run, so its type must be one that transformers has."""
-    settings = json.loads(text)
+    if not isinstance(settings, dict):
+        raise InputError(f"{file} is not a model's config; expected a JSON object")
     kind = settings.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         cause = (
@@ -226,7 +229,8 @@ def _files_by_tensor(folder: Path) -> dict[str, Path]:
     if (folder / hub.WEIGHTS).exists():
         names = [hub.WEIGHTS]
     elif (folder / hub.INDEX).exists():
-        names = hub.shards(folder / hub.INDEX)
+        with passing_on_refusals(f"{folder} cannot be loaded: "):
+            names = hub.shards(folder / hub.INDEX)
     else:
         raise InputError(
             f"{folder} has no {hub.WEIGHTS}. Sluice never opens pytorch_model.bin, a pickle, which "

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from sluice._data import errors, images
-from sluice._engine import InputError
+from sluice._data import images
+from sluice._refusals import passing_on_refusals
 
 THREADS = 4
 TOKEN_TYPE_KEYS = ("token_type_ids", "mm_token_type_ids")
@@ -35,18 +35,17 @@ class ImageReader:
         return self._threads.submit(lambda: processor.inputs(images.attached(attachment)))
 
     def read_ahead(self, attachments: list[str]) -> None:
-        self._steps.append({it: self._begin(it) for it in dict.fromkeys(attachments)})
+        with passing_on_refusals():
+            self._steps.append({it: self._begin(it) for it in dict.fromkeys(attachments)})
 
     def inputs(self, records: list[tuple[torch.Tensor, str]]) -> list[dict[str, Any]]:
         """The model's arguments, for each row of ids with its attachment, which may be empty."""
-        try:
+        with passing_on_refusals():
             begun = [self._take(attachment) if attachment else None for _, attachment in records]
             return [
                 {"input_ids": ids} | (self._beside(ids, read.result()) if read else {})
                 for (ids, _), read in zip(records, begun, strict=True)
             ]
-        except errors.InputError as problem:
-            raise InputError(str(problem)) from None
 
     def _take(self, attachment: str) -> Future[dict[str, Any]]:
         found = (step.pop(attachment) for step in self._steps if attachment in step)

@@ -20,7 +20,7 @@ from sluice._language.attached import Attached
 from sluice._language.image_reader import ImageReader
 from sluice._module import buffers
 from sluice._module.blocks import describe, divide
-from sluice._pretrained import Weights, as_published, build_empty, parse_config
+from sluice._pretrained import Weights, as_published, build_empty, make_config
 from sluice._weight_writer import WeightWriter
 
 CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -37,7 +37,7 @@ class LanguageModel:
     """`weights` is a Hugging Face folder, a checkpoint, or None for random ones."""
 
     def __init__(self, config_text: str, config_json: str, weights: Path | None) -> None:
-        self._config = parse_config(config_text, config_json)
+        self._config = make_config(json.loads(config_text), config_json)
         self._text = self._config.get_text_config(decoder=True)
         self._auto = _auto_class(self._config, config_json)
         try:
@@ -141,6 +141,7 @@ class LanguageModel:
         ends = {model.get_input_embeddings(), model.get_output_embeddings()}
         names = {name: it for name, it in model.named_modules() if it in ends}
         named = tuple(settings["train_also"])
+        _require_no_buffers(model, named)
         whole = {it.weight for name, it in names.items() if name.endswith(named)}
         by_weight = {
             it.weight: name for name, it in reversed(names.items()) if it.weight not in whole
@@ -175,7 +176,7 @@ class LanguageModel:
                 for name, it in self._empty.named_parameters(remove_duplicate=False)
                 if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
             }
-            if not matches:
+            if not matches:  # require_names_fit() takes lm_head for granted, and some have none
                 parts = ", ".join([*self._towers, self._layers[0]])
                 raise InputError(
                     f'model.freeze has "{pattern}", which names no parameter. The model has {parts}'
@@ -268,6 +269,19 @@ def _auto_class(config: Any, file: str) -> Any:
             "those only. From Python, sluice.shard() trains any model"
         )
     return transformers.AutoModelForCausalLM
+
+
+def _require_no_buffers(model: nn.Module, train_also: tuple[str, ...]) -> None:
+    """PEFT looks for all of such a module's state in an adapter, which has only parameters."""
+    for path, module in model.named_modules():
+        if not path.endswith(train_also):
+            continue
+        for name, value in module.state_dict(keep_vars=True).items():
+            if not isinstance(value, nn.Parameter):
+                raise InputError(
+                    f"lora.train_also names the module of the buffer {path}.{name}, and can train "
+                    "only modules that have nothing but parameters. Remove the name"
+                )
 
 
 def _as_saved(name: str) -> str:
