@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch
 
 from sluice._command import prepare_environment
-from sluice._engine import Error, Job
+from sluice._engine import Job
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def _leave(joined: Job, process: int) -> None:
     sys.stdout.flush()
     try:
         joined.close()
-    except (Error, RuntimeError):
+    except RuntimeError:
         traceback.print_exc()
         joined.abort(FAILED)
 

@@ -4,6 +4,7 @@ import functools
 import gc
 import itertools
 import json
+import os
 import pickle
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -32,9 +33,14 @@ class Stateful(Protocol):
 
 def as_json(value: object) -> str:
     try:
-        return json.dumps(value, default=lambda it: it.__fspath__(), allow_nan=False)
-    except (AttributeError, TypeError, ValueError) as problem:
+        return json.dumps(value, default=os.fspath, allow_nan=False)
+    except (TypeError, ValueError) as problem:
         raise InputError(f"the settings must be what a JSON file could hold: {problem}") from None
+
+
+def is_sharded(model: nn.Module) -> bool:
+    """Not by hasattr(), since a wrapper such as PEFT's shows the attributes of what it wraps."""
+    return "_sluice" in vars(model)
 
 
 class Sharded:

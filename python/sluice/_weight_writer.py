@@ -84,5 +84,12 @@ def rounded(parameters: Tensors, dtype: torch.dtype) -> Tensors:
 
 def sync_files(folder: Path) -> None:
     for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
+        sync(path)
+
+
+def sync(file_or_folder: Path) -> None:
+    descriptor = os.open(file_or_folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -24,6 +24,7 @@ from sluice._module.stash import Tiers
 # Arguments that a forward cannot change, and so reads alike when it is repeated.
 CONSTANTS = (type(None), bool, int, float, complex, str, slice, torch.dtype, torch.device)
 LARGEST_COPIED = 1 << 16  # of the tensors that a module holds, in elements
+Saver = Callable[[torch.Tensor], Callable[[], torch.Tensor]]  # returns what gives it back
 
 
 class Saved:
@@ -192,10 +193,9 @@ class Activations:
         self._policy = driver.activations
         self._room = driver.device_room
         self._largest_call = 0
-        self._saver: contextvars.ContextVar[
-            Callable[[torch.Tensor], Callable[[], torch.Tensor]] | None
-        ]
-        self._saver = contextvars.ContextVar("saver", default=None)
+        self._saver: contextvars.ContextVar[Saver | None] = contextvars.ContextVar(
+            "saver", default=None
+        )
         self._just_ended: weakref.ref[LayerCall] | None = None
         self._ended: weakref.WeakValueDictionary[int, LayerCall] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
@@ -206,9 +206,7 @@ class Activations:
         return keep(tensor.clone() if tensor in self._statistics else tensor)
 
     @contextlib.contextmanager
-    def saving_to(
-        self, saver: Callable[[torch.Tensor], Callable[[], torch.Tensor]]
-    ) -> Iterator[None]:
+    def saving_to(self, saver: Saver) -> Iterator[None]:
         token = self._saver.set(saver)
         try:
             yield

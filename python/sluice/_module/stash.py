@@ -137,9 +137,8 @@ class Tiers:
         if not self._nvme_paths:
             raise InputError(
                 f"the activations have filled the device and {self._host_room:,} bytes of the "
-                "host. "
-                "Use smaller micro-batches, lower train.sweep, raise memory.host_budget or set "
-                "memory.nvme_paths"
+                "host. Use smaller micro-batches, lower train.sweep, raise memory.host_budget or "
+                "set memory.nvme_paths"
             )
         self._files += 1
         folder = self._nvme_paths[self._files % len(self._nvme_paths)]

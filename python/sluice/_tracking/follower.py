@@ -84,9 +84,8 @@ def serve(follower: Follower) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     channel.keep_to_itself()
-    with Path(os.devnull).open(
-        "w"
-    ) as nowhere:  # what the clients print would break the log's lines
+    # What the clients print would break the log's lines.
+    with Path(os.devnull).open("w") as nowhere:
         for descriptor in (1, 2):
             os.dup2(nowhere.fileno(), descriptor)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from sluice._engine import InputError, resolve_settings
 from sluice._module.parameters import ShardedParameter
-from sluice._sharded import DTYPES, Sharded, as_json
+from sluice._sharded import DTYPES, Sharded, as_json, is_sharded
 
 _SHARDS_ITSELF = "Remove it: Sluice shards the model, and memory.* in sluice_settings offloads it"
 _NO_COMPILING = "Remove it: a compiled graph cannot gather weights as it runs"
@@ -155,9 +155,8 @@ def settings_for(model: nn.Module, args: Any, own: Mapping[str, Any]) -> dict[st
 def check_sharded(sharded: Sharded, args: Any) -> None:
     """These cannot change once a model is sharded."""
     actual = {f"optimizer.{key}": it for key, it in sharded.settings["optimizer"].items()}
-    actual["train.precision"] = {it: name for name, it in DTYPES.items()}[
-        sharded.hooks.driver.dtype
-    ]
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    actual["train.precision"] = names[sharded.hooks.driver.dtype]
     actual["train.device"] = sharded.hooks.device.type
     for key, value in _required_settings(args).items():
         if actual[key] != value:
@@ -169,13 +168,13 @@ def check_sharded(sharded: Sharded, args: Any) -> None:
 
 
 def check_model(model: nn.Module, settings: Mapping[str, Any]) -> None:
-    if "_sluice" in vars(model) and settings:
+    if is_sharded(model) and settings:
         raise InputError(
             "sluice_settings comes too late for a model that is sharded already. Give the settings "
             "to sluice.from_pretrained()"
         )
     is_whole = {not isinstance(it, ShardedParameter) for it in model.parameters() if it.numel()}
-    if ("_sluice" in vars(model)) in is_whole:
+    if is_sharded(model) in is_whole:
         raise InputError(
             "the model has been wrapped or extended since it was sharded. Do that in "
             "sluice.from_pretrained(prepare=...)"

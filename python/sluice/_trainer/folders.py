@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from sluice._job import job, on_first_rank
-from sluice._weight_writer import sync_files
+from sluice._weight_writer import sync, sync_files
 
 # Trainer uploads nothing that begins with an underscore, and takes none of it for a checkpoint.
 PARTIAL = "_sluice-partial"
@@ -55,16 +55,8 @@ def _move_in(partial: Path, folder: Path) -> None:
         entry.rename(replaced / entry.name)
     for entry in new:
         if entry.is_dir():
-            _sync_folder(entry)
+            sync(entry)
         entry.rename(folder / entry.name)
-    _sync_folder(folder)
+    sync(folder)
     shutil.rmtree(replaced)
     partial.rmdir()
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

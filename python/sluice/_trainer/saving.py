@@ -14,6 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from sluice import _api
 from sluice._engine import InputError
 from sluice._job import on_first_rank
+from sluice._sharded import is_sharded
 from sluice._trainer import folders
 from sluice._trainer.stepping import Stepping
 
@@ -27,7 +28,7 @@ class Saving(Stepping):
     def save_model(self, output_dir: Any = None, _internal_call: bool = False) -> None:
         """All ranks must call it."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        if "_sluice" not in vars(self.model):
+        if not is_sharded(self.model):
             self._shard()
 
         def add_files(partial: Path) -> None:
@@ -89,7 +90,7 @@ class Saving(Stepping):
         checkpoint = Path(resume_from_checkpoint)
         if _has_state(checkpoint):
             return
-        if (checkpoint / OPTIMIZER_NAME).exists() or "_sluice" in vars(self.model):
+        if (checkpoint / OPTIMIZER_NAME).exists() or is_sharded(self.model):
             raise InputError(
                 f"resume_from_checkpoint={str(checkpoint)!r} has no optimizer state of Sluice's. "
                 "To go on from its weights, load the model from it and start a new run"

@@ -18,7 +18,7 @@ from sluice import _api
 from sluice._engine import InputError
 from sluice._job import job
 from sluice._module.optimizer import read_groups
-from sluice._sharded import Sharded
+from sluice._sharded import Sharded, is_sharded
 from sluice._trainer import arguments, ranks
 
 # Where a micro-batch leaves its loss, for the backward pass that it shares with the others.
@@ -61,7 +61,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
             arguments.check_optimizer(self._torch_optimizer())
         are_in_force = vars(self.model).get("_sluice_trainer") == self._sluice_settings
         arguments.check_model(self.model, {} if are_in_force else self._sluice_settings)
-        if "_sluice" in vars(self.model):
+        if is_sharded(self.model):
             arguments.check_sharded(Sharded.of(self.model), self.args)
 
     def _torch_optimizer(self) -> torch.optim.Optimizer:
@@ -83,7 +83,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
         """As late as possible, since programs and Trainer itself edit the model until then."""
         self._check()
         model = self.model
-        if "_sluice" not in vars(model):
+        if not is_sharded(model):
             _api.shard(model, arguments.settings_for(model, self.args, self._sluice_settings))
         if "_sluice_trainer" not in vars(model):
             model._sluice_trainer = self._sluice_settings
@@ -197,7 +197,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
 
     def evaluation_loop(self, *args: Any, **named: Any) -> Any:
         _meet("an evaluation")
-        if not self.is_in_train or "_sluice" not in vars(self.model):
+        if not self.is_in_train or not is_sharded(self.model):
             self._shard()
         # Trainer would cast the model for these, which is in that precision already.
         asked = self.args.bf16_full_eval, self.args.fp16_full_eval
