@@ -97,6 +97,7 @@ gpu-test:
 
 clean:
 	rm -rf $(BUILD) $(BUILD)-lint $(BUILD)-thread $(BUILD)-address $(BUILD)-fuzz build-wheel
+	rm -f python/sluice/_engine.*.so
 
 all-targets: configure
 	cmake --build $(BUILD) -j $(JOBS)
