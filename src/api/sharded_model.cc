@@ -95,9 +95,13 @@ ShardedModel::ShardedModel(ModelBuilder&& builder) : state_(std::make_unique<Sta
   const plan::Machine machine = plan::probe_machine(world, *model.device, options.memory);
   plan::Plan plan;
   world.together([&] {
-    plan = plan::make_plan(
-        layout, machine,
-        {options.rows * world.size(), options.micro_batch, options.sweep, overlap, options.memory});
+    plan = plan::make_plan(layout, machine,
+                           {.global_batch = options.rows * world.size(),
+                            .micro_batch = options.micro_batch,
+                            .sweep = options.sweep,
+                            .overlap = overlap,
+                            .memory = options.memory,
+                            .shard_ranks = world.size()});  // as the builder has cut the shards
   });
   state_->plan = plan::memory_table(layout, plan, machine.budgets);
   state_->has_room_to_gather = plan::has_room_to_gather(layout, machine, plan);

@@ -11,6 +11,7 @@
 #include <torch/nn/utils/clip_grad.h>
 #include <torch/optim/adamw.h>
 
+#include "dist/mpi_session.h"
 #include "sluice/dist/borrow.h"
 #include "tests/dist/test_world.h"
 #include "tests/support/devices.h"
@@ -170,6 +171,32 @@ TEST_P(ShardedModelTest, TrainsAsLibTorchDoes) {
   const at::Tensor predicted = model.predict(unseen);
   EXPECT_TRUE(predicted.sizes() == forward(unseen).sizes() &&
               predicted.allclose(forward(unseen), 0, 1e-4));
+}
+
+// The job's ranks, as if each had a node of its own.
+class SeparateNodes final : public Transport {
+ public:
+  int rank() const override { return session_.rank(); }
+  int size() const override { return session_.size(); }
+  std::vector<int> node_ranks() const override { return {rank()}; }
+  void exchange(const Channel& channel, std::span<const Buffer> to,
+                std::span<const Buffer> from) override {
+    session_.exchange(channel, to, from);
+  }
+  void abort(int exit_status) override { session_.abort(exit_status); }
+
+ private:
+  MpiSession session_{MPI_COMM_WORLD};
+};
+
+// There the planner would rather have replicas, but the builder has cut a shard for each rank.
+TEST_P(ShardedModelTest, TrainsAlikeOnSeveralNodes) {
+  World nodes(std::make_unique<SeparateNodes>());
+  ShardedModel apart = build(make_stages(), nodes);
+  ShardedModel together = build(make_stages());
+  EXPECT_TRUE(apart.parameter("table.weight").equal(together.parameter("table.weight")));
+  for (int step = 0; step < 2; ++step)
+    EXPECT_NEAR(next_step(apart).loss, next_step(together).loss, 1e-5);
 }
 
 // At a gain of 1, the loss and its gradient are both the noise's mean, if that is the same.
