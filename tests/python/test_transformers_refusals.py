@@ -31,9 +31,12 @@ def test_a_module_with_a_buffer_cannot_be_trained_beside_adapters():
         blocks("gate")
 
 
-def test_lm_head_cannot_be_frozen_where_the_head_has_another_name():
+def test_lm_head_is_refused_where_the_head_has_another_name():
     with pytest.raises(InputError, match="names no parameter"):
         model_of("biogpt").blocks(json.dumps({"lora": None, "frozen": ["lm_head"]}))
+    lora = LORA | {"train_also": ["lm_head"]}
+    with pytest.raises(InputError, match="head is output_projection"):
+        model_of("biogpt").blocks(json.dumps({"lora": lora, "frozen": []}))
 
 
 def test_a_damaged_index_is_bad_input(tmp_path):

@@ -141,7 +141,7 @@ class LanguageModel:
         ends = {model.get_input_embeddings(), model.get_output_embeddings()}
         names = {name: it for name, it in model.named_modules() if it in ends}
         named = tuple(settings["train_also"])
-        _require_no_buffers(model, named)
+        _require_trainable(model, named)
         whole = {it.weight for name, it in names.items() if name.endswith(named)}
         by_weight = {
             it.weight: name for name, it in reversed(names.items()) if it.weight not in whole
@@ -271,9 +271,15 @@ def _auto_class(config: Any, file: str) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def _require_no_buffers(model: nn.Module, train_also: tuple[str, ...]) -> None:
-    """PEFT looks for all of such a module's state in an adapter, which has only parameters."""
-    for path, module in model.named_modules():
+def _require_trainable(model: nn.Module, train_also: tuple[str, ...]) -> None:
+    modules = dict(model.named_modules())
+    for name in train_also:  # PEFT would pass over it
+        if not any(path.endswith(name) for path in modules):
+            heads = [path for path, it in modules.items() if it is model.get_output_embeddings()]
+            hint = f". This model's head is {heads[0]}" if heads else ""
+            raise InputError(f'lora.train_also has "{name}", which names no module{hint}')
+    # PEFT looks for all of such a module's state in an adapter, which has only parameters.
+    for path, module in modules.items():
         if not path.endswith(train_also):
             continue
         for name, value in module.state_dict(keep_vars=True).items():
