@@ -94,6 +94,7 @@ struct Feature {
 
 // Without these, training is still what the file means, or more exact.
 std::vector<Feature> dispensable_features() {
+  constexpr const char* kMesh = "train.shard_ranks decides which ranks share a copy";
   return {
       {{"bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states",
         "fp16.fp16_master_weights_and_grads"},
@@ -105,13 +106,14 @@ std::vector<Feature> dispensable_features() {
       {zero({"zero_quantized_weights", "zero_quantized_nontrainable_weights",
              "zero_quantized_gradients", "zeropp_loco_param"}),
        "weights and gradients travel unquantized"},
-      {zero({"zero_hpz_partition_size"}), "every shard spans all ranks", {0, 1}},
-      {zero({"mics_shard_size"}), "every shard spans all ranks", {-1}},
-      {zero({"mics_hierarchical_params_gather"}), "every shard spans all ranks"},
+      {zero({"zero_hpz_partition_size"}), kMesh, {0, 1}},
+      {zero({"mics_shard_size"}), kMesh, {-1}},
+      {zero({"mics_hierarchical_params_gather"}), kMesh},
       {zero({"zenflow"}), "every weight is updated in every step"},
       {{"aio.use_gds"}, "swapping goes through host memory"},
       {{"dataloader_drop_last"}, "an epoch's last short batch is kept"},
-      {{"wandb", "comet", "csv_monitor"}, "metrics go to metrics.jsonl and TensorBoard only"},
+      {{"wandb"}, "track.to decides which trackers get the metrics"},
+      {{"comet", "csv_monitor"}, "metrics go to metrics.jsonl, TensorBoard and those of track.to"},
       {{"checkpoint.use_node_local_storage"}, "all nodes must share the output folder"},
       {{"checkpoint.load_universal", "nebula", "datastates"}, "Sluice has its own checkpoints"},
       {{"elasticity"}, "train.global_batch serves any number of ranks"},
@@ -128,7 +130,8 @@ std::vector<Feature> essential_features() {
       {{"optimizer.params.max_grad_norm"}, "clipping but gradient_clipping", {0}},
       {{"scheduler.params.last_batch_iteration"}, "way to begin within a schedule", {-1}},
       {{"gradient_allreduce_op"}, "reduction but the mean", {"mean"}},
-      {{"tensor_parallel.autotp_size", "expert_parallel"}, "tensor or expert parallelism", {0, 1}},
+      {{"tensor_parallel.autotp_size"}, "tensor parallelism", {0, 1}},
+      {{"expert_parallel"}, "way to set it but train.expert_parallel", {0, 1}},
       {{"sequence_parallel_size"}, "way to set it but train.sequence_parallel", {0, 1}},
       {{"sparse_attention"}, "sparse attention"},
       {{"progressive_layer_drop"}, "layer dropping"},
