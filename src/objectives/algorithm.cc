@@ -8,15 +8,16 @@
 
 namespace sluice::objectives {
 
-std::pair<std::string, double> Evaluation::score_in(const Metrics& metrics) {
-  const auto reward = std::ranges::find(metrics, "reward", &Metrics::value_type::first);
-  return reward != metrics.end() ? *reward : metrics.at(0);
+double Measure::in(const Metrics& metrics) const {
+  const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
+  check(found != metrics.end(), "an evaluation has no ", name);
+  return found->second;
 }
 
 std::string Evaluation::describe(int decimals) const {
   std::string text = describe_metrics(metrics, decimals);
   for (const auto& [name, value] : by_source)
-    text += str("\n  ", name, ": ", score_in(metrics).first, " ", format_fixed(value, decimals));
+    text += str("\n  ", name, ": ", measure.name, " ", format_fixed(value, decimals));
   return text;
 }
 
@@ -62,8 +63,10 @@ std::optional<Evaluation> evaluate_by_sums(
   if (!for_each_evaluation_batch(runner, data, should_stop, add)) return std::nullopt;
   Evaluation evaluation{metrics_of(all)};
   if (data.corpus.eval_names.empty()) return evaluation;
-  for (const auto& [source, sums] : by_source)
-    evaluation.by_source.emplace_back(data.corpus.eval_names[source], metrics_of(sums)[0].second);
+  for (const auto& [source, sums] : by_source) {
+    evaluation.by_source.emplace_back(data.corpus.eval_names[source],
+                                      evaluation.measure.in(metrics_of(sums)));
+  }
   return evaluation;
 }
 

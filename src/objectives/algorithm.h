@@ -20,12 +20,19 @@ namespace sluice::objectives {
 // What an objective says of a step or an evaluation. The first is the loss.
 using Metrics = std::vector<std::pair<std::string, double>>;
 
-struct Evaluation {
-  // What tells a better model: the reward where there is one, and else the loss.
-  static std::pair<std::string, double> score_in(const Metrics& metrics);
+// The one of an evaluation's metrics that tells a better model.
+struct Measure {
+  const char* name = "loss";
+  bool is_gain = false;
 
+  double in(const Metrics& metrics) const;
+  double score_of(double value) const { return is_gain ? value : -value; }  // higher is better
+};
+
+struct Evaluation {
   Metrics metrics;
-  Metrics by_source;  // each one's score, if there are several
+  Metrics by_source;  // each one's measure, if there are several
+  Measure measure;
 
   std::string describe(int decimals) const;  // with a line for each source
 };
@@ -37,7 +44,7 @@ std::string describe_metrics(const Metrics& metrics, int decimals);
 using StopCheck = std::function<bool()>;
 
 // What an objective.type does with the data: how a batch becomes a step, and what is said of it.
-// All but save_to() is collective.
+// All but measure() and save_to() is collective.
 class Algorithm {
  public:
   // What lies ahead, once the state is loaded.
@@ -68,6 +75,7 @@ class Algorithm {
   virtual Outcome step(const StepInput& input) = 0;
   // On data.eval. Nothing, if it is told to stop.
   virtual std::optional<Evaluation> evaluate(const StopCheck& should_stop) = 0;
+  virtual Measure measure() const { return {}; }  // as in those evaluations
   // On the first rank: adds to a checkpoint what the next step needs of this one's batch.
   virtual void save_to(const std::filesystem::path& /*folder*/) const {}
 };

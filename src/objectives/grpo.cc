@@ -110,12 +110,12 @@ class Grpo final : public Algorithm {
     };
     if (!for_each_evaluation_batch(runner_, data_, should_stop, add)) return std::nullopt;
 
-    Evaluation evaluation;
+    Evaluation evaluation{.measure = measure()};
     std::vector<Rollout::Episode> all;
     for (auto& [source, episodes] : by_source) {
       if (!data_.corpus.eval_names.empty()) {
         evaluation.by_source.emplace_back(data_.corpus.eval_names[source],
-                                          Evaluation::score_in(describe_episodes(episodes)).second);
+                                          measure().in(describe_episodes(episodes)));
       }
       std::ranges::move(episodes, std::back_inserter(all));
     }
@@ -124,6 +124,8 @@ class Grpo final : public Algorithm {
                                std::numeric_limits<double>::quiet_NaN());
     return evaluation;
   }
+
+  Measure measure() const override { return {"reward", /*is_gain=*/true}; }
 
   void save_to(const std::filesystem::path& folder) const override {
     if (rollout_) rollout_->save_to(folder);

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
-#include <string>
 #include <vector>
 
 namespace sluice::train {
@@ -13,9 +12,8 @@ namespace sluice::train {
 // none of this is in a checkpoint.
 class BestStep {
  public:
-  // Returns whether it is the best so far. `measure` is "reward", or else a loss.
-  bool add(int64_t step, const std::string& measure, double value) {
-    const double score = measure == "reward" ? value : -value;
+  // Returns whether it is the best so far, which is the one with the highest score.
+  bool add(int64_t step, double score) {
     ++evaluations_since_;
     if (std::isnan(score) || score <= score_) return false;
     score_ = score;

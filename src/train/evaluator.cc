@@ -31,13 +31,12 @@ void Evaluator::prepare_samples() {
 }
 
 void Evaluator::resume(const MetricsLog* log) {
-  const char* measure =
-      setup_.config.objective.type == objectives::ObjectiveType::kGrpo ? "reward" : "loss";
+  const objectives::Measure measure = algorithm_.measure();
   for (const Json& event :
        runtime::on_first_rank(runner_.world(), [&] { return log->evaluations(); })) {
     if (event.value("data", Json()) != data_checksum_) continue;
-    const Json value = event.value(measure, Json());
-    best_.add(event["step"], measure, value.is_number() ? value.get<double>() : NAN);
+    const Json value = event.value(measure.name, Json());
+    best_.add(event["step"], value.is_number() ? measure.score_of(value) : NAN);
   }
 }
 
@@ -70,9 +69,9 @@ bool Evaluator::evaluate(int64_t step, MetricsLog* log, const objectives::StopCh
   }
   if (!result) return false;
   // The first rank's value decides, since it is the one that a resumed run will read.
-  const auto [measure, value] = objectives::Evaluation::score_in(result->metrics);
-  const uint64_t bits = runner_.world().all_gather(std::bit_cast<uint64_t>(value))[0];
-  return best_.add(step, measure, std::bit_cast<double>(bits));
+  const double score = result->measure.score_of(result->measure.in(result->metrics));
+  const uint64_t bits = runner_.world().all_gather(std::bit_cast<uint64_t>(score))[0];
+  return best_.add(step, std::bit_cast<double>(bits));
 }
 
 bool Evaluator::lacks_baseline() const {

@@ -117,9 +117,9 @@ void MetricsLog::end_steps() {
 
 void MetricsLog::evaluation(int64_t step, const objectives::Evaluation& result,
                             const std::string& data) {
-  const std::string measure = objectives::Evaluation::score_in(result.metrics).first;
+  const std::string by_source = str("source_", result.measure.name);
   Json event = event_of("eval", step, result.metrics);
-  for (const auto& [name, value] : result.by_source) event["source_" + measure][name] = value;
+  for (const auto& [name, value] : result.by_source) event[by_source][name] = value;
   event["data"] = data;
   append(event);
   log::info("eval at step ", step, ": ", result.describe(4));
