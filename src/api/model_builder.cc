@@ -11,6 +11,7 @@
 #include "sluice/core/error.h"
 #include "src/api/model_spec.h"
 #include "src/kernels/tensor.h"
+#include "src/plan/batch_split.h"
 
 namespace sluice {
 namespace {
@@ -21,7 +22,7 @@ std::string validate(TrainingOptions options) {
   const auto rows = codec::integer(1, int64_t{1} << 24U);
   fields.add("rows", options.rows, rows, "");
   fields.add("micro_batch", options.micro_batch, codec::or_auto(rows), "");
-  fields.add("sweep", options.sweep, codec::or_auto(codec::integer(1, 4096)), "");
+  fields.add("sweep", options.sweep, codec::or_auto(codec::integer(1, plan::kMaxSweep)), "");
   fields.add("device", options.device, codec::or_auto(codec::choice<DeviceKind>()), "");
   fields.add("precision", options.precision,
              codec::or_auto(codec::choice<DType>({DType::kFp32, DType::kBf16, DType::kFp16})), "");

@@ -52,7 +52,7 @@ class SeedScope {
   at::Tensor state_;
 };
 
-// EncodeStats the memory behind each operator's results on this thread, without keeping it alive.
+// Notes the memory behind each operator's results on this thread, without keeping it alive.
 class ResultWatch {
  public:
   ResultWatch()

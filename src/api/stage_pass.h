@@ -75,9 +75,8 @@ class StagePass final : public engine::TrainingPass {
   at::Tensor backward(const engine::BlockCall& call, const at::Tensor& grad_output,
                       engine::SavedActivations& saved) override;
 
-  double loss() const {
-    return loss_.defined() ? loss_.item<double>() : 0;
-  }  // this rank's part of the mean
+  // This rank's part of the mean.
+  double loss() const { return loss_.defined() ? loss_.item<double>() : 0; }
   const std::vector<at::Tensor>& outputs() const { return outputs_; }  // fp32, on the host
 
  private:

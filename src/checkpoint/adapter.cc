@@ -97,7 +97,7 @@ SavedAdapter SavedAdapter::in_folder(const fs::path& folder, const FileLayout& f
   }
   const auto file =
       std::make_shared<const formats::SafetensorsReader>(folder / formats::kAdapterWeightsFile);
-  SavedAdapter saved{folder};
+  SavedAdapter saved{.folder = folder, .config = AdapterConfig::read(folder)};
   std::map<std::string, std::string> stored_names;
   for (const auto& [stored, tensor] : file->tensors()) {
     if (stored.ends_with(kAdapterAliasEnding)) continue;
@@ -120,7 +120,8 @@ SavedAdapter SavedAdapter::in_folder(const fs::path& folder, const FileLayout& f
 }
 
 SavedAdapter SavedAdapter::in_checkpoint(const std::shared_ptr<const Checkpoint>& checkpoint) {
-  SavedAdapter saved{checkpoint->folder()};
+  SavedAdapter saved{.folder = checkpoint->folder(),
+                     .config = AdapterConfig::read(checkpoint->folder())};
   for (const auto& [name, tensor] : checkpoint->manifest().parameters)
     saved.shapes[name] = tensor.shape;
   saved.read = [checkpoint](const std::string& name, int64_t first, Buffer to) {
@@ -130,7 +131,7 @@ SavedAdapter SavedAdapter::in_checkpoint(const std::shared_ptr<const Checkpoint>
 }
 
 Adapter::Adapter(const TensorMap& base, const SavedAdapter& adapter)
-    : config_(AdapterConfig::find(adapter.folder).value()), read_(adapter.read) {
+    : config_(adapter.config), read_(adapter.read) {
   const auto require = [&](bool holds, const std::string& name, const std::string& finding) {
     if (holds) return;
     throw InputError("the adapter ", adapter.folder, " does not fit its base ",

@@ -18,7 +18,7 @@ namespace sluice::checkpoint {
 // The name of the base's tensor that one of an adapter's changes or replaces.
 std::string adapted_tensor(const std::string& saved);
 
-// An adapter's tensors as they were saved, by the names that PEFT gives them today.
+// An adapter as it was saved. Its tensors have the names that PEFT gives them today.
 struct SavedAdapter {
   static SavedAdapter in_folder(const std::filesystem::path& folder, const FileLayout& file_layout);
   static SavedAdapter in_checkpoint(const std::shared_ptr<const Checkpoint>& checkpoint);
@@ -26,6 +26,7 @@ struct SavedAdapter {
   std::filesystem::path folder;
   std::map<std::string, std::vector<int64_t>> shapes;
   TensorReader read;
+  AdapterConfig config;
 };
 
 // A trained LoRA adapter, to be merged into a base model as that is read. It holds no weights

@@ -103,8 +103,13 @@ double AdapterConfig::alpha_of(const std::string& module) const {
 }
 
 std::optional<AdapterConfig> AdapterConfig::find(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return std::filesystem::exists(folder / kFileName, ignored) ? std::optional(read(folder))
+                                                              : std::nullopt;
+}
+
+AdapterConfig AdapterConfig::read(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kFileName;
-  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return std::nullopt;
   const Json object = read_json_object(path);
   const formats::ModelConfig config(object, str(path));
   refuse_variants(object, config);

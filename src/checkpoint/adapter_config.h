@@ -37,6 +37,8 @@ struct AdapterConfig {
 
   // Nothing if `folder` has no such file. An adapter that is not plain LoRA is an InputError.
   static std::optional<AdapterConfig> find(const std::filesystem::path& folder);
+  // For a folder that is known to be an adapter's.
+  static AdapterConfig read(const std::filesystem::path& folder);
   void write_to(const std::filesystem::path& folder) const;
 
   double alpha_of(const std::string& module) const;

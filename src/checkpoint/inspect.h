@@ -5,8 +5,8 @@
 
 namespace sluice::checkpoint {
 
-// Describes a checkpoint, or an output folder's newest, for people. With `verify`, every file's
-// checksum is checked first.
+// Describes a checkpoint, or the one that an output folder stands for, for people. With `verify`,
+// every file's checksum is checked first.
 std::string inspect_checkpoint(const std::filesystem::path& path, bool verify);
 
 }  // namespace sluice::checkpoint

@@ -17,7 +17,7 @@ constexpr const char* kAllLinear = "all-linear";
 
 // The experts' tensors also answer to the names that their parts have in the files.
 Names names_of(const std::string& projection) {
-  const std::string module = projection.substr(0, projection.rfind('.'));
+  const std::string module = module_of(projection);
   if (projection.ends_with(kExpertsDown)) return {projection, module, module + ".w2"};
   if (!projection.ends_with(kExpertsUp)) return {projection};
   return {projection,          module,         module + ".gate_proj",
@@ -35,7 +35,7 @@ void require_fit_for_experts(const LoraConfig& lora, const std::string& projecti
         "lora.dropout is set, but PEFT has no dropout for adapters on experts. Set it ",
         "to 0, or leave the experts out, as with lora.targets=q_proj,k_proj,v_proj,o_proj");
   }
-  const std::string module = projection.substr(0, projection.rfind('.'));
+  const std::string module = module_of(projection);
   const auto has = [&](const char* name, const char* other_name) {
     return lora.adapts(module + name) || lora.adapts(module + other_name);
   };

@@ -30,7 +30,7 @@ std::vector<std::vector<int>> units_by_replica(const plan::ModelLayout& model, i
 
 // In the order of the file: the wider types first.
 std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, std::span<const int> units,
-                                     int ranks) {
+                                     int shard_count) {
   std::vector parts(optim::kStateParts.begin(), optim::kStateParts.end());
   if (model.shadow == plan::ShadowWeights::kMixed) parts.push_back(optim::StatePart::kShadow);
   std::vector<SavedShard> shards;
@@ -39,7 +39,7 @@ std::vector<SavedShard> saved_shards(const plan::ModelLayout& model, std::span<c
     for (const optim::StatePart part : parts) {
       const DType dtype = optim::exact_type(part, *unit.format.state);
       shards.push_back(
-          {index, part, {shard_name(unit.name, part), dtype, {unit.shard_elements(ranks)}}});
+          {index, part, {shard_name(unit.name, part), dtype, {unit.shard_elements(shard_count)}}});
     }
   }
   std::ranges::stable_partition(shards,
@@ -53,10 +53,10 @@ formats::SafetensorsHeader header_of(const std::vector<SavedShard>& shards) {
   return {tensors, {}};
 }
 
-Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit, int ranks,
-                           int64_t first_file) {
+Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit,
+                           int shard_count, int64_t first_file) {
   Manifest::Parameter parameter{unit.name, tensor.shape};
-  const int64_t shard = unit.shard_elements(ranks);
+  const int64_t shard = unit.shard_elements(shard_count);
   const int64_t end = tensor.offset + tensor.elements();
   for (int64_t at = tensor.offset; at < end; at += parameter.ranges.back().count) {
     parameter.ranges.push_back(

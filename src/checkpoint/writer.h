@@ -1,5 +1,5 @@
 // Writing a checkpoint: every rank writes its file, and then one rank seals the folder.
-// Frozen units are left out, and replicas take turns with the others.
+// Frozen units are left out, and the replicas divide the other units among them.
 #pragma once
 
 #include <filesystem>

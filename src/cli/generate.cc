@@ -50,7 +50,7 @@ config::Config config_of(const GenerateOptions& options) {
   return config;
 }
 
-// Every rank has one. As with a Job, abort instead of destroying it after one rank's failure.
+// Every rank has one. As with a Run, abort instead of destroying it after one rank's failure.
 class GenerateCommand {
  public:
   GenerateCommand(World& world, GenerateOptions options);
@@ -278,7 +278,7 @@ void add_generate_flags(CLI::App& command, GenerateOptions& options) {
   command
       .add_option("--max-tokens", options.max_tokens,
                   "The most in a completion; the model's own, or else 256")
-      ->check(as_in(codec::integer(1, 1 << 24)));
+      ->check(as_in(codec::integer(1, generate::SamplingConfig::kMaxNewTokens)));
   command.add_flag("--no-generation-config", options.ignores_generation_config,
                    "Take nothing but the end tokens from the model's generation_config.json");
   command

@@ -19,6 +19,7 @@
 #include "sluice/offload/arena.h"
 #include "src/plan/probe/links.h"
 #include "src/plan/probe/machine.h"
+#include "src/runtime/first_rank.h"
 #include "src/train/run.h"
 
 namespace sluice::cli {
@@ -163,10 +164,7 @@ class JobCheck {
 
   void check_folder(const fs::path& folder) {
     const auto file_of = [&](int rank) { return folder / str("rank-", rank); };
-    world_.on_first_rank([&] {
-      fs::create_directories(folder);
-      return "";
-    });
+    runtime::on_first_rank(world_, [&] { fs::create_directories(folder); });
     world_.together([&] {
       if (!fs::exists(folder)) {
         throw Error(host_name(), " does not see ", folder, ", which the first rank has made. All ",
@@ -185,7 +183,7 @@ class JobCheck {
 
   void check_training(const fs::path& folder) {
     constexpr double kTolerance = 1e-4;
-    world_.on_first_rank([&] {
+    runtime::on_first_rank(world_, [&] {
       replace_file(folder / "empty.json", "{}");
       replace_file(folder / "model.json", to_text({{"model_type", "llama"},
                                                    {"vocab_size", 256},
@@ -193,7 +191,6 @@ class JobCheck {
                                                    {"intermediate_size", 128},
                                                    {"num_hidden_layers", 2},
                                                    {"num_attention_heads", 4}}));
-      return "";
     });
     const int rows = 2 * world_.size();
     log::set_level(log::Level::kWarning);
@@ -202,7 +199,7 @@ class JobCheck {
     });
     const std::vector<double> together =
         train_tiny_model(world_, device_.kind(), rows, folder / "all");
-    world_.on_first_rank([&] {
+    runtime::on_first_rank(world_, [&] {
       World alone{std::unique_ptr<Transport>()};
       const std::vector<double> expected =
           train_tiny_model(alone, device_.kind(), rows, folder / "one");
@@ -212,7 +209,6 @@ class JobCheck {
         throw Error("a tiny run has the losses ", join(together), " on all ranks, but ",
                     join(expected), " on one");
       }
-      return "";
     });
   }
 
@@ -230,10 +226,7 @@ class JobCheck {
   }
 
   void write_report() {
-    world_.on_first_rank([&] {
-      replace_file(kReportName, to_text(report_, 2) + '\n');
-      return "";
-    });
+    runtime::on_first_rank(world_, [&] { replace_file(kReportName, to_text(report_, 2) + '\n'); });
     log::info("All of this is in ", kReportName, ", which can be sent with a bug report");
   }
 

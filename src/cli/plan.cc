@@ -124,12 +124,7 @@ void require_quick_to_read(const data::DataConfig& config) {
 runtime::TrainingData open_data(const config::Config& config, const runtime::ModelSource& source,
                                 const models::Architecture& architecture, int64_t& length) {
   data::CorpusContext context = train::corpus_context(config, source, architecture, length);
-  const std::string ticket = data::prepare_corpus(config.data, context);
-  if (!config.data.sequence_length) {
-    context.sequence_length =
-        train::automatic_row_length(config, architecture, data::needed_row_length(context, ticket));
-  }
-  data::review_corpus(config.data, context, ticket);
+  const std::string ticket = train::prepare_alone(config, architecture, context);
   length = context.sequence_length;
   return train::in_batches(config, data::open_corpus(config.data, context, ticket));
 }
@@ -148,20 +143,6 @@ std::optional<runtime::TrainingData> find_data(const config::Config& config, con
     assumptions.push_back(str("the plan is for full rows of ", format_count(length),
                               " tokens, since ", error.what()));
     return std::nullopt;
-  }
-}
-
-// A plan that has had all of a named card cannot be given more of it.
-plan::Plan plan_for(const plan::Gpu* gpu, const config::Config& config,
-                    const models::Architecture& architecture, const plan::ModelLayout& model,
-                    const plan::Machine& machine, const plan::PlanRequest& request) {
-  try {
-    return train::plan_or_advise(config, architecture, model, machine, request);
-  } catch (plan::DoesNotFit& refusal) {
-    if (gpu == nullptr || config.memory.device_budget) throw;
-    std::erase_if(refusal.remedies,
-                  [](const auto& it) { return it.starts_with("memory.device_budget"); });
-    throw plan::DoesNotFit(refusal.shortfall, refusal.remedies);
   }
 }
 
@@ -211,7 +192,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
     model = models::layout_of(architecture,
                               train::with_fewest_tiles(architecture, options, machine, request));
   }
-  const plan::Plan plan = plan_for(gpu, config, architecture, model, machine, request);
+  const plan::Plan plan = train::plan_or_advise(config, architecture, model, machine, request);
 
   const plan::StepTime time = plan::predict_step_time(model, plan, machine);
   const int64_t rows = plan.data.has_full_rows
@@ -227,7 +208,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                     {"trained_parameters", model.count_trained_parameters()},
                     {"ranks", query.ranks},
                     {"nodes", query.nodes},
-                    {"checkpoint_bytes", checkpoint::checkpoint_bytes(model, query.ranks)},
+                    {"checkpoint_bytes", checkpoint::checkpoint_bytes(model, plan.mesh.shards)},
                     {"export_bytes", train::export_bytes(config, source, model)},
                     {"predicted_step_seconds", time.seconds},
                     {"predicted_tokens_per_second", rate},
@@ -245,7 +226,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
              train::describe_plan(model, plan, machine), " (", format_count(std::llround(rate)),
              " tokens/s", plan.data.has_full_rows ? " with full rows" : "", ", from ",
              gpu != nullptr ? "the rates above" : rates,
-             ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, query.ranks)),
+             ")\nDisk: ", format_bytes(checkpoint::checkpoint_bytes(model, plan.mesh.shards)),
              " for each checkpoint, ", format_bytes(train::export_bytes(config, source, model)),
              " for the export");
 }

@@ -49,12 +49,7 @@ void run_prepare(const config::Config& config, const PrepareOptions& options, st
   data::CorpusContext context = train::corpus_context(
       config, source, architecture, train::sequence_length_of(architecture, config));
 
-  const std::string ticket = data::prepare_corpus(config.data, context);
-  if (!config.data.sequence_length) {
-    context.sequence_length =
-        train::automatic_row_length(config, architecture, data::needed_row_length(context, ticket));
-  }
-  data::review_corpus(config.data, context, ticket);
+  const std::string ticket = train::prepare_alone(config, architecture, context);
   const data::Corpus corpus = data::open_corpus(config.data, context, ticket);
   train::announce_data(corpus, config, context.sequence_length);
   if (options.show == 0) {

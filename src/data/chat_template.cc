@@ -302,15 +302,15 @@ Json generation_config_of(const Json& model, const FolderContent& generation_fil
   return generation;
 }
 
-void save_chat_settings(const DataConfig& config, const EncodeStats& notes,
+void save_chat_settings(const DataConfig& config, const EncodeStats& stats,
                         const std::optional<std::string>& tokenizer, const Json& model,
                         FolderContent& tokenizer_files, FolderContent& generation_files) {
-  if (notes.chats == 0 && !config.chat_template) return;
+  if (stats.chats == 0 && !config.chat_template) return;
   Json arguments = Json::parse(config.template_args);
-  if (notes.turn_end) {
-    stop_generation_at(*notes.turn_end, model, generation_files);
+  if (stats.turn_end) {
+    stop_generation_at(*stats.turn_end, model, generation_files);
     // The template goes on printing the end token that it was trained with.
-    Json former = replace_end_token(*notes.turn_end, tokenizer_files);
+    Json former = replace_end_token(*stats.turn_end, tokenizer_files);
     if (!former.is_null()) arguments.emplace("eos_token", std::move(former));
   }
   Templates templates = templates_in_use(config, tokenizer);

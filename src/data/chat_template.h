@@ -29,7 +29,7 @@ Json generation_config_of(const Json& model, const FolderContent& generation_fil
 // Amends the files that are saved with a model, whose config.json is `model`, so that it is served
 // as it was trained. `tokenizer_files` gets the template, with its arguments and its date, in every
 // place where a program looks for one. Both get the token that ends a turn.
-void save_chat_settings(const DataConfig& config, const EncodeStats& notes,
+void save_chat_settings(const DataConfig& config, const EncodeStats& stats,
                         const std::optional<std::string>& tokenizer, const Json& model,
                         FolderContent& tokenizer_files, FolderContent& generation_files);
 

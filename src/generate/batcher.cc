@@ -46,7 +46,11 @@ void Batcher::pass() {
   const kernels::ComputeScope scope = runner_.runtime().store().compute_scope();
   admit();
   const auto is_read = [](const Sequence& it) { return it.unread() == 1; };
-  decode_loop_&& std::ranges::all_of(running_, is_read) ? decode() : extend();
+  if (decode_loop_ && std::ranges::all_of(running_, is_read)) {
+    decode();
+  } else {
+    extend();
+  }
 
   for (Sequence& sequence : running_) {
     if (sequence.state != State::kGoingOn) evict(sequence);

@@ -6,11 +6,6 @@
 #include "sluice/core/error.h"
 
 namespace sluice::generate {
-namespace {
-
-constexpr int64_t kMaxNewTokens = int64_t{1} << 24U;
-
-}  // namespace
 
 void SamplingConfig::declare(Fields& fields, const std::string& section) {
   const auto ids = codec::list_of(codec::integer(0), "a token's id, or a list of them");

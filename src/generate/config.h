@@ -13,6 +13,8 @@ class Fields;
 namespace sluice::generate {
 
 struct SamplingConfig {
+  static constexpr int64_t kMaxNewTokens = int64_t{1} << 24U;
+
   int64_t max_new_tokens = 256;
   double temperature = 1;
   int64_t top_k = 0;

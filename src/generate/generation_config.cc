@@ -44,7 +44,6 @@ SamplingConfig read_generation_config(const Json& settings) {
   const bool samples = config.find("do_sample", codec::boolean()).value_or(false);
   refuse_unsupported(config, samples);
 
-  constexpr int64_t kMaxTokens = int64_t{1} << 24U;
   const auto count = [&](const char* key) { return config.find(key, codec::integer(0)); };
   const auto ids = codec::list_of(codec::integer(0), "a list of tokens' ids");
   const auto ids_of = [&](const char* key) {
@@ -72,11 +71,12 @@ SamplingConfig read_generation_config(const Json& settings) {
   std::erase_if(sampling.bad_words, [&](const std::vector<int64_t>& word) {
     return word.empty() || (word.size() == 1 && std::ranges::count(ends, word[0]) > 0);
   });
-  if (const auto most = config.find("max_new_tokens", codec::integer(1, kMaxTokens))) {
+  if (const auto most =
+          config.find("max_new_tokens", codec::integer(1, SamplingConfig::kMaxNewTokens))) {
     sampling.max_new_tokens = *most;
   } else if (config.raw("max_length").is_number()) {
     sampling.max_length = config.need("max_length", codec::integer(1));
-    sampling.max_new_tokens = kMaxTokens;
+    sampling.max_new_tokens = SamplingConfig::kMaxNewTokens;
   }
   return sampling;
 }

@@ -186,7 +186,7 @@ kernels::Attention SelfAttention::settings(const Call& call) const {
   const MicroBatch& batch = call.batch;
   const kernels::Dropout dropout = batch.attention_dropout(name_, spec_.dropout.value_or(0));
   const int member = batch.group != nullptr ? batch.group->member() : 0;
-  const int64_t own_heads = spec_.heads / call.layout.sequence_parallel;
+  const int64_t own_heads = spec_.heads / (batch.group != nullptr ? batch.group->size() : 1);
   return {.segments = &batch.segments,
           .scale = spec_.scale,
           .window = spec_.window,

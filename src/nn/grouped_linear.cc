@@ -41,7 +41,7 @@ GroupedLinear::GroupedLinear(const UnitBuilder& builder, const ExpertsSpec& spec
   const checkpoint::LoraConfig& lora = builder.options.lora;
   if (!lora.adapts(name)) return;
   add_adapters(builder,
-               str(checkpoint::kAdapterPrefix, builder.prefix, name.substr(0, name.rfind('.')),
+               str(checkpoint::kAdapterPrefix, builder.prefix, checkpoint::module_of(name),
                    is_up && lora.adapts(down) ? checkpoint::kInnerWrapper : ""),
                inputs, outputs);
   cost_.flops += 2 * static_cast<double>(spec.rule.chosen * lora.rank * (inputs + outputs));

@@ -40,7 +40,7 @@ inline float tame_nan(float value) {
   return std::isnan(value) ? std::numeric_limits<float>::quiet_NaN() : value;
 }
 
-// The master of the parameter at `index`, as master.h defines it.
+// The master of the parameter at `index`, as state.h defines it.
 
 SLUICE_HOST_DEVICE inline float load_master(const float* weights, const int16_t* /*remainder*/,
                                             int64_t index) {

@@ -51,7 +51,8 @@ struct Machine {
   std::optional<int64_t> shared_memory;
   double swap_in_memory = 0;
   Rates rates;
-  bool has_even_nodes = true;  // each has equally many ranks, and those are consecutive
+  bool has_even_nodes = true;   // each has equally many ranks, and those are consecutive
+  bool has_whole_card = false;  // so that no larger device budget can be had
 
   bool spans_nodes() const { return ranks > ranks_per_node; }
   // Of a group whose `size` members are `stride` ranks apart, as many as always share a node.

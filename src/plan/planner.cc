@@ -46,6 +46,7 @@ std::vector<std::string> remedies(const ModelLayout& model, const Machine& machi
   }
 
   for (const Tier tier : kTiers) {
+    if (tier == Tier::kDevice && machine.has_whole_card) continue;
     Machine larger = machine;
     larger.budgets[tier] = kUnlimited;
     if (!any_fit(model, larger, request)) continue;

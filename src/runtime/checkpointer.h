@@ -66,7 +66,7 @@ class Checkpointer {
 
   // A checkpoint that does not fit is an InputError, before anything has changed.
   void restore(const ResumePoint& point);
-  // Renames those of the output's checkpoints that restore() passed over, as save() does too. A
+  // Renames those of the output's checkpoints that restore() passed over, as a save does too. A
   // program may resume from a folder that it does not write to, so nothing is renamed before.
   void set_aside_damaged(const std::filesystem::path& output);
   // The weights have changed with no step, so no checkpoint so far is of this state.

@@ -28,8 +28,7 @@ EarlierAdapter open_start(const LoadedModel& model, const World& world) {
   return {saved,
           model.source.with_start_merged().open(model.layout(), model.architecture, model.seed,
                                                 world.rank(), world.size()),
-          checkpoint::Checksum::to_hex(checksum.value()),
-          checkpoint::AdapterConfig::find(saved.folder).value()};
+          checkpoint::Checksum::to_hex(checksum.value())};
 }
 
 // Whatever the run did not train of it would be missing from the model, and from the export.
@@ -165,8 +164,8 @@ std::optional<checkpoint::AdapterConfig> LoadedModel::adapter(
       .base_quantized_to = quantized_to(),
       .base_changes = to_text(changes_between(source.stored_config, source.config)),
       .base_identity = {{weights.checksum(), seed, source.is_plain_folder(), base_digest}}};
-  if (start && start->config.base_identity)  // its seed has made a random base
-    config.base_identity->seed = start->config.base_identity->seed;
+  if (start && start->saved.config.base_identity)  // its seed has made a random base
+    config.base_identity->seed = start->saved.config.base_identity->seed;
   if (architecture.transformers) {
     config.lora = architecture.transformers->tuning_for(options).lora;
     config.excluded = architecture.transformers->facts().towers;

@@ -31,7 +31,6 @@ struct EarlierAdapter {
   checkpoint::SavedAdapter saved;
   checkpoint::InitialState merged;  // into the base
   std::string checksum;             // of all that it has saved
-  checkpoint::AdapterConfig config;
 };
 
 struct LoadedModel : FoundModel {

@@ -95,15 +95,11 @@ ModelSource follow_start(std::vector<Mention>& chain, const ModelRequest& reques
   return source;
 }
 
-std::optional<formats::Packing> quantized_for(const fs::path& adapter) {
-  return checkpoint::AdapterConfig::find(adapter).value().base_quantized_to;
-}
-
 // The config of the model that an adapter was trained on. PEFT notes a grown vocabulary only by
 // saving the whole embedding.
 Json config_under(const fs::path& adapter, const Json& base) {
   Json config =
-      with_changes(base, Json::parse(checkpoint::AdapterConfig::find(adapter)->base_changes));
+      with_changes(base, Json::parse(checkpoint::AdapterConfig::read(adapter).base_changes));
   if (!fs::exists(adapter / formats::kAdapterWeightsFile)) return config;
   const formats::SafetensorsReader file(adapter / formats::kAdapterWeightsFile);
   for (const auto& [name, tensor] : file.tensors()) {
@@ -138,7 +134,7 @@ checkpoint::InitialState open_innermost(const ModelSource& source, const Stage& 
     return checkpoint::InitialState::from_checkpoint(tensors, verified(*weights, share, shares));
   const std::vector<fs::path> adapters = source.with_start_merged().adapters;
   const auto base_identity =
-      adapters.empty() ? std::nullopt : checkpoint::AdapterConfig::find(adapters[0])->base_identity;
+      adapters.empty() ? std::nullopt : checkpoint::AdapterConfig::read(adapters[0]).base_identity;
   if (base_identity) seed = base_identity->seed;
   if (architecture.transformers) {
     return checkpoint::InitialState::from_reader(
@@ -279,7 +275,8 @@ checkpoint::InitialState ModelSource::open(const plan::ModelLayout& model,
     state = grown(state, stage);
     if (share == 0)
       require_base_of(folder, state, [&] { return checkpoint::Checksum::to_hex(state.digest()); });
-    if (const auto packing = quantized_for(folder)) state = rounded(state, stage, *packing);
+    if (const auto packing = saved.config.base_quantized_to)
+      state = rounded(state, stage, *packing);
     state = state.merged_with({stage.tensors, saved});
   }
   return grown(state, last);
@@ -321,7 +318,7 @@ nn::DecoderOptions ModelSource::packed_as_stored(const models::Architecture& mod
   if (!options.quantization || is_random()) return options;
   if (options.quantization->is_demanded) {
     const auto is_on_quantized = [&](const fs::path& it) {
-      return model.packing || quantized_for(it);
+      return model.packing || checkpoint::AdapterConfig::read(it).base_quantized_to;
     };
     if (std::ranges::none_of(adapters, is_on_quantized)) return options;
     throw InputError("model.quantize is set, but model.path is an adapter on a quantized base. ",

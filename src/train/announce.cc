@@ -12,19 +12,10 @@
 #include "src/plan/memory.h"
 #include "src/plan/planner.h"
 #include "src/plan/step_time.h"
+#include "src/train/report/parts.h"
 
 namespace sluice::train {
 namespace {
-
-// "host", or "40% device + 60% host".
-std::string in_words(const Json& choice) {
-  if (choice.is_string()) return choice;
-  std::vector<std::string> parts;
-  for (const auto& [name, share] : choice.items()) {
-    parts.push_back(str(std::lround(100 * share.get<double>()), "% ", name));
-  }
-  return join(parts, " + ");
-}
 
 std::string describe_packing(const plan::ModelLayout& model) {
   if (!model.packing()) return "";
@@ -105,7 +96,7 @@ std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan
   if (machine.spans_nodes() || plan.mesh.replicas > 1 || model.expert_parallel > 1)
     text += describe_mesh(model, plan, machine);
   for (const char* role : {"weights", "gradients", "optimizer", "activations"}) {
-    text += str("  ", role, ": ", in_words(choices[role]), "\n");
+    text += str("  ", role, ": ", in_shares(choices[role]), "\n");
   }
   if (plan.generation.sequences > 0) {
     text +=

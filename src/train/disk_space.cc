@@ -12,8 +12,8 @@
 namespace sluice::train {
 namespace {
 
-int64_t bytes_of_checkpoint(const runtime::LoadedModel& model, int ranks) {
-  return checkpoint::checkpoint_bytes(model.layout(), ranks) +
+int64_t bytes_of_checkpoint(const runtime::LoadedModel& model, int shards) {
+  return checkpoint::checkpoint_bytes(model.layout(), shards) +
          (model.options.lora.enabled ? 0 : model.other_parts.bytes());
 }
 
@@ -88,21 +88,20 @@ void require_disk_space(const Setup& setup, int64_t steps_done) {
   const int64_t room = free - exported - swap;
   if (room < 0 || count > room / each) {
     throw InputError("the disk of ", config.output, " has ", format_bytes(free),
-                     " free, but the run ", "needs ", count, " checkpoint(s) of ",
-                     format_bytes(each), ", ", format_bytes(exported), " for the export and ",
-                     format_bytes(swap),
+                     " free, but the run needs ", count, " checkpoint(s) of ", format_bytes(each),
+                     ", ", format_bytes(exported), " for the export and ", format_bytes(swap),
                      " for swapping. Name another output, lower checkpoint.keep, ",
                      "or set checkpoint.at_end or export.at_end to false");
   }
 }
 
 bool has_room_for_another_checkpoint(const config::Config& config,
-                                     const runtime::LoadedModel& model, int ranks) {
+                                     const runtime::LoadedModel& model, int shards) {
   // Unless it displaces an old one, it is still there when the next is written.
   const bool displaces =
       std::ssize(checkpoint::CheckpointDirectory(config.output).steps()) >= count_kept(config);
   return free_disk_bytes(config.output) >=
-         ((displaces ? 1 : 2) * bytes_of_checkpoint(model, ranks)) +
+         ((displaces ? 1 : 2) * bytes_of_checkpoint(model, shards)) +
              export_bytes_on_outputs_disk(config, model);
 }
 

@@ -19,6 +19,6 @@ void require_disk_space(const Setup& setup, int64_t steps_done);
 // Whether a save that this check has not counted on would leave room for the rest. `config` has
 // the output's present path.
 bool has_room_for_another_checkpoint(const config::Config& config,
-                                     const runtime::LoadedModel& model, int ranks);
+                                     const runtime::LoadedModel& model, int shards);
 
 }  // namespace sluice::train

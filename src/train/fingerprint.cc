@@ -1,5 +1,5 @@
-// These checksums are part of the checkpoint format: the same content must always give the same
-// one.
+// The checksums in this file are part of the checkpoint format: the same content must always give
+// the same one.
 #include "src/train/fingerprint.h"
 
 #include <algorithm>

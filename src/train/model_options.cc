@@ -112,6 +112,13 @@ void require_no_decay_of_held(const config::Config& config, const plan::ModelLay
   }
 }
 
+// DPO and GRPO compare one pass with another, so they have no dropout unless model.dropout asks.
+models::Architecture with_dropout(models::Architecture architecture, const config::Config& config) {
+  if (config.objective.type != objectives::ObjectiveType::kLm) architecture.set_dropout(0);
+  if (config.model.dropout) architecture.set_dropout(static_cast<float>(*config.model.dropout));
+  return architecture;
+}
+
 }  // namespace
 
 runtime::ModelRequest model_request(const config::Config& config) {
@@ -127,7 +134,7 @@ runtime::ModelRequest model_request(const config::Config& config) {
 
 config::Config with_adapters_settings(config::Config config, const runtime::ModelSource& source) {
   if (!source.start) return config;
-  const checkpoint::AdapterConfig saved = checkpoint::AdapterConfig::find(*source.start).value();
+  const checkpoint::AdapterConfig saved = checkpoint::AdapterConfig::read(*source.start);
   if (!saved.alpha_patterns.empty()) {
     throw InputError("the adapter ", *source.start,
                      " of lora.start_from has an alpha_pattern, and a ",
@@ -161,12 +168,6 @@ runtime::ExportKind export_kind(const runtime::ModelSource& source, const config
   if (!config.lora.enabled) return runtime::ExportKind::kModel;
   const bool merged = config.exported.merge_lora || !source.is_plain_folder();
   return merged ? runtime::ExportKind::kMerged : runtime::ExportKind::kAdapters;
-}
-
-models::Architecture with_dropout(models::Architecture architecture, const config::Config& config) {
-  if (config.objective.type != objectives::ObjectiveType::kLm) architecture.set_dropout(0);
-  if (config.model.dropout) architecture.set_dropout(static_cast<float>(*config.model.dropout));
-  return architecture;
 }
 
 int64_t sequence_length_of(const models::Architecture& architecture, const config::Config& config) {

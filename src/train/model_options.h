@@ -14,10 +14,6 @@ runtime::ModelRequest model_request(const config::Config& config);
 // With what lora.start_from's adapter decides, and its base as model.path if that is not set.
 config::Config with_adapters_settings(config::Config config, const runtime::ModelSource& source);
 
-// With model.dropout applied. DPO and GRPO compare one pass with another, so they have no dropout
-// unless that asks for it.
-models::Architecture with_dropout(models::Architecture architecture, const config::Config& config);
-
 // Checks it against the model's limit. Under `auto` it is the least that the data may make it.
 int64_t sequence_length_of(const models::Architecture& architecture, const config::Config& config);
 
@@ -29,7 +25,7 @@ nn::DecoderOptions options_of(const models::Architecture& architecture,
 runtime::ExportKind export_kind(const runtime::ModelSource& source, const config::Config& config);
 
 enum class Use : uint8_t { kTraining, kGenerating };
-// All of the above, and load_model(). Collective.
+// load_model() with those options, and with model.dropout applied. Collective.
 runtime::LoadedModel load_model_for(World& world, const Device& device,
                                     const config::Config& config, runtime::FoundModel found,
                                     Use use = Use::kTraining);

@@ -65,13 +65,6 @@ Json read_leniently(const fs::path& path) {
   return content.is_object() ? content : Json();
 }
 
-// As one that was copied without its hidden files.
-bool holds_a_run(const fs::path& output) {
-  if (!fs::exists(output / "metrics.jsonl")) return false;
-  const Json config = read_leniently(output / "config.json");
-  return config.contains("output") && config.contains("checkpoint") && config.contains("scaler");
-}
-
 std::optional<std::string> first_line(const fs::path& path) {
   if (!fs::exists(path)) return std::nullopt;
   const std::string text = read_file(path, kMiB);
@@ -79,6 +72,12 @@ std::optional<std::string> first_line(const fs::path& path) {
 }
 
 }  // namespace
+
+bool holds_a_run(const fs::path& folder) {
+  if (!fs::exists(folder / "metrics.jsonl")) return false;
+  const Json config = read_leniently(folder / "config.json");
+  return config.contains("output") && config.contains("checkpoint") && config.contains("scaler");
+}
 
 OutputFolder::OutputFolder(const config::Config& config) : path_(config.output) {
   const fs::path existing = nearest_existing(path_);

@@ -18,6 +18,9 @@ namespace sluice::train {
 enum class Status : uint8_t { kFinished, kStopped, kFailed };
 constexpr auto enum_names(Status /*tag*/) { return std::array{"finished", "stopped", "failed"}; }
 
+// It goes by the visible files, so it also knows a folder that was copied without its hidden ones.
+bool holds_a_run(const std::filesystem::path& folder);
+
 // A run's folder, and the lock that keeps other jobs out of it. Only the first rank has one.
 class OutputFolder {
  public:

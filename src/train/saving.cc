@@ -95,7 +95,8 @@ void SavePolicy::save_if_due(int64_t step, Pacing& pacing, Pacing::Save due) {
   finish(pacing);
   follow_output();
   const auto has_room = [&] {
-    return has_room_for_another_checkpoint(config_, runner_.model(), runner_.world().size());
+    return has_room_for_another_checkpoint(config_, runner_.model(),
+                                           runner_.runtime().plan().mesh.shards);
   };
   if (std::exchange(owed_, Pacing::Save::kNo) == Pacing::Save::kYes ||
       runtime::on_first_rank(runner_.world(), has_room)) {

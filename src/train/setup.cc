@@ -107,6 +107,18 @@ plan::PlanRequest request_for(World& world, const Workload& work, const plan::Ma
   return measured(request);
 }
 
+// What data.sequence_length=auto stands for. `needed` is from data::needed_row_length().
+int64_t automatic_row_length(const config::Config& config, const models::Architecture& architecture,
+                             int64_t needed) {
+  const int64_t usual = data::automatic_sequence_length(needed, architecture.max_positions);
+  const objectives::ObjectiveConfig& objective = config.objective;
+  if (!objective.makes_rows() || !config.samples.prompts.empty()) return usual;
+  // The plan provides for full rows there, so they are no longer than they can get. KTO puts one
+  // chat's prompt before another's answer.
+  const int64_t longest = objective.loss() == objectives::Loss::kKto ? 2 * needed : needed;
+  return longest > 0 ? std::min(usual, longest) : usual;
+}
+
 // `wanted`, or else about the longest length that fits. The model's own does.
 int64_t fitting_row_length(const config::Config& config, const runtime::LoadedModel& model,
                            const plan::Machine& machine, int64_t wanted) {
@@ -187,7 +199,8 @@ Workload open_workload(World& world, config::Config config, runtime::LoadedModel
     if (!config.lora.enabled) return;
     config.lora.train_tokens(model.source.added_tokens);
     if (model.start) {
-      for (const auto& [module, ids] : model.start->config.tokens) config.lora.train_tokens(ids);
+      for (const auto& [module, ids] : model.start->saved.config.tokens)
+        config.lora.train_tokens(ids);
     }
     options.lora.tokens = config.lora.tokens;
   });
@@ -266,15 +279,15 @@ data::CorpusContext corpus_context(const config::Config& config, const runtime::
                            config.objective.has_reward(RewardKind::kProgram)};
 }
 
-int64_t automatic_row_length(const config::Config& config, const models::Architecture& architecture,
-                             int64_t needed) {
-  const int64_t usual = data::automatic_sequence_length(needed, architecture.max_positions);
-  const objectives::ObjectiveConfig& objective = config.objective;
-  if (!objective.makes_rows() || !config.samples.prompts.empty()) return usual;
-  // The plan provides for full rows there, so they are no longer than they can get. KTO puts one
-  // chat's prompt before another's answer.
-  const int64_t longest = objective.loss() == objectives::Loss::kKto ? 2 * needed : needed;
-  return longest > 0 ? std::min(usual, longest) : usual;
+std::string prepare_alone(const config::Config& config, const models::Architecture& architecture,
+                          data::CorpusContext& context) {
+  std::string ticket = data::prepare_corpus(config.data, context);
+  if (!config.data.sequence_length) {
+    context.sequence_length =
+        automatic_row_length(config, architecture, data::needed_row_length(context, ticket));
+  }
+  data::review_corpus(config.data, context, ticket);
+  return ticket;
 }
 
 runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus) {

@@ -58,9 +58,10 @@ nn::DecoderOptions with_fewest_tiles(const models::Architecture& architecture,
 data::CorpusContext corpus_context(const config::Config& config, const runtime::ModelSource& source,
                                    const models::Architecture& architecture,
                                    int64_t sequence_length);
-// What data.sequence_length=auto stands for. `needed` is from data::needed_row_length().
-int64_t automatic_row_length(const config::Config& config, const models::Architecture& architecture,
-                             int64_t needed);
+// Tokenizes and reviews the data with no other ranks and no machine in mind, and returns its
+// ticket. Under data.sequence_length=auto it sets the context's length.
+std::string prepare_alone(const config::Config& config, const models::Architecture& architecture,
+                          data::CorpusContext& context);
 runtime::TrainingData in_batches(const config::Config& config, data::Corpus corpus);
 int64_t steps_per_epoch(const config::Config& config, const data::Dataset& data);
 int64_t count_steps(const config::Config& config, const data::Dataset& data);  // of the whole run

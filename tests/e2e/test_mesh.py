@@ -1,5 +1,7 @@
 """Replicas of shards, and experts on ranks of their own."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -134,6 +136,24 @@ def test_a_resumed_run_keeps_its_mesh_and_its_bits(sluice):
     assert resumed.summary["plan"]["shard_ranks"] == 1
     unbroken = sluice.train(settings | mesh(1), 2)
     torch.testing.assert_close(resumed.weights, unbroken.weights, rtol=0, atol=0)
+
+
+@pytest.mark.long
+def test_a_run_is_evaluated_on_ranks_that_its_groups_do_not_divide(sluice):
+    settings = on(sluice, mixture("qwen3_moe")) | mesh(2, 2) | {"train.sequence_parallel": 2}
+    run = sluice.train(settings | {"data.eval": 0.2}, 2)
+    loss = re.search(r"^loss ([\d.]+)", sluice.tool("eval", run.output), re.MULTILINE)[1]
+    assert float(loss) == pytest.approx(run.events("eval")[-1]["loss"], abs=1e-5)
+    assert "must divide" in sluice.tool("eval", run.output, "train.expert_parallel=2", status=2)
+
+
+@pytest.mark.long
+def test_ranks_that_share_rows_generate_with_all_of_the_sinks(sluice):
+    settings = on(sluice, mixture("gpt_oss") | {"vocab_size": 256}) | {"train.steps": 1}
+    settings |= {"model.tokenizer": "bytes", "samples.prompts": ["Sluice", "a"]}
+    settings |= {"samples.max_new_tokens": 9}
+    shared = sluice.train(settings | {"train.sequence_parallel": 2}, 2)
+    assert shared.events("sample") == sluice.train(settings).events("sample") != []
 
 
 @pytest.mark.long

@@ -27,7 +27,7 @@ struct Subgroups {
 // All but the accessors and abort() are collective and blocking, and belong to one thread.
 class World {
  public:
-  // An InputError if srun's tasks have not all joined one MPI world: see launch.h.
+  // An InputError if srun's tasks have not all joined one MPI world.
   World();
   explicit World(std::unique_ptr<Transport> transport);  // see borrow.h
   ~World();

@@ -184,7 +184,6 @@ std::string content_hash(const std::string& settings, const std::vector<fs::path
   return str(std::hex, std::setfill('0'), std::setw(16), hash.high64, std::setw(16), hash.low64);
 }
 
-// Removes a damaged file.
 // Whether the image files that it refers to are still there, and have not changed since it was
 // made.
 bool has_current_images(const fs::path& path) {
@@ -203,6 +202,7 @@ bool has_current_images(const fs::path& path) {
   return true;
 }
 
+// It removes a damaged one.
 bool has_sound_file(const fs::path& path) {
   std::error_code ignored;
   if (!fs::exists(path, ignored)) return false;

@@ -310,8 +310,8 @@ std::string Encoder::settings() const {
     text += str(", ", name_of(file.format.layout));
     if (requests_[file.source] != requests_[0]) text += requests_[file.source];
   }
-  if (Json::parse(requests_[0])["encoder"].contains(
-          "takes_images")) {  // whose paths may be relative
+  // The paths of images may be relative.
+  if (Json::parse(requests_[0])["encoder"].contains("takes_images")) {
     for (const SourceFile& source : sources_)
       text += str(", in ", fs::absolute(source.path).parent_path());
     text += str(", from ", fs::current_path());

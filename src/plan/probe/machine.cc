@@ -63,25 +63,24 @@ Machine probe_machine(World& world, const Device& device, const MemoryConfig& me
     free = free_bytes(gpu ? &device : nullptr, world.local_size(), all_to_all_ranks, memory);
   });
 
-  // The least of each is the greatest of their negatives.
-  const auto negative = [](int64_t value) { return -static_cast<double>(value); };
-  std::array values{negative(free[Tier::kDevice]),
-                    negative(free[Tier::kHost]),
-                    negative(free[Tier::kNvme]),
-                    negative(world.threads()),
-                    static_cast<double>(world.local_size()),
-                    swap_share_in_memory(memory.nvme_paths),
-                    negative(world.local_size()),
-                    world.local_rank() == world.rank() % world.local_size() ? 0.0 : 1.0};
-  world.all_reduce(values, Reduction::kMax);
-  for (const Tier tier : kTiers)
-    free[tier] = static_cast<int64_t>(-values.at(static_cast<size_t>(tier)));
+  const auto over_ranks = [&](auto own) {
+    // The least is the greatest of the negatives.
+    std::array bounds{-static_cast<double>(own), static_cast<double>(own)};
+    world.all_reduce(bounds, Reduction::kMax);
+    using Value = decltype(own);
+    return std::ranges::min_max_result<Value>{static_cast<Value>(-bounds[0]),
+                                              static_cast<Value>(bounds[1])};
+  };
+  for (const Tier tier : kTiers) free[tier] = over_ranks(free[tier]).min;
+  const auto [fewest, most] = over_ranks(world.local_size());
+  const bool are_consecutive =
+      over_ranks(world.local_rank() == world.rank() % world.local_size()).min;
 
   Machine machine{.device = device.kind(),
                   .ranks = world.size(),
-                  .ranks_per_node = static_cast<int>(values[4]),
-                  .threads = static_cast<int>(-values[3])};
-  machine.has_even_nodes = values[4] == -values[6] && values[7] == 0;
+                  .ranks_per_node = most,
+                  .threads = over_ranks(world.threads()).min,
+                  .has_even_nodes = fewest == most && are_consecutive};
   machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
   for (const Tier tier : {Tier::kDevice, Tier::kHost}) {
     if (machine.budgets[tier] <= free[tier]) continue;
@@ -90,7 +89,7 @@ Machine probe_machine(World& world, const Device& device, const MemoryConfig& me
                  format_bytes(free[tier]), " that are free");
     machine.budgets[tier] = free[tier];
   }
-  machine.swap_in_memory = values[5];
+  machine.swap_in_memory = over_ranks(swap_share_in_memory(memory.nvme_paths)).max;
   if (!gpu || machine.swap_in_memory > 0) machine.shared_memory = free[Tier::kHost];
 
   const std::string rates = world.on_first_rank(
@@ -112,6 +111,7 @@ Machine assume_machine(const Cluster& cluster, const MemoryConfig& memory) {
     free[Tier::kHost] = (card->host_gib * kGiB / 20 * 19) - kHostReservePerRank;
     machine.threads = card->cores;
     machine.budgets = with_budgets(free, machine.ranks_per_node, memory);
+    machine.has_whole_card = !memory.device_budget;
     machine.rates = card->rates();
     return machine;
   }

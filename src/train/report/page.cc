@@ -188,17 +188,6 @@ Html memory_by_tier(const History& run) {
                            tag("p", "note", "Of the fullest rank, in the last job."));
 }
 
-// "host", or "40% device + 60% host".
-std::string in_shares(const Json& choice) {
-  if (!choice.is_object()) return plain(choice);
-  std::vector<std::string> parts;
-  for (const auto& [name, share] : choice.items()) {
-    if (share.is_number())
-      parts.push_back(str(format_fixed(100 * share.get<double>(), 0), "% ", name));
-  }
-  return join(parts, " + ");
-}
-
 Html plan_of(const History& run) {
   if (!run.summary.contains("plan")) return {};
   const auto choice = [&](const char* key) { return lookup(run.summary, str("/plan/", key)); };

@@ -16,6 +16,16 @@ std::string plain(const Json& value) {
   return value.is_string() ? value.get<std::string>() : to_text(value);
 }
 
+std::string in_shares(const Json& choice) {
+  if (!choice.is_object()) return plain(choice);
+  std::vector<std::string> parts;
+  for (const auto& [name, share] : choice.items()) {
+    if (share.is_number())
+      parts.push_back(str(format_fixed(100 * share.get<double>(), 0), "% ", name));
+  }
+  return join(parts, " + ");
+}
+
 Json dotted_settings(const Json& config) {
   Json settings = Json::object();
   for (const auto& [name, value] : config.items()) {

@@ -15,6 +15,8 @@ Json lookup(const Json& object, const std::string& pointer);
 // A string without its quotes, and any other value as JSON.
 std::string plain(const Json& value);
 
+// A choice of a plan: "host", or "40% device + 60% host".
+std::string in_shares(const Json& choice);
 // A config's values by their dotted keys.
 Json dotted_settings(const Json& config);
 
