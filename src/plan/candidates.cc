@@ -67,7 +67,7 @@ class Placer {
 
   // The cache gets half of what the whole weights leave of the device, within bounds, and in steps
   // so large that a budget's jitter is lost. Its pages serve more sequences than it has room for at
-  // the full length, since few get that long.
+  // the full length, since few get that long. A pass over prompts takes no more than the cache.
   GenerationPlan choose_generation() const {
     constexpr int64_t kOversubscription = 4;
     const GenerationRequest& asked = request_.generation;
@@ -76,12 +76,15 @@ class Placer {
     const int64_t room = std::clamp((budget - weight_bytes(model_)) / 2, budget / 8, budget / 3);
     const auto most = narrow<int64_t>(
         std::bit_floor(narrow<uint64_t>(std::max<int64_t>(room / cache_bytes(model_), 1))));
-    const int64_t tokens = micro_batch_tokens(machine_.device) / 2;
+    int64_t tokens = micro_batch_tokens(machine_.device) / 2;
     const int64_t sequences =
         std::min({ceil_div(asked.sequences, machine_.ranks), tokens,
                   asked.at_once.value_or(model_.has_hooks ? most : kOversubscription * most)});
-    return {sequences, model_.has_hooks ? sequences : std::min(sequences, most),
-            std::min(tokens, sequences * model_.sequence_length), gathered_};
+    tokens = std::min(tokens, sequences * model_.sequence_length);
+    if (model_.has_hooks) return {sequences, sequences, tokens, gathered_};
+    const int64_t fewest = std::max(sequences, model_.sequence_length);
+    while (tokens / 2 >= fewest && prefill_bytes(model_, tokens) > room) tokens /= 2;
+    return {sequences, std::min(sequences, most), tokens, gathered_};
   }
 
   // What leaves the device. Each sweep needs weights and gradients, but a step its state only once.

@@ -292,6 +292,13 @@ int64_t cache_bytes(const ModelLayout& model) {
   return per_token * round_up(model.sequence_length, kPageTokens);
 }
 
+int64_t prefill_bytes(const ModelLayout& model, int64_t tokens) {
+  int64_t bytes = 0;
+  for (const BlockLayout& block : below_head(model))
+    bytes = std::max(bytes, forward_bytes(block, tokens));
+  return bytes;
+}
+
 int64_t cache_pages(const ModelLayout& model, const Plan& plan) {
   return plan.generation.cached * ceil_div(model.sequence_length, kPageTokens);
 }

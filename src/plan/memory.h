@@ -108,6 +108,8 @@ int64_t cache_bytes(const ModelLayout& model);
 int64_t cache_pages(const ModelLayout& model, const Plan& plan);
 int64_t graph_pool_bytes(const ModelLayout& model, const Plan& plan);
 int64_t weight_bytes(const ModelLayout& model);
+// The most that one block takes for a pass over `tokens` of prompts.
+int64_t prefill_bytes(const ModelLayout& model, int64_t tokens);
 // The allocations and the tensors together.
 TierBytes predict_bytes(const ModelLayout& model, const Plan& plan);
 
