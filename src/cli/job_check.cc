@@ -17,6 +17,7 @@
 #include "sluice/core/file.h"
 #include "sluice/core/log.h"
 #include "sluice/offload/arena.h"
+#include "src/models/architecture.h"
 #include "src/plan/probe/links.h"
 #include "src/plan/probe/machine.h"
 #include "src/runtime/first_rank.h"
@@ -185,12 +186,7 @@ class JobCheck {
     constexpr double kTolerance = 1e-4;
     runtime::on_first_rank(world_, [&] {
       replace_file(folder / "empty.json", "{}");
-      replace_file(folder / "model.json", to_text({{"model_type", "llama"},
-                                                   {"vocab_size", 256},
-                                                   {"hidden_size", 64},
-                                                   {"intermediate_size", 128},
-                                                   {"num_hidden_layers", 2},
-                                                   {"num_attention_heads", 4}}));
+      replace_file(folder / "model.json", to_text(models::tiny_model_config()));
     });
     const int rows = 2 * world_.size();
     log::set_level(log::Level::kWarning);

@@ -132,6 +132,11 @@ plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions&
   return layout;
 }
 
+Json tiny_model_config() {
+  return {{"model_type", "llama"},    {"vocab_size", 256},      {"hidden_size", 64},
+          {"intermediate_size", 128}, {"num_hidden_layers", 2}, {"num_attention_heads", 4}};
+}
+
 std::vector<std::string> list_model_types() {
   std::vector<std::string> types;
   types.reserve(families::kAll.size());

@@ -54,6 +54,9 @@ Architecture transformers_architecture(const formats::ModelConfig& config,
 // Of the built-in families.
 std::vector<std::string> list_model_types();
 
+// The config of a model that trains in a moment, for checking a machine.
+Json tiny_model_config();
+
 // With either implementation.
 plan::ModelLayout layout_of(const Architecture& model, const nn::DecoderOptions& options);
 
