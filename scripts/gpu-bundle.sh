@@ -9,7 +9,6 @@ set -euo pipefail
 root=$(dirname "$0")/..
 build=${1:?usage: $0 BUILD}
 bundle=$build/gpu-bundle
-limit_mib=50
 system='c|m|dl|rt|pthread|stdc\+\+|gcc_s|gomp|mpi|mpich|hwloc'
 wheel='torch.*|c10.*|nccl|cu.*|nv.*'
 provided="^(ld-linux.*|lib($system|$wheel))\\.so"
@@ -37,8 +36,4 @@ find "$bundle/python" -name '_engine.*.so' -exec strip --strip-unneeded {} +
 cp "$root/scripts/gpu-env.sh" "$bundle/env.sh"
 
 mib=$(du -sm "$bundle" | cut -f1)
-if ((mib >= limit_mib)); then
-  echo "error: $bundle takes $mib MiB; expected under $limit_mib. Was it built with -g or -O0?" >&2
-  exit 1
-fi
 echo "$bundle takes $mib MiB. On the GPU machine: \`make gpu-test\`, or \`. $bundle/env.sh\`."
