@@ -97,7 +97,8 @@ class Dpo(Method):
         if self.setting("loss") == "ipo":
             gaps = torch.stack([a.mean() - b.mean() for a, b in zip(*sides, strict=True)])
             losses = (gaps - 1 / (2 * beta)) ** 2
-        figures = {"loss": losses, "margin": margin, "accuracy": (margin > 0).float()}
+        wins = margin > 1e-5  # a model ties with its copy, though torch may round the two apart
+        figures = {"loss": losses, "margin": margin, "accuracy": wins.float()}
         figures |= {"chosen_reward": chosen, "rejected_reward": rejected}
         return {name: values.mean() for name, values in figures.items()}
 

@@ -229,11 +229,11 @@ def test_plan_needs_no_gpu_and_no_weights(sluice):
 def test_sweeps_are_longer_between_nodes_where_that_hides_the_network(sluice):
     settings = {"model.path": CHECKOUT / "configs/models/llama-8b.json", "train.device": "auto"}
     settings |= {"memory.device_budget": "77GiB", "memory.host_budget": "1000GiB"}
-    settings |= {"train.global_batch": 16 * 32}
-    within, between = (sluice.plan(settings, "--ranks", 16, "--nodes", count) for count in (1, 2))
+    settings |= {"train.global_batch": 16 * 32, "train.shard_ranks": 16}
+    within, between = (sluice.plan(settings, "--ranks", 16, "--nodes", count) for count in (1, 8))
     assert within["limit"] == between["limit"] == "compute"
     short = {f"train.{key}": within["plan"][key] for key in ("micro_batch", "sweep")}
-    assert sluice.plan(settings | short, "--ranks", 16, "--nodes", 2)["limit"] == "collectives"
+    assert sluice.plan(settings | short, "--ranks", 16, "--nodes", 8)["limit"] == "the network"
 
 
 @pytest.mark.long
