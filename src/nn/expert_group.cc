@@ -6,18 +6,27 @@
 
 namespace sluice::nn {
 
+namespace {
+
+// [members, experts + 1], flat: where each member's rows for each expert start, and the last end.
+std::vector<int32_t> gather_starts(const ExpertGroup& group, const at::Tensor& ends) {
+  const at::Tensor gathered = ends.new_zeros({group.size, ends.size(0) + 1});
+  std::vector<Buffer> to(group.size);
+  for (int member = 0; member < group.size; ++member)
+    to[member] = kernels::buffer_of(gathered[member].slice(0, 1));
+  group.exchange(to, std::vector(group.size, kernels::buffer_of(ends)));
+  return kernels::download<int32_t>(gathered);
+}
+
+}  // namespace
+
 // A rank's incoming rows queue by expert, and then by sender, and each round takes the next
 // stretch of that queue. So a round has few experts with many rows each, and what one member sends
 // to another is one run of its rows.
 std::vector<Dispatch> Dispatch::plan_rounds(const ExpertGroup& group, const at::Tensor& ends,
                                             int64_t most_rows) {
   const int64_t experts = ends.size(0);
-  const at::Tensor gathered = ends.new_empty({group.size, experts});
-  std::vector<Buffer> to(group.size);
-  for (int member = 0; member < group.size; ++member)
-    to[member] = kernels::buffer_of(gathered[member]);
-  group.exchange(to, std::vector(group.size, kernels::buffer_of(ends)));
-  const std::vector all_ends = kernels::download<int32_t>(gathered);
+  const std::vector<int32_t> starts = gather_starts(group, ends);
 
   struct Round {
     std::vector<Run> sent;
@@ -28,11 +37,10 @@ std::vector<Dispatch> Dispatch::plan_rounds(const ExpertGroup& group, const at::
   for (int32_t expert = 0; expert < experts; ++expert) {
     const int64_t owner = expert / (experts / group.size);
     for (int sender = 0; sender < group.size; ++sender) {
-      const int32_t* own_ends = &all_ends[sender * experts];
-      for (int64_t row = expert > 0 ? own_ends[expert - 1] : 0; row < own_ends[expert];) {
+      const size_t at = (sender * (experts + 1)) + expert;
+      for (int64_t row = starts[at], end = starts[at + 1]; row < end;) {
         const int64_t number = queued[owner] / most_rows;
-        const int64_t count =
-            std::min(own_ends[expert] - row, ((number + 1) * most_rows) - queued[owner]);
+        const int64_t count = std::min(end - row, ((number + 1) * most_rows) - queued[owner]);
         if (number == std::ssize(rounds))
           rounds.push_back(
               {std::vector<Run>(group.size), std::vector<std::vector<int32_t>>(group.size)});

@@ -51,6 +51,7 @@ std::string describe_mesh(const plan::ModelLayout& model, const plan::Plan& plan
   if (model.expert_parallel > 1)
     text += str(", with the experts divided among ", model.expert_parallel);
   std::vector<std::string> compared;
+  compared.reserve(plan.seconds_by_mesh.size());
   for (const auto& [shards, seconds] : plan.seconds_by_mesh)
     compared.push_back(str(format_fixed(seconds, 3), " s with ", shards));
   if (!compared.empty()) text += str(". By its shards, a step would take ", join(compared));

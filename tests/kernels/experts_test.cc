@@ -28,15 +28,17 @@ class ExpertsTest : public KernelTest {
 };
 INSTANTIATE_TEST_SUITE_P(, ExpertsTest, KernelTest::everywhere(), KernelTest::name);
 
-const std::vector<RoutingRule> kRules{{5, 2, Score::kSoftmax},
-                                      {128, 8, Score::kSoftmax, true},
-                                      {60, 1, Score::kSoftmax},
-                                      {512, 32, Score::kSigmoid, true, 2.5F},
-                                      {96, 6, Score::kSigmoid, true, 1.5F, 8, 3},
-                                      {6, 2, Score::kSigmoid, false, 1, 3, 1}};
+std::vector<RoutingRule> routing_rules() {
+  return {{5, 2, Score::kSoftmax},
+          {128, 8, Score::kSoftmax, true},
+          {60, 1, Score::kSoftmax},
+          {512, 32, Score::kSigmoid, true, 2.5F},
+          {96, 6, Score::kSigmoid, true, 1.5F, 8, 3},
+          {6, 2, Score::kSigmoid, false, 1, 3, 1}};
+}
 
 TEST_P(ExpertsTest, RoutingTakesTheBestOfTheBestGroups) {
-  for (const RoutingRule& rule : kRules) {
+  for (const RoutingRule& rule : routing_rules()) {
     SCOPED_TRACE(str(rule.chosen, " of ", rule.experts));
     const at::Tensor logits = at::randn({kRouted, rule.experts}).to(at::kDouble).requires_grad_();
     const bool is_sigmoid = rule.score == Score::kSigmoid;
@@ -64,7 +66,7 @@ TEST_P(ExpertsTest, RoutingTakesTheBestOfTheBestGroups) {
 }
 
 TEST_P(ExpertsTest, EqualOrOverflowedLogitsChooseTheFirstExperts) {
-  for (const RoutingRule& rule : kRules) {
+  for (const RoutingRule& rule : routing_rules()) {
     for (const float value : {0.0F, NAN, INFINITY, -INFINITY}) {
       const at::Tensor logits = on_device(at::zeros({3, rule.experts}).fill_(value), at::kFloat);
       EXPECT_TRUE(
