@@ -38,10 +38,7 @@ void ModelRunner::load_initial() {
                   finds_digest ? &digest : nullptr);
     if (layout().shadow != plan::ShadowWeights::kNone) runtime_.store().shards().reset_shadow();
   });
-  if (finds_digest) {
-    const bool is_first_copy = runtime_.plan().mesh.replica_of(world().rank()) == 0;
-    base_digest_ = digest_of(world(), model_, is_first_copy ? digest.value() : 0);
-  }
+  if (finds_digest) base_digest_ = digest_of(world(), model_, digest.value());
   base_digest();
   {
     const kernels::ComputeScope scope = runtime_.store().compute_scope();

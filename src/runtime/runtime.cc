@@ -73,7 +73,7 @@ void Runtime::load(const checkpoint::InitialState& state, optim::StatePart part,
     if (shown)
       shown->advance(plan().mesh.shards * to.elements *
                      size_of(layout().units[unit].format.stored_type()));
-    if (digest != nullptr)
+    if (digest != nullptr && plan().mesh.replica_of(world_.rank()) == 0)
       base.for_each_in(unit, first, to, std::bind_front(&checkpoint::WeightDigest::add, digest));
   };
   store_->shards().load(part, source, units);

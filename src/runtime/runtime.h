@@ -38,7 +38,7 @@ class Runtime {
           const Settings& settings);
 
   // Sets one part of the state of those units. `digest`, if given, takes the base's tensors as
-  // they go by. It involves no other rank.
+  // they go by, in the first replica alone. It involves no other rank.
   void load(const checkpoint::InitialState& state, optim::StatePart part,
             engine::Shards::Units units = engine::Shards::Units::kAll,
             checkpoint::WeightDigest* digest = nullptr);

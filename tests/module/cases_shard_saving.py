@@ -3,8 +3,8 @@
 import awkward
 import pytest
 import torch
-from chains import RANK, assert_same_bits, chain, rows_of, train
-from plain import make_steps, settings
+from chains import RANK, assert_same_bits, chain, rows_of, squared, train
+from plain import Plain, assert_steps_match, make_steps, settings
 from safetensors.torch import load_file
 from torch import nn
 
@@ -73,6 +73,21 @@ def test_a_checkpoint_of_another_model_or_state_is_refused(folder):
         sluice.resume(sharded(chain(4))[0], folder)
     with pytest.raises(sluice.InputError, match="another run"):
         sluice.save(sharded(chain())[0], folder)
+
+
+def test_a_checkpoint_with_frozen_parameters_moves_from_replicas_to_shards(folder):
+    def frozen():
+        model = chain()
+        model[0].requires_grad_(False)
+        return model
+
+    plain, steps = Plain(frozen()), make_steps(rows_of(), 2)
+    model, optimizer = sluice.shard(frozen(), settings() | {"train.shard_ranks": 1})
+    assert_steps_match(model, optimizer, plain, squared, steps[:1])
+    sluice.save(model, folder)
+    model, optimizer = sluice.shard(frozen(), settings())
+    assert sluice.resume(model, folder) == 1
+    assert_steps_match(model, optimizer, plain, squared, steps[1:])
 
 
 def test_an_export_loads_into_the_plain_model(folder):
