@@ -174,8 +174,23 @@ class Placer {
 
 }  // namespace
 
+// Each part of the experts must be whole shards.
+std::vector<int> possible_shards(const ModelLayout& model, int ranks) {
+  std::vector<int> possible;
+  for (int shards = 1; shards <= ranks; ++shards) {
+    const auto divides = [shards](const UnitLayout& unit) {
+      return unit.parts == 1 ||
+             (shards % unit.parts == 0 && unit.elements % (shards * kAlignment) == 0);
+    };
+    if (ranks % shards == 0 && std::ranges::all_of(model.units, divides))
+      possible.push_back(shards);
+  }
+  return possible;
+}
+
 std::vector<Plan> candidate_plans(const ModelLayout& model, const Machine& machine,
-                                  const PlanRequest& request, bool gathered) {
+                                  PlanRequest request, bool gathered) {
+  if (!request.shard_ranks) request.shard_ranks = possible_shards(model, machine.ranks).back();
   const Placer placer(model, machine, request, gathered && !model.has_hooks);
   return model.has_hooks ? placer.candidates_for_hooks() : placer.candidates();
 }

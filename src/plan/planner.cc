@@ -122,29 +122,16 @@ std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
   return plan ? plan : fastest(model, machine, request, /*gathered=*/false);
 }
 
-// Each part of the experts must be whole shards.
-bool can_shard(const ModelLayout& model, int shards) {
-  return std::ranges::all_of(model.units, [shards](const UnitLayout& unit) {
-    return unit.parts == 1 ||
-           (shards % unit.parts == 0 && unit.elements % (shards * kAlignment) == 0);
-  });
-}
-
 void require_valid_mesh(const ModelLayout& model, int ranks, const PlanRequest& request) {
-  std::vector<int> valid;
-  for (int shards = 1; shards <= ranks; ++shards) {
-    if (ranks % shards == 0 && can_shard(model, shards)) valid.push_back(shards);
-  }
-  const int asked = request.shard_ranks.value_or(ranks);
-  if (std::ranges::count(valid, asked) > 0) return;
+  const std::vector<int> valid = possible_shards(model, ranks);
   if (valid.empty()) {
     throw InputError("train.expert_parallel is ", model.expert_parallel, ", but the experts' ",
                      "matrices do not divide into as many multiples of ", kAlignment,
                      " weights. Lower it");
   }
+  if (!request.shard_ranks || std::ranges::count(valid, *request.shard_ranks) > 0) return;
   throw InputError(
-      "train.shard_ranks is ", request.shard_ranks ? str(asked) : "auto",
-      ", but it must divide the ", ranks, " rank(s)",
+      "train.shard_ranks is ", *request.shard_ranks, ", but it must divide the ", ranks, " rank(s)",
       model.expert_parallel > 1
           ? ", be a multiple of train.expert_parallel, and divide the experts' matrices"
           : "",
@@ -160,8 +147,8 @@ std::map<int, double> compare_meshes(const ModelLayout& model, const Machine& ma
     return seconds;
   request.memory = {};
   request.overlap = Overlap::kForward;
-  for (int shards = machine.ranks; shards > 0; shards -= machine.ranks_per_node) {
-    if (machine.ranks % shards != 0 || !can_shard(model, shards)) continue;
+  for (const int shards : possible_shards(model, machine.ranks)) {
+    if ((machine.ranks - shards) % machine.ranks_per_node != 0) continue;
     request.shard_ranks = shards;
     if (const std::optional<Plan> plan = fastest(model, machine, request))
       seconds[shards] = predict_step_time(model, *plan, machine).seconds;

@@ -180,6 +180,15 @@ def test_a_mesh_that_cannot_be_is_refused(sluice, config, changes, words):
     assert words in done.stderr
 
 
+@pytest.mark.long
+def test_experts_that_cannot_be_cut_for_all_ranks_get_replicas(sluice):
+    config = mixture("qwen3_moe") | {"num_experts": 4, "hidden_size": 32}
+    settings = on(sluice, config) | {"train.expert_parallel": 2}
+    run = sluice.train(settings, 6)
+    assert run.summary["plan"]["shard_ranks"] == 2
+    oracle.assert_matches(run, oracle.train(settings["model.path"], RECORDS, STEPS))
+
+
 def plan_on(sluice, model, gpu, ranks, nodes, changes=None):
     settings = {"model.path": CHECKOUT / f"configs/models/{model}.json", "train.device": "cuda"}
     settings |= {"data.sequence_length": 2048, "train.global_batch": 16 * ranks} | (changes or {})
