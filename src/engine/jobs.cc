@@ -49,7 +49,7 @@ std::vector<Operand> operands_of(const StoredArray& array, Access access) {
 }  // namespace
 
 Job update_job(const plan::Operation& update, const Storage& storage, const plan::UnitLayout& unit,
-               int rank, std::shared_ptr<const StepDecision> decision) {
+               int own_shard, std::shared_ptr<const StepDecision> decision) {
   const int64_t shard = update.writes[0].elements;
   Job job{.sites = update.sites};
   for (const plan::Place& place : update.writes) {
@@ -59,7 +59,7 @@ Job update_job(const plan::Operation& update, const Storage& storage, const plan
   job.operands.push_back({.from = storage[update.reads[0]]});
 
   const double* squared_norm = storage[update.reads[1]].memory().as<double>();
-  job.kernel = [squared_norm, start = rank * shard, index = update.unit,
+  job.kernel = [squared_norm, start = own_shard * shard, index = update.unit,
                 state = unit.format.state.value(), key = RandomKey().with(unit.name),
                 decision = std::move(decision)](std::span<const Buffer> chunks, int64_t first,
                                                 Stream& stream) {

@@ -31,9 +31,9 @@ struct StepDecision {
   Promise decided;
 };
 
-// For a kUpdate.
+// For a kUpdate of the unit's shard of that number.
 Job update_job(const plan::Operation& update, const Storage& storage, const plan::UnitLayout& unit,
-               int rank, std::shared_ptr<const StepDecision> decision);
+               int own_shard, std::shared_ptr<const StepDecision> decision);
 
 // For a kAccumulate whose sum rests off the device.
 Job accumulate_job(const plan::Operation& operation, const Storage& storage);

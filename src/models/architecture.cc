@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
 
 #include "src/models/families.h"
 #include "src/models/transformers_model.h"
@@ -138,10 +139,8 @@ Json tiny_model_config() {
 }
 
 std::vector<std::string> list_model_types() {
-  std::vector<std::string> types;
-  types.reserve(families::kAll.size());
-  for (const families::Family& family : families::kAll) types.emplace_back(family.model_type);
-  return types;
+  const auto types = std::views::transform(families::kAll, &families::Family::model_type);
+  return {types.begin(), types.end()};
 }
 
 }  // namespace sluice::models

@@ -41,10 +41,18 @@ class DecoderConfig : public formats::ModelConfig {
   }
   // With no `rope`, it has no positions.
   nn::AttentionSpec attention(std::shared_ptr<const nn::RopeSpec> rope, bool bias = false) const;
+  // Of queries and keys.
+  nn::AttentionSpec::Norms norms_of_each_head() const {
+    return {norm("self_attn.q_norm", head_dim), norm("self_attn.k_norm", head_dim)};
+  }
+  nn::AttentionSpec::Norms norms_across_heads() const {
+    return {norm("self_attn.q_norm", heads * head_dim),
+            norm("self_attn.k_norm", key_value_heads * head_dim)};
+  }
   nn::MlpSpec mlp(bool bias = false) const;
   // Likewise, for a family that names its activation in hidden_activation, and has GELU.
   nn::MlpSpec gelu_mlp() const;
-  // Another than `mlp`, with no bias.
+  // One under another name than `mlp`, with no bias.
   nn::MlpSpec mlp_named(const std::string& name, int64_t width) const;
   // With softmax routing, and a matrix for each in the files. It also reads `model`'s router_loss.
   nn::ExpertsSpec experts(Architecture& model, int usual_count, const char* width_key) const;

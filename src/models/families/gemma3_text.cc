@@ -34,8 +34,7 @@ Architecture gemma3_text(const formats::ModelConfig& given) {
         config.attention(slides ? rope.sliding : rope.full, config.flag("attention_bias"));
     attention.window = slides ? config.window() : 0;
     attention.scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar").value_or(256));
-    attention.norms = {config.norm("self_attn.q_norm", config.head_dim),
-                       config.norm("self_attn.k_norm", config.head_dim)};
+    attention.norms = config.norms_of_each_head();
     model.layers.push_back(
         {{config.norm("input_layernorm"), attention, config.norm("post_attention_layernorm")},
          {config.norm("pre_feedforward_layernorm"), config.gelu_mlp(),

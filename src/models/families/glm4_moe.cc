@@ -33,10 +33,7 @@ Architecture glm4_moe(const formats::ModelConfig& given) {
   Architecture model = config.outline();
   nn::AttentionSpec attention = config.attention(config.rope(model, /*may_be_partial=*/true));
   attention.input.bias = config.flag("attention_bias");
-  if (config.flag("use_qk_norm")) {
-    attention.norms = {config.norm("self_attn.q_norm", config.head_dim),
-                       config.norm("self_attn.k_norm", config.head_dim)};
-  }
+  if (config.flag("use_qk_norm")) attention.norms = config.norms_of_each_head();
 
   nn::ExpertsSpec experts = config.experts(model, 128, "moe_intermediate_size");
   experts.rule = with_sigmoid_and_groups(experts.rule, config);

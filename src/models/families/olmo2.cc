@@ -13,8 +13,7 @@ Architecture olmo2(const formats::ModelConfig& given) {
   Architecture model = config.outline();
 
   nn::AttentionSpec attention = config.attention(config.rope(model), config.flag("attention_bias"));
-  attention.norms = {config.norm("self_attn.q_norm", config.heads * config.head_dim),
-                     config.norm("self_attn.k_norm", config.key_value_heads * config.head_dim)};
+  attention.norms = config.norms_across_heads();
   const nn::LayerSpec layer{
       {.sublayer = attention, .post_norm = config.norm("post_attention_layernorm")},
       {.sublayer = config.mlp(), .post_norm = config.norm("post_feedforward_layernorm")}};

@@ -21,8 +21,7 @@ Architecture olmo3(const formats::ModelConfig& given) {
     nn::AttentionSpec attention =
         config.attention(slides ? rope.sliding : rope.full, config.flag("attention_bias"));
     attention.window = slides ? config.window() : 0;
-    attention.norms = {config.norm("self_attn.q_norm", config.heads * config.head_dim),
-                       config.norm("self_attn.k_norm", config.key_value_heads * config.head_dim)};
+    attention.norms = config.norms_across_heads();
     model.layers.push_back(
         {{.sublayer = attention, .post_norm = config.norm("post_attention_layernorm")},
          {.sublayer = config.mlp(), .post_norm = config.norm("post_feedforward_layernorm")}});

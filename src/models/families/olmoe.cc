@@ -14,8 +14,7 @@ Architecture olmoe(const formats::ModelConfig& given) {
   if (!config.raw("clip_qkv").is_null()) config.refuse("clip_qkv is not supported");
   Architecture model = config.outline();
   nn::AttentionSpec attention = config.attention(config.rope(model), config.flag("attention_bias"));
-  attention.norms = {config.norm("self_attn.q_norm", config.heads * config.head_dim),
-                     config.norm("self_attn.k_norm", config.key_value_heads * config.head_dim)};
+  attention.norms = config.norms_across_heads();
   const nn::ExpertsSpec experts = config.experts(model, 64, "intermediate_size");
   model.layers.assign(config.layers, config.pre_norm_layer(attention, experts));
   return model;

@@ -11,8 +11,7 @@ Architecture qwen3(const formats::ModelConfig& given) {
                                      {"sliding_window", 4096}});
   Architecture model = config.outline();
   nn::AttentionSpec attention = config.attention(config.rope(model), config.flag("attention_bias"));
-  attention.norms = {config.norm("self_attn.q_norm", config.head_dim),
-                     config.norm("self_attn.k_norm", config.head_dim)};
+  attention.norms = config.norms_of_each_head();
 
   const int64_t window = config.flag("use_sliding_window") ? config.window() : 0;
   const int64_t first_sliding = config.find("max_window_layers", codec::integer(0)).value_or(28);

@@ -12,8 +12,7 @@ Architecture qwen3_moe(const formats::ModelConfig& given) {
   const DecoderConfig config(given, defaults);
   Architecture model = config.outline();
   nn::AttentionSpec attention = config.attention(config.rope(model), config.flag("attention_bias"));
-  attention.norms = {config.norm("self_attn.q_norm", config.head_dim),
-                     config.norm("self_attn.k_norm", config.head_dim)};
+  attention.norms = config.norms_of_each_head();
   attention.window = config.flag("use_sliding_window") ? config.window() : 0;
   const nn::ExpertsSpec experts = config.experts(model, 128, "moe_intermediate_size");
 
