@@ -50,8 +50,8 @@ int64_t NamedTensor::elements() const { return product(shape); }
 
 int64_t Parameter::elements() const { return product(shape); }
 
-int64_t UnitLayout::shard_elements(int ranks) const {
-  return round_up(ceil_div(elements, ranks), kAlignment);
+int64_t UnitLayout::shard_elements(int shards) const {
+  return round_up(ceil_div(elements, shards), kAlignment);
 }
 
 std::vector<NamedTensor> UnitLayout::tensors() const {

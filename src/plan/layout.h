@@ -96,8 +96,8 @@ struct UnitLayout {
   int parts = 1;
 
   bool frozen() const { return !format.state; }
-  // The gathered buffer is `ranks` of these, so it may end in padding.
-  int64_t shard_elements(int ranks) const;
+  // The gathered buffer is `shards` of these, so it may end in padding.
+  int64_t shard_elements(int shards) const;
   std::vector<NamedTensor> tensors() const;  // by offset
   // The name of the tensor that holds `element`, or else the unit's own.
   std::string name_at(std::optional<int64_t> element) const;
