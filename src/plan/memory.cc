@@ -305,10 +305,8 @@ int64_t cache_pages(const ModelLayout& model, const Plan& plan) {
 
 int64_t graph_pool_bytes(const ModelLayout& model, const Plan& plan) {
   if (plan.device != DeviceKind::kCuda) return 0;
-  int64_t peak = 0;
-  for (const BlockLayout& block : below_head(model))
-    peak = std::max(peak, forward_bytes(block, plan.generation.sequences));
-  return peak + kGraphAllowance;
+  // A step of decoding is such a pass, with one token of each sequence.
+  return prefill_bytes(model, plan.generation.sequences) + kGraphAllowance;
 }
 
 int64_t weight_bytes(const ModelLayout& model) {

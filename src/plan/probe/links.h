@@ -11,7 +11,7 @@ namespace sluice::plan {
 // Queues one collective on fp32 memory, of which each member has an equal slice.
 using Collective = std::function<Event(Communicator& group, Buffer whole, Buffer own_slice)>;
 
-// The other members' slices, in bytes a second, for the slowest rank. It takes a second at most,
+// The other members' slices, in bytes a second, for the slowest rank. It takes two seconds at most,
 // unless the links are slower than a few MB/s.
 double measure_collective(World& world, Device& device, Communicator& group,
                           const Collective& collective);
