@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <iterator>
+#include <numbers>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -15,6 +18,29 @@
 namespace sluice::plan {
 namespace {
 
+// The order in which units leave the device. It begins with the last, because the first are needed
+// first after an update. Frozen weights wait for no update, only for the link. So they leave evenly
+// over the depth, and the link brings one layer while others compute in place.
+std::vector<int> eviction_order(const ModelLayout& model) {
+  std::vector<int> order(model.units.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  int64_t frozen_lead = 0;
+  for (const UnitLayout& unit : model.units)
+    frozen_lead += unit.frozen() ? unit.elements : -unit.elements;
+  if (frozen_lead <= 0) return order;
+
+  // Multiples of the golden ratio are spread evenly, however many are taken. Nothing hides the
+  // first block's fetch, so that block leaves last.
+  std::vector<double> turns(order.size(), 1);
+  for (size_t back = 0; back < model.blocks.size(); ++back) {
+    const bool is_first = back + 1 == model.blocks.size();
+    for (const int unit : model.blocks[model.blocks.size() - 1 - back].units)
+      turns[unit] = is_first ? 1 : std::fmod(static_cast<double>(back) * std::numbers::phi, 1);
+  }
+  std::ranges::stable_sort(order, {}, [&](int unit) { return turns[unit]; });
+  return order;
+}
+
 class Placer {
  public:
   Placer(const ModelLayout& model, const Machine& machine, const PlanRequest& request,
@@ -25,7 +51,7 @@ class Placer {
         data_(request.data.value_or(
             StepSizes::of_full_rows(model, request.global_batch, machine.ranks))),
         gathered_(gathered),
-        units_(std::ssize(model.units)) {}
+        order_(eviction_order(model)) {}
 
   // Tiers that leave no room for the usual split get a smaller one, not a refusal.
   std::vector<Plan> candidates() const {
@@ -97,8 +123,12 @@ class Placer {
     Placer placer(model_, machine, request_, gathered_);
     placer.autograd_ = autograd_;
     std::vector<Plan> plans;
-    for (const StashPolicy inputs : input_policies())
-      plans.push_back(placer.place(split, inputs, Evict::kWholeUnits));
+    for (const StashPolicy inputs : input_policies()) {
+      Plan plan = placer.place(split, inputs, Evict::kWholeUnits);
+      std::optional<Plan> fuller = placer.with_state_brought_back(plan);
+      plans.push_back(std::move(plan));
+      if (fuller) plans.push_back(std::move(*fuller));
+    }
     if (split.sweeps > 1)
       plans.push_back(placer.place(split, input_policies()[0], Evict::kOptimizerAlone));
     return plans;
@@ -112,22 +142,22 @@ class Placer {
     return {StashPolicy::kKeep, StashPolicy::kHost, StashPolicy::kNvme};
   }
 
-  // The last `evicted` units leave the device, because the first are needed first after an update.
-  // `spilled` of their parts go on to the disk: all optimizer state, then gradients, then weights,
-  // which is from the least read to the most.
+  // `evicted` units leave the device, and `spilled` of their parts go on to the disk: all optimizer
+  // state, then gradients, then weights, which is from the least read to the most.
   Plan arrange(Plan plan, Evict evict, int64_t evicted, int64_t spilled) const {
     const MemoryConfig& memory = request_.memory;
     const std::array roles{std::pair{&Placement::optimizer, memory.optimizer},
                            std::pair{&Placement::gradients, memory.gradients},
                            std::pair{&Placement::weights, memory.weights}};
-    plan.units.assign(units_, {});
+    plan.units.assign(order_.size(), {});
     for (const auto& [role, asked] : roles) {
       const bool leaves = !asked && (evict == Evict::kWholeUnits || role == &Placement::optimizer);
-      for (int64_t unit = units_ - 1; unit >= 0; --unit) {
+      for (int64_t turn = 0; turn < std::ssize(order_); ++turn) {
+        const int unit = order_[turn];
         if (model_.units[unit].frozen() && role != &Placement::weights) continue;
         Tier& tier = plan.units[unit].*role;
         tier = asked.value_or(Tier::kDevice);
-        if (leaves && unit >= units_ - evicted) tier = spilled-- > 0 ? Tier::kNvme : Tier::kHost;
+        if (leaves && turn < evicted) tier = spilled-- > 0 ? Tier::kNvme : Tier::kHost;
       }
     }
     choose_lanes(model_, machine_, plan);
@@ -151,7 +181,7 @@ class Placer {
       ActivationPlan& usual = wanted.activations.front();
       usual = uniform_activations(model_, usual.size, StashPolicy::kKeep, inputs);
     }
-    const int64_t evicted = least(0, units_, [&](int64_t count) {
+    const int64_t evicted = least(0, std::ssize(order_), [&](int64_t count) {
       return predict_bytes(model_, arrange(wanted, evict, count, 0))[Tier::kDevice] <=
              machine_.budgets[Tier::kDevice];
     });
@@ -163,12 +193,30 @@ class Placer {
     return arrange(plan, evict, evicted, spilled);
   }
 
+  // The room that is too small for the next whole unit may hold the optimizer state of some, which
+  // the host then need not update. Empty if it holds none.
+  std::optional<Plan> with_state_brought_back(Plan plan) const {
+    if (request_.memory.optimizer) return std::nullopt;
+    const int64_t spare =
+        machine_.budgets[Tier::kDevice] - predict_bytes(model_, plan)[Tier::kDevice];
+    int64_t taken = 0;
+    for (const int unit : model_.trained_units()) {
+      const int64_t bytes = state_bytes(model_, plan, unit);
+      if (plan.units[unit].optimizer == Tier::kDevice || taken + bytes > spare) continue;
+      plan.units[unit].optimizer = Tier::kDevice;
+      taken += bytes;
+    }
+    if (taken == 0) return std::nullopt;
+    choose_lanes(model_, machine_, plan);
+    return plan;
+  }
+
   const ModelLayout& model_;
   const Machine& machine_;
   const PlanRequest& request_;
   StepSizes data_;
   bool gathered_;  // in generation
-  int64_t units_;
+  std::vector<int> order_;
   std::optional<Plan::AutogradRoom> autograd_;
 };
 

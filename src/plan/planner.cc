@@ -103,8 +103,7 @@ std::optional<Plan> fastest(const ModelLayout& model, const Machine& machine,
   double best_seconds = 0;
   for (Plan plan : candidate_plans(model, machine, request, gathered)) {
     if (!machine.holds(predict_bytes(model, plan))) continue;
-    if (model.has_hooks) return plan;
-    reduce_recomputation(model, machine, request.memory.activations, plan);
+    if (!model.has_hooks) reduce_recomputation(model, machine, request.memory.activations, plan);
     // A later candidate offloads more, so it must be clearly faster.
     const double seconds = predict_step_time(model, plan, machine).seconds;
     if (!best || seconds < 0.99 * best_seconds) {

@@ -192,8 +192,12 @@ class SweepBuilder : UnitTraffic {
     return due;
   }
 
+  // What is due at `phase`, and frozen weights that may be due later.
   void prefetch(int phase) {
-    for (const Place& whole : due_at(phase, Holds::kWeights)) begin_acquiring(whole);
+    for (const Lease& lease : workspace_.leases) {
+      const bool sets_out = lease.begin() == phase - 1 && lease.first_use < phase_count_;
+      if (lease.holds == Holds::kWeights && sets_out) begin_acquiring(lease.place);
+    }
     if (!continues_sum()) return;
     for (const Place& sum : due_at(phase, Holds::kGradient)) {
       if (plan_.sums_in_place(sum.unit)) continue;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <ranges>
 #include <utility>
 
 #include "src/plan/memory.h"
@@ -30,6 +31,18 @@ std::vector<Uses> list_uses(const ModelLayout& model) {
   return uses;
 }
 
+// Frozen weights wait for no update, so the link need not rest while others compute in place. Each
+// sets out as soon as the one before it is in use, which holds no more than two at once.
+void fetch_frozen_weights_early(const ModelLayout& model, std::vector<Lease>& leases) {
+  const auto is_frozen = [&](const Lease& it) { return model.units[it.place.unit].frozen(); };
+  std::vector<bool> in_use(Phases(model).count());
+  for (const Lease& lease : leases | std::views::filter(is_frozen))
+    std::fill(in_use.begin() + lease.first_use, in_use.begin() + lease.last_use + 1, true);
+  for (Lease& lease : leases | std::views::filter(is_frozen)) {
+    while (lease.begin() > 0 && !in_use[lease.begin()]) ++lease.lead;
+  }
+}
+
 std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
   if (model.has_hooks) return {};
   const std::vector<Uses> uses = list_uses(model);
@@ -41,7 +54,7 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
       const Place place{.elements = elements, .dtype = dtype, .unit = unit};
       const bool is_fetched = holds == Holds::kWeights || plan.keeps_running_sum() ||
                               (holds == Holds::kGradient && plan.resumes_sum_for_replicas());
-      leases.push_back({holds, first, last, place, is_fetched});
+      leases.push_back({holds, first, last, place, is_fetched ? 1 : 0});
     };
     const size_t others = leases.size();
     for (const int phase : plan.computes_in_place(unit) ? std::vector<int>() : uses[unit].read) {
@@ -64,6 +77,7 @@ std::vector<Lease> list_leases(const ModelLayout& model, const Plan& plan) {
       lease(Holds::kRounded, last, last, plan.gradient_type(model), shard);
     }
   }
+  fetch_frozen_weights_early(model, leases);
   return leases;
 }
 

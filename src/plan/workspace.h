@@ -36,10 +36,10 @@ struct Lease {
   int first_use = 0;  // phases
   int last_use = 0;
   Place place;
-  bool is_fetched = false;
+  int lead = 0;  // the phases before its first use in which it arrives, if it is fetched
 
-  // What is fetched arrives during the phase before its use. Gradients leave during the one after.
-  int begin() const { return is_fetched ? first_use - 1 : first_use; }
+  // Gradients leave during the phase after their use.
+  int begin() const { return first_use - lead; }
   int end() const { return holds == Holds::kWeights ? last_use : last_use + 1; }
 };
 

@@ -188,6 +188,60 @@ TEST(PlannerTest, OffloadsNothingWhenAllFitsToTheByte) {
   });
 }
 
+// Thirty equal layers on one GPU, whose steps are short beside the host's update.
+struct Stack {
+  static constexpr int kLayers = 30;
+  static constexpr int64_t kElements = 64 * kMiB;  // of a layer
+
+  explicit Stack(const UnitFormat& format) {
+    for (int block = 0; block < kLayers; ++block) {
+      const int unit = model.add_unit(str(block), format);
+      model.add_parameter(unit, {{str(block), {kElements}}});
+      model.blocks.push_back({.name = str(block), .units = {unit}});
+    }
+    machine.rates = Rates::built_in(machine.device, machine.threads);
+    machine.budgets[Tier::kHost] = 1024 * kGiB;
+  }
+
+  Plan plan_within(int64_t device_bytes) {
+    machine.budgets[Tier::kDevice] = device_bytes;
+    return make_plan(model, machine, {});
+  }
+
+  ModelLayout model{.precision = DType::kBf16, .sequence_length = 1};
+  Machine machine{.device = DeviceKind::kCuda, .threads = 16};
+};
+
+TEST(PlannerTest, LeavesNoRoomUnusedThatWouldHoldALayersOptimizerState) {
+  Stack stack({DType::kBf16});
+  for (int64_t budget = 4 * kGiB; budget < 6 * kGiB; budget += 100 * kMiB) {
+    const Plan plan = stack.plan_within(budget);
+    EXPECT_LT(budget - predict_bytes(stack.model, plan)[Tier::kDevice],
+              state_bytes(stack.model, plan, 0));
+  }
+}
+
+TEST(PlannerTest, KeepsTheLinkBusyWithFrozenWeightsInTheRoomOfTwoLayers) {
+  Stack stack({DType::kBf16, std::nullopt});
+  const Plan plan = stack.plan_within(2 * kGiB);
+  std::string tiers;
+  for (const Placement& unit : plan.units) tiers += name_of(unit.weights)[0];
+  ASSERT_GE(std::ranges::count(tiers, 'd'), Stack::kLayers / 3);
+  EXPECT_EQ(tiers.find("dd", 1), std::string::npos) << tiers;
+  EXPECT_EQ(tiers.find("hhhhh"), std::string::npos) << tiers;
+
+  // Whatever computes, the next layer from the host has already set out.
+  const Schedules schedules(stack.model, plan, 0);
+  int fetched = -1;
+  for (const Operation& it : schedules.sweep({.training = false}, std::vector<int64_t>{1})) {
+    if (it.action == Action::kFetch) fetched = it.unit;
+    const size_t next = tiers.find('h', it.block + 1);
+    if (it.action != Action::kForward || next == std::string::npos) continue;
+    EXPECT_EQ(fetched, next) << tiers;
+  }
+  EXPECT_EQ(Workspace(stack.model, plan).bytes, 2 * Stack::kElements * size_of(DType::kBf16));
+}
+
 TEST(PlannerTest, SplitsTheBatchAlikeOnAMeshAtAnyRatesAndThreads) {
   for_all_seeds(1500, [](Dice& dice) {
     Problem problem(dice);
