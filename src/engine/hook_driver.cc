@@ -97,7 +97,9 @@ plan::Place HookDriver::place_of(plan::Space space, int unit) const {
 }
 
 // The store's compute queue stands for the caller's stream, so each follows the other.
-void HookDriver::submit(const plan::Schedule& schedule) {
+void HookDriver::submit(plan::Schedule schedule) {
+  // It marks the end of the model's work so far, which would otherwise count as a wait.
+  schedule.insert(schedule.begin(), {plan::Action::kForward, plan::Queue::kCompute});
   const c10::Stream callers = current_stream(store_.device());
   const kernels::ComputeScope scope = store_.compute_scope();
   const c10::Stream compute = current_stream(store_.device());

@@ -91,7 +91,7 @@ class HookDriver {
 
   plan::Place shard_of(int unit) const;  // of its weights
   plan::Place place_of(plan::Space space, int unit) const;
-  void submit(const plan::Schedule& schedule);
+  void submit(plan::Schedule schedule);
 
   ParameterStore& store_;
   Rendezvous& rendezvous_;

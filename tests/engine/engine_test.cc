@@ -7,8 +7,10 @@
 #include <thread>
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
 #include <nlohmann/json.hpp>
 
+#include "src/engine/hook_driver.h"
 #include "src/engine/schedule_driver.h"
 #include "src/nn/decoder.h"
 #include "src/plan/activation_policy.h"
@@ -320,6 +322,26 @@ TEST_P(EngineTest, ASnapshotHasTheStateOfItsStepWhateverFollows) {
 }
 
 // A unit's first update depends on the first gradient alone, and so on no other unit's format.
+TEST_P(EngineTest, UnderHooksACopyThatTheModelsWorkHidesIsNoWait) {
+  use_model(DType::kFp32, 1);
+  layout_.has_hooks = true;
+  for (plan::UnitLayout& unit : std::span(layout_.units).subspan(1)) unit.format.state.reset();
+  plan::Plan plan = plain_plan(1);
+  plan.autograd.emplace();
+  std::ranges::fill(plan.units, plan::Placement{.gradients = Tier::kHost});
+  const std::unique_ptr<ParameterStore> store = start(plan, 0);
+  Rendezvous rendezvous(world());
+  HookDriver driver(*store, rendezvous);
+
+  driver.add_gradient({0, 0}, at::ones({1}, store->device()), 1);
+  driver.hand_in(0);
+  std::this_thread::sleep_for(std::chrono::milliseconds(500));  // as if the model computed
+  const HookDriver::Group group{{{0, 0}}};
+  const StepResult result = driver.step({&group, 1}, {1e-2, [] { return std::vector(1, 0.0); }});
+  EXPECT_TRUE(result.applied);
+  EXPECT_EQ(result.stalls.at(static_cast<size_t>(Stall::kCopies)), 0);
+}
+
 TEST_P(EngineTest, EachUnitIsUpdatedInItsOwnFormat) {
   constexpr std::array kFormats{StateFormat::kFp32, StateFormat::kBf16, StateFormat::kFp32};
   use_model(DType::kBf16, 1);
