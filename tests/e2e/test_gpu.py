@@ -35,7 +35,8 @@ FUSED = {
     "wide": FAMILIES["qwen3"] | {"hidden_size": 64, "head_dim": 128},  # for cuDNN on ragged rows
 }
 FULL_ROWS = random_records([128] * 24, VOCABULARY)
-RAGGED_ROWS = random_records([128, 3, 77, 20, 64, 1, 101, 9] * 3, VOCABULARY)
+LENGTHS = [128, 3, 77, 20, 64, 1, 101, 9]
+RAGGED_ROWS = random_records(LENGTHS * 3, VOCABULARY)
 
 
 @pytest.mark.parametrize(
@@ -56,11 +57,11 @@ def test_bf16_follows_transformers(sluice, family, records):
     assert_bf16_follows_transformers(sluice, FUSED[family], records)
 
 
-def assert_bf16_follows_transformers(sluice, config, records):
+def assert_bf16_follows_transformers(sluice, config, records, recipe=RECIPE):
     folder = oracle.save_model(config, sluice.folder / "model")
     settings = {"model.path": folder, "data.sequence_length": 128} | sluice.records(records)
-    run = sluice.train(settings | RECIPE | CUDA)
-    trained = oracle.train(folder, records, RECIPE)
+    run = sluice.train(settings | recipe | CUDA)
+    trained = oracle.train(folder, records, recipe)
     assert run.summary["plan"]["precision"] == "bf16"
     assert run.series("loss") == pytest.approx(trained.losses, abs=5 / 256)
     assert run.series("grad_norm") == pytest.approx(trained.norms, rel=0.03)
@@ -285,7 +286,11 @@ def fused_mixture(family):
 
 @pytest.mark.parametrize("family", oracle.MIXTURES)
 def test_each_mixture_follows_transformers(sluice, family):
-    assert_bf16_follows_transformers(sluice, fused_mixture(family), RAGGED_ROWS)
+    # In bf16 a token that is nearly tied takes another expert. In a step of four rows, that moves
+    # the loss of PyTorch's own autocast by more than the tolerance.
+    many = random_records(LENGTHS * 24, VOCABULARY)
+    large_steps = RECIPE | {"train.global_batch": 32}
+    assert_bf16_follows_transformers(sluice, fused_mixture(family), many, large_steps)
     folder, records = sluice.folder / "model", RAGGED_ROWS[:9]
     settings = {"model.path": folder, "train.precision": "fp32"} | sluice.records(records)
     run = sluice.train(settings | RECIPE | CUDA)
