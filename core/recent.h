@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -13,7 +14,12 @@ namespace sluice {
 template <class Key, class Value>
 class Recent {
  public:
-  explicit Recent(size_t kept) : kept_(kept) {}
+  using Share = std::function<double(const Value&)>;
+
+  // A value takes one of the `places`, unless `share` says that it takes less.
+  explicit Recent(
+      size_t places, Share share = [](const Value& /*value*/) { return 1.0; })
+      : free_(static_cast<double>(places)), share_(std::move(share)) {}
 
   template <class Make>
   std::shared_ptr<const Value> get(const Key& key, Make make) {
@@ -21,12 +27,16 @@ class Recent {
     for (const auto& [known, value] : values_) {
       if (known == key) return value;
     }
-    if (values_.size() == kept_) values_.pop_front();
-    return values_.emplace_back(key, std::make_shared<const Value>(make())).second;
+    for (; free_ < 1 && !values_.empty(); values_.pop_front())
+      free_ += share_(*values_.front().second);
+    const auto& value = values_.emplace_back(key, std::make_shared<const Value>(make())).second;
+    free_ -= share_(*value);
+    return value;
   }
 
  private:
-  size_t kept_;
+  double free_;  // places
+  Share share_;
   std::mutex mutex_;
   std::deque<std::pair<Key, std::shared_ptr<const Value>>> values_;
 };

@@ -1,8 +1,12 @@
 #include "src/models/transformers_model.h"
 
+#include <algorithm>
 #include <utility>
 
+#include <ATen/Parallel.h>
+
 #include "core/recent.h"
+#include "src/plan/lanes.h"
 
 namespace sluice::models {
 
@@ -29,10 +33,19 @@ plan::ModelLayout layout_of_blocks(const Json& blocks, const plan::UnitFormat& t
   return layout;
 }
 
+// Lanes take a unit's pieces in order, so at any time they are within one stretch of it. That has a
+// tensor at each end, and may have many small ones in between.
 checkpoint::TensorReader piecewise(std::function<at::Tensor(const std::string& name)> whole) {
-  constexpr size_t kKept = 4;  // lanes take a unit's pieces in order
-  return [whole = std::move(whole), recent = std::make_shared<Recent<std::string, at::Tensor>>(
-                                        kKept)](const std::string& name, int64_t first, Buffer to) {
+  constexpr size_t kPlaces = 4;
+  const int64_t stretch =
+      plan::kLaneBytes * std::min(at::get_num_threads(), plan::kMaxTransferLanes);
+  const auto share = [stretch](const at::Tensor& it) {
+    return std::min(1.0, static_cast<double>(it.numel() * size_of(DType::kFp32)) /
+                             static_cast<double>(stretch));
+  };
+  return [whole = std::move(whole),
+          recent = std::make_shared<Recent<std::string, at::Tensor>>(kPlaces, share)](
+             const std::string& name, int64_t first, Buffer to) {
     const std::shared_ptr<const at::Tensor> tensor = recent->get(name, [&] { return whole(name); });
     convert(to, kernels::buffer_of(*tensor).slice(first, to.elements));
   };

@@ -7,13 +7,10 @@
 namespace sluice::plan {
 namespace {
 
-// Large enough that a copy's or a request's fixed cost does not show.
-constexpr int64_t kLaneBytes = 8 * kMiB;
 // One copying in, one computing, one copying out.
 constexpr int kGpuLanes = 3;
 // Enough requests in flight to keep a disk busy, while as many lanes again compute.
 constexpr int kDiskLanes = 4;
-constexpr int kMaxTransferLanes = 16;
 
 PipelineShape update_shape(const ModelLayout& model, const Machine& machine, const Plan& plan) {
   bool on_device = false;

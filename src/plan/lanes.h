@@ -5,6 +5,10 @@
 
 namespace sluice::plan {
 
+// Large enough that a copy's or a request's fixed cost does not show.
+inline constexpr int64_t kLaneBytes = 8 * kMiB;
+inline constexpr int kMaxTransferLanes = 16;
+
 // Where a unit is updated. State on the device stays there. Other state is shared, chunk by chunk,
 // between the cores and the device, unless the cores would only slow the device down.
 Job::Sites update_sites(const ModelLayout& model, const Plan& plan, int unit);

@@ -1,1 +1,1 @@
-sluice_test(models SOURCES architecture_test.cc)
+sluice_test(models SOURCES architecture_test.cc transformers_model_test.cc LIBRARIES Sluice::torch)
