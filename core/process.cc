@@ -27,6 +27,11 @@ Process::Process(Launch launch) : own_group_(launch.own_group) {
   std::vector<char*> variables;
   if (launch.environment) variables = null_terminated(*launch.environment);
 
+  // A launcher may pass this signal on as ignored, and the kernel would then discard the status.
+  struct sigaction on_child{};
+  sigaction(SIGCHLD, nullptr, &on_child);
+  if (on_child.sa_handler == SIG_IGN) static_cast<void>(std::signal(SIGCHLD, SIG_DFL));
+
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   for (const auto& [theirs, ours] : launch.descriptors) {
