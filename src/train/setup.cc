@@ -18,6 +18,7 @@
 #include "src/config/deepspeed/relax.h"
 #include "src/data/chat_template.h"
 #include "src/objectives/reward.h"
+#include "src/plan/candidates.h"
 #include "src/plan/planner.h"
 #include "src/plan/probe/links.h"
 #include "src/plan/probe/machine.h"
@@ -86,7 +87,9 @@ plan::PlanRequest request_for(World& world, const Workload& work, const plan::Ma
 
   plan::PlanRequest request = work.config.plan_request();
   // Measured rates could tip the choice of a mesh either way.
-  if (work.config.train.deterministic && !request.shard_ranks) request.shard_ranks = machine.ranks;
+  const std::vector<int> possible = plan::possible_shards(work.layout(), machine.ranks);
+  if (work.config.train.deterministic && !request.shard_ranks && !possible.empty())
+    request.shard_ranks = possible.back();
   if (earlier &&
       earlier->record.hardware == hardware_of(work.config, machine.device, machine.ranks)) {
     const RunRecord& record = earlier->record;

@@ -181,10 +181,11 @@ def test_a_mesh_that_cannot_be_is_refused(sluice, config, changes, words):
 
 
 @pytest.mark.long
-def test_experts_that_cannot_be_cut_for_all_ranks_get_replicas(sluice):
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_experts_that_cannot_be_cut_for_all_ranks_get_replicas(sluice, deterministic):
     config = mixture("qwen3_moe") | {"num_experts": 4, "hidden_size": 32}
     settings = on(sluice, config) | {"train.expert_parallel": 2}
-    run = sluice.train(settings, 6)
+    run = sluice.train(settings | {"train.deterministic": deterministic}, 6)
     assert run.summary["plan"]["shard_ranks"] == 2
     oracle.assert_matches(run, oracle.train(settings["model.path"], RECORDS, STEPS))
 
