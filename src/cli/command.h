@@ -38,7 +38,6 @@ void add_recipe(CLI::App& app);
 void add_convert(CLI::App& app);
 void add_doctor(CLI::App& app, int& status);
 
-inline constexpr int kMaxRanks = 1 << 16;
 inline constexpr const char* kCheckpointHelp =
     "A checkpoint, or an output folder for its newest, or for its best if it exported that";
 

@@ -10,6 +10,7 @@
 #include "src/cli/command.h"
 #include "src/config/config_file.h"
 #include "src/data/python.h"
+#include "src/plan/mesh.h"
 
 namespace sluice::cli {
 namespace {
@@ -70,7 +71,7 @@ void add_convert(CLI::App& app) {
                    : "the config is YAML, so its name must end in .yaml";
       });
   command->add_option("--ranks", options->ranks, "The devices that the file's batch is meant for")
-      ->check(CLI::Range(1, kMaxRanks));
+      ->check(CLI::Range(1, plan::kMaxRanks));
   command->add_option("--from", options->tool, "Whose file it is, if its keys do not tell")
       ->check(CLI::IsMember({"axolotl", "llamafactory", "trl", "trl-sft", "trl-dpo", "trl-kto",
                              "trl-orpo", "trl-cpo", "trl-grpo"}));

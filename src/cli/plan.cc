@@ -13,6 +13,7 @@
 #include "src/data/sources/files.h"
 #include "src/formats/weight_files.h"
 #include "src/plan/memory.h"
+#include "src/plan/mesh.h"
 #include "src/plan/planner.h"
 #include "src/plan/probe/machine.h"
 #include "src/plan/step_time.h"
@@ -241,8 +242,8 @@ void add_plan(CLI::App& app) {
   config->add_to(*command)->required(false);
   command->add_option("--gpu", query->gpu, "Plan for one of " + join(plan::Gpu::names()));
   command->add_option("--ranks", query->ranks, "Ranks on all nodes together")
-      ->check(CLI::Range(1, kMaxRanks));
-  command->add_option("--nodes", query->nodes, "Nodes")->check(CLI::Range(1, kMaxRanks));
+      ->check(CLI::Range(1, plan::kMaxRanks));
+  command->add_option("--nodes", query->nodes, "Nodes")->check(CLI::Range(1, plan::kMaxRanks));
   command->add_flag("--read-data", query->reads_any_data, "Tokenize the data, however large it is");
   command->add_flag("--json", query->as_json, "Print JSON");
   command->callback([config, query] {

@@ -8,6 +8,7 @@
 #include "src/cli/command.h"
 #include "src/data/corpus.h"
 #include "src/data/python.h"
+#include "src/plan/mesh.h"
 #include "src/train/announce.h"
 
 namespace sluice::cli {
@@ -86,7 +87,7 @@ void add_prepare(CLI::App& app) {
   command
       ->add_option("--ranks", options->ranks,
                    "The run's ranks, if a DeepSpeed file's batch needs them")
-      ->check(CLI::Range(1, kMaxRanks));
+      ->check(CLI::Range(1, plan::kMaxRanks));
   command->callback([config, options] {
     config->start_python_if_needed();
     run_prepare(config->load(options->ranks, /*table=*/false), *options, std::cout);

@@ -9,6 +9,7 @@
 #include "src/config/config_file.h"
 #include "src/config/deepspeed/read.h"
 #include "src/config/other_names.h"
+#include "src/plan/mesh.h"
 
 namespace sluice::config {
 namespace {
@@ -162,7 +163,7 @@ void TrainSettings::declare(Fields& fields) {
              "Sequences that a rank generates at once; auto follows the room for their cache");
   fields.add("train.sequence_parallel", sequence_parallel, codec::integer(1, 4096),
              "Ranks that share each row; it must divide the ranks and the model's heads");
-  fields.add("train.shard_ranks", shard_ranks, codec::or_auto(codec::integer(1, 1 << 16)),
+  fields.add("train.shard_ranks", shard_ranks, codec::or_auto(codec::integer(1, plan::kMaxRanks)),
              "Ranks that share one copy of the state; the copies are replicas");
   fields.add("train.expert_parallel", expert_parallel, codec::integer(1, 4096),
              "Ranks among which a layer's experts are divided; it must divide train.shard_ranks");

@@ -2,6 +2,8 @@
 
 namespace sluice::plan {
 
+inline constexpr int kMaxRanks = 1 << 16;
+
 // How a job's ranks hold the state. Each `shards` consecutive ranks have one copy of it, and the
 // copies are replicas. So weights are gathered within a copy, and a step's gradient is summed over
 // the replicas only once.

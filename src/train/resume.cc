@@ -2,6 +2,7 @@
 
 #include "core/fields.h"
 #include "src/checkpoint/directory.h"
+#include "src/plan/mesh.h"
 #include "src/train/output_folder.h"
 
 namespace sluice::train {
@@ -30,7 +31,7 @@ Fields RunRecord::fields() {
   all.add("micro_batch", micro_batch, codec::or_null(codec::integer(1)), "");
   all.add("micro_tokens", micro_tokens, codec::or_null(codec::integer(1)), "");
   all.add("sweep", sweep, codec::integer(1, plan::kMaxSweep), "");
-  all.add("shard_ranks", shard_ranks, codec::or_null(codec::integer(1, 1 << 16)), "");
+  all.add("shard_ranks", shard_ranks, codec::or_null(codec::integer(1, plan::kMaxRanks)), "");
   all.add("hardware", hardware, any_object(), "");
   all.add("fingerprint", fingerprint, any_object(), "");
   return all;
