@@ -418,6 +418,16 @@ def test_each_mesh_of_four_nccl_ranks_matches_transformers(sluice, family, shard
     oracle.assert_matches(run, trained)
 
 
+def test_a_checkpoint_moves_between_meshes_of_nccl_ranks(sluice):
+    settings = test_mesh.on(sluice, test_mesh.mixture("qwen3_moe")) | CUDA
+    settings = sluice.with_output(settings | {"train.precision": "fp32"})
+    sluice.train(settings | test_mesh.mesh(1) | {"train.stop_after": 1}, 2)
+    run = sluice.train(settings | test_mesh.mesh(2, 2), 2)
+    assert "Resuming" in run.done.stdout
+    trained = oracle.train(settings["model.path"], test_mesh.RECORDS, test_mesh.STEPS)
+    oracle.assert_matches(run, trained)
+
+
 def test_divided_experts_follow_whole_ones_in_bf16(sluice):
     settings = test_mesh.on(sluice, test_mesh.mixture("qwen3_moe")) | CUDA
     settings |= {"train.precision": "bf16"}
