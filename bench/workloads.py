@@ -66,7 +66,7 @@ WORKLOADS = (
         (Peer("DeepSpeed", OFFLOADED),),
     ),
     # 16 rows are the most that it fits in 12 GiB.
-    Workload("llama-3b-32-rows", "The same, 32 rows", (Peer("DeepSpeed", OFFLOADED, 16),)),
+    Workload("llama-3b-32-rows", "Llama-3B, 32 rows", (Peer("DeepSpeed", OFFLOADED, 16),)),
     Workload(
         "llama-3b-unclipped",
         "The same, 8 rows, no clipping",
