@@ -24,18 +24,18 @@ namespace {
 std::vector<int> eviction_order(const ModelLayout& model) {
   std::vector<int> order(model.units.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  int64_t frozen_lead = 0;
+  int64_t more_frozen_than_trained = 0;
   for (const UnitLayout& unit : model.units)
-    frozen_lead += unit.frozen() ? unit.elements : -unit.elements;
-  if (frozen_lead <= 0) return order;
+    more_frozen_than_trained += unit.frozen() ? unit.elements : -unit.elements;
+  if (more_frozen_than_trained <= 0) return order;
 
   // Multiples of the golden ratio are spread evenly, however many are taken. Nothing hides the
   // first block's fetch, so that block leaves last.
   std::vector<double> turns(order.size(), 1);
-  for (size_t back = 0; back < model.blocks.size(); ++back) {
-    const bool is_first = back + 1 == model.blocks.size();
-    for (const int unit : model.blocks[model.blocks.size() - 1 - back].units)
-      turns[unit] = is_first ? 1 : std::fmod(static_cast<double>(back) * std::numbers::phi, 1);
+  const int head = narrow<int>(model.blocks.size()) - 1;
+  for (int block = head; block >= 0; --block) {
+    const double turn = block == 0 ? 1 : std::fmod((head - block) * std::numbers::phi, 1);
+    for (const int unit : model.blocks[block].units) turns[unit] = turn;
   }
   std::ranges::stable_sort(order, {}, [&](int unit) { return turns[unit]; });
   return order;

@@ -87,9 +87,10 @@ plan::PlanRequest request_for(World& world, const Workload& work, const plan::Ma
 
   plan::PlanRequest request = work.config.plan_request();
   // Measured rates could tip the choice of a mesh either way.
-  const std::vector<int> possible = plan::possible_shards(work.layout(), machine.ranks);
-  if (work.config.train.deterministic && !request.shard_ranks && !possible.empty())
-    request.shard_ranks = possible.back();
+  if (work.config.train.deterministic && !request.shard_ranks) {
+    const std::vector<int> possible = plan::possible_shards(work.layout(), machine.ranks);
+    if (!possible.empty()) request.shard_ranks = possible.back();
+  }
   if (earlier &&
       earlier->record.hardware == hardware_of(work.config, machine.device, machine.ranks)) {
     const RunRecord& record = earlier->record;
