@@ -321,7 +321,6 @@ TEST_P(EngineTest, ASnapshotHasTheStateOfItsStepWhateverFollows) {
   }
 }
 
-// A unit's first update depends on the first gradient alone, and so on no other unit's format.
 TEST_P(EngineTest, UnderHooksACopyThatTheModelsWorkHidesIsNoWait) {
   use_model(DType::kFp32, 1);
   layout_.has_hooks = true;
@@ -342,6 +341,7 @@ TEST_P(EngineTest, UnderHooksACopyThatTheModelsWorkHidesIsNoWait) {
   EXPECT_EQ(result.stalls.at(static_cast<size_t>(Stall::kCopies)), 0);
 }
 
+// A unit's first update depends on the first gradient alone, and so on no other unit's format.
 TEST_P(EngineTest, EachUnitIsUpdatedInItsOwnFormat) {
   constexpr std::array kFormats{StateFormat::kFp32, StateFormat::kBf16, StateFormat::kFp32};
   use_model(DType::kBf16, 1);
