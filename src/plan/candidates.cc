@@ -69,8 +69,9 @@ class Placer {
     std::vector<Plan> plans;
     Placer placer = *this;
     for (const int parts : {3, 6, 12}) {
-      placer.autograd_ = {machine_.budgets[Tier::kDevice] / parts};
-      const BatchSplit split = split_for_hooks(model_, machine_, request_);
+      const int64_t room = machine_.budgets[Tier::kDevice] / parts;
+      placer.autograd_ = {room};
+      const BatchSplit split = split_for_hooks(model_, machine_, request_, room);
       plans = placer.with_most_lanes(split).value_or(placer.placements(split, /*threads=*/1));
       if (any_fits(plans)) break;
     }

@@ -224,12 +224,12 @@ std::vector<BatchSplit> candidate_splits(const ModelLayout& model, const Machine
 }
 
 BatchSplit split_for_hooks(const ModelLayout& model, const Machine& machine,
-                           const PlanRequest& request) {
-  constexpr int64_t kHiddenStatesPerDevice = 480;  // a layer saves about twenty
+                           const PlanRequest& request, int64_t room) {
+  constexpr int64_t kHiddenStatesInRoom = 80;  // a layer saves about twenty
   constexpr int64_t kTokensPerSweep = 128 * kKiB;
   const int64_t hidden = std::max<int64_t>(1, model.blocks[0].output_bytes_per_token);
-  const auto fitting = static_cast<int64_t>(std::bit_floor(
-      std::max<uint64_t>(1, machine.budgets[Tier::kDevice] / kHiddenStatesPerDevice / hidden)));
+  const auto fitting = static_cast<int64_t>(
+      std::bit_floor(std::max<uint64_t>(1, room / kHiddenStatesInRoom / hidden)));
   const int64_t tokens =
       request.micro_batch
           ? *request.micro_batch * model.row_length()

@@ -32,8 +32,9 @@ std::vector<BatchSplit> candidate_splits(const ModelLayout& model, const Machine
                                          const PlanRequest& request, const StepSizes& data);
 
 // A model with hooks may hand in its gradients any number of times, so it is planned as for several
-// sweeps. Its micro-batches are small enough that a few layers' activations fit the device.
+// sweeps. Its micro-batches are small enough that a few layers' activations fit `room`, in bytes.
+// They are no smaller, since the GPU would wait for Python, whose time is the same for any size.
 BatchSplit split_for_hooks(const ModelLayout& model, const Machine& machine,
-                           const PlanRequest& request);
+                           const PlanRequest& request, int64_t room);
 
 }  // namespace sluice::plan

@@ -242,6 +242,21 @@ TEST(PlannerTest, KeepsTheLinkBusyWithFrozenWeightsInTheRoomOfTwoLayers) {
   EXPECT_EQ(Workspace(stack.model, plan).bytes, 2 * Stack::kElements * size_of(DType::kBf16));
 }
 
+TEST(PlannerTest, UnderHooksAMicroBatchFollowsTheRoomThatActivationsGet) {
+  constexpr int64_t kHiddenBytes = 8 * kKiB;
+  constexpr int64_t kLayerBytes = 20 * kHiddenBytes;  // that it saves for a token
+  Stack stack({DType::kBf16});
+  stack.model.has_hooks = true;
+  for (BlockLayout& block : stack.model.blocks) block.output_bytes_per_token = kHiddenBytes;
+  for (int64_t budget = 2 * kGiB; budget <= 24 * kGiB; budget += 256 * kMiB) {
+    const Plan plan = stack.plan_within(budget);
+    const int64_t layer = plan.split.micro_tokens * kLayerBytes;
+    EXPECT_LE(4 * layer, plan.autograd.value().device_bytes) << budget;
+    if (budget < 4 * kGiB) continue;  // the weights in use leave less than a third
+    EXPECT_GT(8 * layer, budget / 3) << budget;
+  }
+}
+
 TEST(PlannerTest, SplitsTheBatchAlikeOnAMeshAtAnyRatesAndThreads) {
   for_all_seeds(1500, [](Dice& dice) {
     Problem problem(dice);
