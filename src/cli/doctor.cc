@@ -161,9 +161,13 @@ class Doctor {
     describe_machine(*device);
     describe_limits();
     Findings findings;
-    world_.together([&] { examine_disks(options_.nvme_paths, world_.local_size(), findings); });
-    world_.together([&] { examine_device(*device, world_.threads(), findings); });
+    const auto measure = [&] {
+      world_.together([&] { examine_disks(options_.nvme_paths, world_.local_size(), findings); });
+      world_.together([&] { examine_device(*device, world_.threads(), findings); });
+      return findings.rates();
+    };
     if (world_.size() == 1) {
+      measure();
       findings.save(plan::Rates::file(device->kind()));
       return kExitDone;
     }
@@ -171,8 +175,7 @@ class Doctor {
                       {"CUDA", cuda_version()},     {"NCCL", nccl_version()},
                       {"MPI", mpi_version()},       {"device", device->name()},
                       {"threads", world_.threads()}};
-    return check_job(world_, *device, traits, findings.rates(), options_.shared) ? kExitDone
-                                                                                 : kExitFailed;
+    return check_job(world_, *device, traits, measure, options_.shared) ? kExitDone : kExitFailed;
   }
 
  private:

@@ -165,7 +165,11 @@ class JobCheck {
 
   void check_folder(const fs::path& folder) {
     const auto file_of = [&](int rank) { return folder / str("rank-", rank); };
-    runtime::on_first_rank(world_, [&] { fs::create_directories(folder); });
+    runtime::on_first_rank(world_, [&] {
+      if (!fs::is_directory(folder.parent_path()))
+        throw Error("--shared is ", folder.parent_path(), ", but there is no such folder");
+      fs::create_directory(folder);
+    });
     world_.together([&] {
       if (!fs::exists(folder)) {
         throw Error(host_name(), " does not see ", folder, ", which the first rank has made. All ",
@@ -269,8 +273,8 @@ std::vector<std::string> odd_ranks(const Json& ranks) {
   return found;
 }
 
-bool check_job(World& world, Device& device, const Json& traits, const Json& rates,
-               const fs::path& shared) {
+bool check_job(World& world, Device& device, const Json& traits,
+               const std::function<Json()>& measure_rates, const fs::path& shared) {
   const fs::path folder = world.broadcast(
       (fs::absolute(shared) / str("sluice-doctor-", getpid())).lexically_normal().string());
   const auto clean_up = c10::make_scope_exit([&] {
@@ -278,13 +282,13 @@ bool check_job(World& world, Device& device, const Json& traits, const Json& rat
     if (world.rank() == 0) fs::remove_all(folder, ignored);
   });
   JobCheck check(world, device);
-  check.compare_ranks(traits, rates);
+  const bool has_rates = check.attempt([&] { check.compare_ranks(traits, measure_rates()); });
   const bool can_talk = check.attempt([&] { check.check_collectives(); });
   const bool is_sound = check.attempt([&] { check.check_folder(folder); }) && can_talk &&
                         check.attempt([&] { check.check_training(folder); });
   if (is_sound) log::info("A tiny run gives the same losses on all ranks as on one");
   check.write_report();
-  return is_sound;
+  return has_rates && is_sound;
 }
 
 }  // namespace sluice::cli
