@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <limits>
+#include <numeric>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -138,12 +139,10 @@ void move_near_gpu(World& world, Communicator& group, std::span<const int> node_
   if (home) machine.value().move_to(*home);
 }
 
-std::vector<int> members_of(Subgroups subgroups, int rank) {
-  const int span = subgroups.size * subgroups.stride;
-  std::vector<int> members(subgroups.size);
-  for (int i = 0; i < subgroups.size; ++i)
-    members[i] = (rank / span * span) + (i * subgroups.stride) + (rank % subgroups.stride);
-  return members;
+std::vector<int> every_rank(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
 #ifdef SLUICE_WITH_CUDA
@@ -171,14 +170,13 @@ void refuse_shared_gpu(World& world, Communicator& group, int index) {
 }  // namespace
 
 struct World::State {
-  std::unique_ptr<Communicator> host_group(Subgroups subgroups,
+  std::unique_ptr<Communicator> host_group(const std::vector<int>& members,
                                            std::unique_ptr<Stream> stream) const {
-    if (subgroups.size == 1) return make_solo_communicator(std::move(stream));
-    return make_host_communicator(*transport, members_of(subgroups, transport->rank()),
-                                  std::move(stream));
+    if (members.size() == 1) return make_solo_communicator(std::move(stream));
+    return make_host_communicator(*transport, members, std::move(stream));
   }
-  std::unique_ptr<Communicator> blocking_group(Subgroups subgroups) const {
-    return host_group(subgroups, std::make_unique<HostStream>(HostStream::Runs::kOnCaller));
+  std::unique_ptr<Communicator> blocking_group(const std::vector<int>& members) const {
+    return host_group(members, std::make_unique<HostStream>(HostStream::Runs::kOnCaller));
   }
 
   void divide_cores() {
@@ -205,7 +203,8 @@ World::World() : World(start_mpi_if_launched()) { check_srun_tasks(size(), mpi_v
 World::World(std::unique_ptr<Transport> transport) : state_(std::make_unique<State>()) {
   state_->transport = std::move(transport);
   if (state_->transport) state_->node_ranks = state_->transport->node_ranks();
-  state_->agreements = state_->blocking_group({state_->transport ? state_->transport->size() : 1});
+  state_->agreements =
+      state_->blocking_group(every_rank(state_->transport ? state_->transport->size() : 1));
   state_->divide_cores();
 }
 
@@ -240,20 +239,19 @@ std::unique_ptr<Device> World::open_device(std::optional<DeviceKind> kind, std::
   return device;
 }
 
-std::shared_ptr<Communicator> World::connect(Device& device) { return connect(device, {size()}); }
+std::shared_ptr<Communicator> World::connect(Device& device) {
+  return connect(device, every_rank(size()));
+}
 
-std::shared_ptr<Communicator> World::connect(Device& device, Subgroups subgroups) {
-  check(subgroups.size > 0 && subgroups.stride > 0 &&
-            size() % (subgroups.size * subgroups.stride) == 0,
-        size(), " ranks make no subgroups of ", subgroups.size, " that are ", subgroups.stride,
-        " apart");
+std::shared_ptr<Communicator> World::connect(Device& device, const std::vector<int>& members) {
+  check(std::ranges::count(members, rank()) == 1, "rank ", rank(), " is not once in its own group");
   std::unique_ptr<Stream> stream = device.make_stream("collectives");
 #ifdef SLUICE_WITH_CUDA
-  if (device.kind() == DeviceKind::kCuda && subgroups.size > 1) {
-    return make_nccl_communicator(*state_->blocking_group(subgroups), std::move(stream));
+  if (device.kind() == DeviceKind::kCuda && members.size() > 1) {
+    return make_nccl_communicator(*state_->blocking_group(members), std::move(stream));
   }
 #endif
-  return state_->host_group(subgroups, std::move(stream));
+  return state_->host_group(members, std::move(stream));
 }
 
 void World::all_reduce(std::span<double> values, Reduction reduction) {

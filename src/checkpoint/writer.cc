@@ -54,13 +54,13 @@ formats::SafetensorsHeader header_of(const std::vector<SavedShard>& shards) {
 }
 
 Manifest::Parameter locate(const plan::NamedTensor& tensor, const plan::UnitLayout& unit,
-                           int shard_count, int64_t first_file) {
+                           plan::Mesh mesh, int replica) {
   Manifest::Parameter parameter{unit.name, tensor.shape};
-  const int64_t shard = unit.shard_elements(shard_count);
+  const int64_t shard = unit.shard_elements(mesh.shards);
   const int64_t end = tensor.offset + tensor.elements();
   for (int64_t at = tensor.offset; at < end; at += parameter.ranges.back().count) {
-    parameter.ranges.push_back(
-        {first_file + (at / shard), at % shard, std::min(end - at, shard - (at % shard))});
+    parameter.ranges.push_back({mesh.rank_of(replica, narrow<int>(at / shard)), at % shard,
+                                std::min(end - at, shard - (at % shard))});
   }
   return parameter;
 }
@@ -123,14 +123,13 @@ void seal_checkpoint(const fs::path& folder, const plan::ModelLayout& model, pla
     checksum.add(file, file.size());
     manifest.files.push_back({name, file.size(), Checksum::to_hex(checksum.value())});
   }
-  int64_t first_file = 0;
+  int replica = 0;
   for (const std::vector<int>& units : units_by_replica(model, mesh.replicas)) {
     for (const int index : units) {
       for (const plan::NamedTensor& tensor : model.units[index].tensors())
-        manifest.parameters[tensor.name] =
-            locate(tensor, model.units[index], mesh.shards, first_file);
+        manifest.parameters[tensor.name] = locate(tensor, model.units[index], mesh, replica);
     }
-    first_file += mesh.shards;
+    ++replica;
   }
   replace_file(folder / Manifest::kFileName, manifest.to_text());
 }

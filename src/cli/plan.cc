@@ -219,6 +219,7 @@ std::string report_plan(World& world, config::Config config, const PlanQuery& qu
                     {"rates", machine.rates.to_json()}},
                    2);
   }
+  train::warn_of_idle_ranks(model, machine.ranks, config.train.global_batch);
   const char* rates = std::filesystem::exists(plan::Rates::file(device))
                           ? "this host's rates"
                           : "built-in rates; `sluice doctor` measures this host's";

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "sluice/dist/world.h"
 #include "src/plan/mesh.h"
@@ -10,13 +12,14 @@ namespace sluice::engine {
 // A rank's communicators on the device's memory, for each way in which a mesh groups the ranks.
 // Making them is collective. The last three are null where there is no such group.
 struct Groups {
-  Groups(World& world, Device& device, plan::Mesh mesh, int expert_parallel)
-      : all(world.connect(device)),
-        shards(mesh.replicas > 1 ? world.connect(device, {mesh.shards}) : all) {
-    if (mesh.replicas > 1) replicas = world.connect(device, {mesh.replicas, mesh.shards});
-    if (expert_parallel == 1) return;
-    same_experts = world.connect(device, {mesh.shards / expert_parallel});
-    other_experts = world.connect(device, {expert_parallel, same_experts->size()});
+  Groups(World& world, Device& device, plan::Mesh mesh) : all(world.connect(device)), shards(all) {
+    const int rank = world.rank();
+    const std::vector<int> copy = mesh.copy_with(rank);
+    if (mesh.replicas > 1 || !std::ranges::is_sorted(copy)) shards = world.connect(device, copy);
+    if (mesh.replicas > 1) replicas = world.connect(device, mesh.replicas_with(rank));
+    if (mesh.expert_parts == 1) return;
+    same_experts = world.connect(device, mesh.same_experts_with(rank));
+    other_experts = world.connect(device, mesh.other_experts_with(rank));
   }
 
   std::shared_ptr<Communicator> all;

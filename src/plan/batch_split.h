@@ -36,9 +36,10 @@ struct StepSizes {
   std::optional<StepSize> evaluation;  // covers each of its batches, which go only forward
   int64_t most_rows = 1;               // that a rank may be given
   bool has_full_rows = true;
-  // These two bear only on time.
+  // These three bear only on time.
   double segment_length = 1;  // that the mean token is in
   double trained_share = 1;   // of the tokens
+  double busiest_work = 1;    // of any rank in the mean step, as a multiple of that of `usual`
 };
 
 // The most that a rank holds in a sweep.

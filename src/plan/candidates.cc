@@ -168,7 +168,7 @@ class Placer {
   Plan place(const BatchSplit& split, StashPolicy inputs, Evict evict) const {
     // Under hooks no update can begin during backward, since another one may follow it.
     const bool waits = model_.has_hooks && request_.overlap == Overlap::kBackward;
-    Plan plan{machine_.device, request_.mesh(machine_.ranks), split,
+    Plan plan{machine_.device, request_.mesh(model_, machine_.ranks), split,
               waits ? Overlap::kForward : request_.overlap};
     plan.generation = choose_generation();
     plan.data = data_;

@@ -37,8 +37,9 @@ struct PlanRequest {
   std::optional<int> shard_ranks;
 
   // With no shard_ranks it is flat, which takes the least memory.
-  Mesh mesh(int ranks) const {
-    return {shard_ranks.value_or(ranks), ranks / shard_ranks.value_or(ranks)};
+  Mesh mesh(const ModelLayout& model, int ranks) const {
+    const int shards = shard_ranks.value_or(ranks);
+    return {shards, ranks / shards, model.expert_parallel};
   }
 };
 

@@ -40,7 +40,8 @@ class UnitTraffic {
   }
   Place own_slice(const Place& whole) const {
     const int shards = plan_.gathered_shards(model_.units[whole.unit]);
-    return whole.slice(rank_ % shards * (whole.elements / shards), whole.elements / shards);
+    const int64_t each = whole.elements / shards;
+    return whole.slice(plan_.mesh.shard_of(rank_) % shards * each, each);
   }
   Queue queue_among_shards(int unit) const {
     return model_.units[unit].parts > 1 ? Queue::kExperts : Queue::kCollective;

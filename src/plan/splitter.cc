@@ -29,7 +29,7 @@ class Splitter {
         machine_(machine),
         request_(request),
         data_(data),
-        mesh_(request.mesh(machine.ranks)),
+        mesh_(request.mesh(model, machine.ranks)),
         fixed_tokens_(request.micro_tokens),
         grain_(data.has_full_rows ? model.row_length() : 1) {
     if (!request.micro_batch) return;

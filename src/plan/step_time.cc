@@ -17,11 +17,12 @@ struct Load {
   double collectives = 0;  // within a node
   double network = 0;
   double update = 0;
+  double all_to_alls = 0;  // the part of `compute` that waits for them
 
   Load beside(const Load& other) const {
     return {compute + other.compute, to_device + other.to_device,     to_host + other.to_host,
             disk + other.disk,       collectives + other.collectives, network + other.network,
-            update + other.update};
+            update + other.update,   all_to_alls + other.all_to_alls};
   }
 
   StepTime busiest() const {
@@ -75,6 +76,9 @@ class Estimate {
     load.collectives += each * (members - 1 - remote) / rates_.node_collective_bytes;
     load.network += each * remote / rates_.network_bytes;
   }
+  void gather_unit(Load& load, double each, int unit) const {
+    gather(load, each, gathered_shards(unit), model_.units[unit].parts);
+  }
   int gathered_shards(int unit) const { return plan_.gathered_shards(model_.units[unit]); }
   double shard_bytes(int unit, DType dtype) const {
     return static_cast<double>(model_.units[unit].shard_elements(plan_.mesh.shards) *
@@ -85,12 +89,13 @@ class Estimate {
   }
 
   // Compute waits for these, so they count as its own time.
-  void add_all_to_alls(double bytes, double times_in_backward, int members, int stride) {
-    const int local = machine_.members_on_a_node(members, stride);
+  void add_all_to_alls(double bytes, double times_in_backward, int members) {
+    const int local = machine_.members_on_a_node(members);
     const double within = bytes * (local - 1) / members / rates_.node_collective_bytes;
     const double between = bytes * (members - local) / members / rates_.network_bytes;
     for (const auto& [load, times] : {std::pair(&forward, 1.0), {&backward, times_in_backward}}) {
       load->compute += times * std::max(within, between);
+      load->all_to_alls += times * std::max(within, between);
       load->network += times * between;
     }
   }
@@ -99,30 +104,30 @@ class Estimate {
     const BlockLayout& block = model_.blocks[index];
     const double tokens =
         static_cast<double>(plan_.data.usual.tokens) / model_.sequence_parallel / sweeps_;
+    const double work = tokens * plan_.data.busiest_work;  // that all ranks wait for
     const auto usual = [&](const Cost& cost) {
       return on_usual_data(cost, model_, index, plan_.data);
     };
     // Attention's backward makes its probabilities again, which is half a forward more.
     const Cost cost = usual(block.forward);
-    forward.compute += tokens * seconds_of(cost, rates_);
+    forward.compute += work * seconds_of(cost, rates_);
     const double fp8_share = cost.flops > 0 ? cost.fp8_flops / cost.flops : 0;
-    backward.compute += tokens * seconds_of({.flops = cost.backward_flops(),
-                                             .attention_flops = 2.5 * cost.attention_flops,
-                                             .bytes = 2 * cost.bytes,
-                                             .fp8_flops = fp8_share * cost.backward_flops()},
-                                            rates_);
-    backward.compute += tokens * seconds_of(block.repeated, rates_);
+    backward.compute += work * seconds_of({.flops = cost.backward_flops(),
+                                           .attention_flops = 2.5 * cost.attention_flops,
+                                           .bytes = 2 * cost.bytes,
+                                           .fp8_flops = fp8_share * cost.backward_flops()},
+                                          rates_);
+    backward.compute += work * seconds_of(block.repeated, rates_);
     backward.compute +=
         block.bytes_per_micro_batch * plan_.usual_micro_batches() / sweeps_ / rates_.device_bytes;
     add_all_to_alls(tokens * static_cast<double>(block.exchanged_bytes_per_token), 2,
-                    model_.sequence_parallel, 1);
+                    model_.sequence_parallel);
     add_all_to_alls(tokens * static_cast<double>(block.routed_bytes_per_token), 1.5,
-                    model_.expert_parallel,
-                    std::max(1, plan_.mesh.shards / model_.expert_parallel));
+                    model_.expert_parallel);
     for (size_t entry = 0; entry < block.saved.size(); ++entry) {
       const StashPolicy policy = plan_.activations.front().saved[index][entry];
       if (policy == StashPolicy::kRecompute) {
-        backward.compute += tokens * seconds_of(usual(block.saved[entry].cost), rates_);
+        backward.compute += work * seconds_of(usual(block.saved[entry].cost), rates_);
       } else if (policy != StashPolicy::kKeep) {
         const Tier tier = policy == StashPolicy::kHost ? Tier::kHost : Tier::kNvme;
         const double bytes = tokens * static_cast<double>(block.saved[entry].bytes_per_token);
@@ -136,7 +141,7 @@ class Estimate {
       for (Load* load : {&forward, &backward}) {
         if (load == &backward && !again) continue;
         bring(*load, plan_.units[unit].weights, weight_bytes(unit));
-        gather(*load, weight_bytes(unit), gathered_shards(unit), 1);
+        gather_unit(*load, weight_bytes(unit), unit);
       }
     }
   }
@@ -146,9 +151,9 @@ class Estimate {
     const double gradient = shard_bytes(unit, plan_.gradient_type(model_));
     const double whole = shard_bytes(unit, DType::kFp32);
     const auto state = static_cast<double>(state_bytes(model_, plan_, unit));
-    gather(backward, whole, gathered_shards(unit), 1);
-    const auto [shards, copies] = plan_.mesh;
-    gather(plan_.autograd ? backward : replicas, 2 * whole / copies, copies, shards);
+    gather_unit(backward, whole, unit);
+    const int copies = plan_.mesh.replicas;
+    gather(plan_.autograd ? backward : replicas, 2 * whole / copies, copies, plan_.mesh.shards);
     // Every sweep but the first reads the sum so far. This is their average.
     const double earlier = gradient * (sweeps_ - 1) / sweeps_;
     if (plan_.keeps_running_sum()) {
@@ -214,12 +219,14 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
   const Estimate loads(model, plan, machine);
   StepTime step{0, "compute"};
   double compute = 0;
+  double all_to_alls = 0;
   double longest_stall = 0;
   const auto pass = [&](const Load& load, int times) {
     const StepTime busiest = load.busiest();
     step.seconds += times * busiest.seconds;
     step.network_bytes += times * load.network * machine.rates.network_bytes;
-    compute += times * load.compute;
+    compute += times * (load.compute - load.all_to_alls);
+    all_to_alls += times * load.all_to_alls;
     if (const double stall = times * (busiest.seconds - load.compute); stall > longest_stall) {
       longest_stall = stall;
       step.limit = busiest.limit;
@@ -233,6 +240,7 @@ StepTime predict_step_time(const ModelLayout& model, const Plan& plan, const Mac
   pass(with_update_if(Overlap::kNone, {}), 1);
   pass(loads.forward, plan.usual_sweeps() - 1);
   pass(loads.backward, plan.usual_sweeps() - 1);
+  if (all_to_alls > longest_stall) step.limit = "the all-to-alls";
   if (step.seconds < 1.1 * compute) step.limit = "compute";
   return step;
 }

@@ -9,7 +9,7 @@ namespace sluice::plan {
 
 struct StepTime {
   double seconds = 0;
-  std::string limit;  // "compute", "PCIe", "the disk", "collectives", "the network" or "the update"
+  std::string limit;         // in words, such as "compute" or "the network"
   double network_bytes = 0;  // that a rank receives from other nodes
 };
 

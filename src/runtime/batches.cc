@@ -22,7 +22,12 @@ Division::Division(const data::Dataset& dataset, const std::vector<int64_t>& row
   }
   for (std::vector<int64_t>& places : plan::share_rows(work, groups, most_rows)) {
     Part& part = parts.emplace_back(std::move(places));
-    for (const int64_t place : part.places) part.tokens.push_back(tokens[place]);
+    double sum = 0;
+    for (const int64_t place : part.places) {
+      part.tokens.push_back(tokens[place]);
+      sum += work[place];
+    }
+    most_work = std::max(most_work, sum);
   }
 }
 

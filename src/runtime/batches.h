@@ -55,6 +55,7 @@ struct Division {
 
   std::vector<Part> parts;  // by group
   double flops = 0;         // below the head
+  double most_work = 0;     // of a part, in FLOPs as if all tokens were trained
   int64_t records = 0;
 };
 

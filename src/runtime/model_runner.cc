@@ -22,7 +22,7 @@ ModelRunner::ModelRunner(World& world, Device& device, const LoadedModel& model,
                    std::bind_front(&engine::ParameterStore::all_to_all, &runtime_.store()));
   }
   if (const int size = layout().expert_parallel; size > 1) {
-    experts_ = {plan.mesh.shard_of(world.rank()) / (plan.mesh.shards / size), size,
+    experts_ = {plan.mesh.part_of(world.rank()), size,
                 std::bind_front(&engine::ParameterStore::exchange, &runtime_.store())};
   }
 }

@@ -14,7 +14,7 @@ Runtime::Runtime(World& world, Device& device, const plan::ModelLayout& layout,
     watchdog_ = std::make_unique<Watchdog>(world, std::chrono::duration<double>(*settings.timeout));
   }
   note("connecting to the other ranks");
-  const engine::Groups& groups = groups_.emplace(world, device, plan.mesh, layout.expert_parallel);
+  const engine::Groups& groups = groups_.emplace(world, device, plan.mesh);
   for (const auto& group : std::set{groups.all, groups.shards, groups.replicas, groups.same_experts,
                                     groups.other_experts}) {
     if (watchdog_ && group) watchdog_->watch(device, *group);

@@ -45,6 +45,12 @@ void sample_rows(const data::Dataset& dataset, plan::StepSizes& sizes) {
   sizes.trained_share = trained / tokens;
 }
 
+struct MeasuredStep {
+  plan::StepSize size;
+  double most_work = 0;  // of a rank
+  int64_t rows = 0;      // of all ranks
+};
+
 class StepMeter {
  public:
   StepMeter(World& world, const plan::ModelLayout& model, const plan::PlanRequest& request,
@@ -56,20 +62,23 @@ class StepMeter {
   }
 
   // Of the first `count` batches.
-  std::vector<plan::StepSize> measure(const data::Dataset& dataset,
-                                      const std::function<std::vector<int64_t>(int64_t)>& rows_of,
-                                      int64_t count) const {
+  std::vector<MeasuredStep> measure(const data::Dataset& dataset,
+                                    const std::function<std::vector<int64_t>(int64_t)>& rows_of,
+                                    int64_t count) const {
     const int64_t each = ceil_div(count, world_.size());
-    std::vector<plan::StepSize> all(each * world_.size());
+    std::vector<MeasuredStep> all(each * world_.size());
     world_.together([&] {
       for (int64_t batch = world_.rank() * each;
            batch < std::min((world_.rank() + 1) * each, count); ++batch) {
         const Division division(dataset, rows_of(batch), counter_, groups_, most_rows_);
-        for (const Division::Part& part : division.parts)
-          raise_to(all[batch], size_of(part.tokens));
+        all[batch].most_work = division.most_work;
+        for (const Division::Part& part : division.parts) {
+          raise_to(all[batch].size, size_of(part.tokens));
+          all[batch].rows += std::ssize(part.tokens);
+        }
       }
     });
-    const int64_t bytes = each * int64_t{sizeof(plan::StepSize)};
+    const int64_t bytes = each * int64_t{sizeof(MeasuredStep)};
     const Buffer whole{all.data(), bytes * world_.size()};
     world_.all_gather(whole, whole.slice(world_.rank() * bytes, bytes));
     all.resize(count);
@@ -98,17 +107,32 @@ class StepMeter {
 };
 
 // Of each measure by itself.
-std::vector<plan::StepSize> quantiles_of(std::vector<plan::StepSize> steps) {
+std::vector<plan::StepSize> quantiles_of(std::vector<MeasuredStep> steps) {
   std::vector<plan::StepSize> bounds(kQuantiles.size() + 1);
   for (const auto measure : kMeasures) {
-    std::ranges::sort(steps, {}, measure);
+    std::ranges::sort(steps, {}, [&](const MeasuredStep& it) { return it.size.*measure; });
     for (size_t i = 0; i < bounds.size(); ++i) {
       const double share = i < kQuantiles.size() ? kQuantiles.at(i) : 1;
       bounds[i].*measure =
-          steps[std::lround(share * static_cast<double>(steps.size() - 1))].*measure;
+          steps[std::lround(share * static_cast<double>(steps.size() - 1))].size.*measure;
     }
   }
   return bounds;
+}
+
+// For StepSizes::busiest_work. An epoch's short last step counts as that share of one.
+double busiest_work(std::span<const MeasuredStep> steps, int64_t full_rows,
+                    const plan::ModelLayout& model, const plan::StepSizes& sizes) {
+  double work = 0;
+  double full_steps = 0;
+  for (const MeasuredStep& step : steps) {
+    work += step.most_work;
+    full_steps += static_cast<double>(step.rows) / static_cast<double>(full_rows);
+  }
+  const plan::FlopCounter counter(model);
+  const auto length = narrow<int32_t>(std::lround(sizes.segment_length));
+  const double per_token = (counter.below_head({&length, 1}) + counter.of_head(length)) / length;
+  return work / full_steps / (per_token * static_cast<double>(sizes.usual.tokens));
 }
 
 }  // namespace
@@ -126,7 +150,8 @@ plan::StepSizes measure_steps(World& world, const TrainingData& data, int64_t ba
 
   // A rank with short rows takes more of them, unless the user counts in rows.
   const int groups = ranks / model.sequence_parallel;
-  const int64_t rows = ceil_div(std::min(request.global_batch, counts.rows), groups);
+  const int64_t full_rows = std::min(request.global_batch, counts.rows);
+  const int64_t rows = ceil_div(full_rows, groups);
   if (!request.micro_batch) sizes.most_rows = std::min(2 * sizes.most_rows, request.global_batch);
   sizes.has_full_rows = false;
   sizes.usual = {rows, rows * mean_row, mean_row,
@@ -135,8 +160,10 @@ plan::StepSizes measure_steps(World& world, const TrainingData& data, int64_t ba
   const StepMeter meter(world, model, request, groups, sizes.most_rows);
   const int64_t measured =
       std::clamp<int64_t>(kMostMeasuredRows * world.size() / request.global_batch, 1, batches);
-  sizes.bounds = quantiles_of(
-      meter.measure(train, [&](int64_t batch) { return data.sampler.batch(batch); }, measured));
+  const std::vector<MeasuredStep> steps =
+      meter.measure(train, [&](int64_t batch) { return data.sampler.batch(batch); }, measured);
+  sizes.bounds = quantiles_of(steps);
+  sizes.busiest_work = busiest_work(steps, full_rows, model, sizes);
   plan::StepSize& most = sizes.bounds.back();
   if (measured < batches) {
     const int64_t longest = counts.longest_row;

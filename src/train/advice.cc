@@ -19,6 +19,9 @@ struct Economy {
 
 std::vector<Economy> economies_for(const config::Config& config) {
   std::vector<Economy> all;
+  // Divided experts may allow fewer shards than there are ranks.
+  if (config.train.expert_parallel > 1)
+    all.push_back({{"train.expert_parallel=1"}, "experts that are gathered whole"});
   const bool may_adapt = config.model.freeze.empty() && config.objective.mixup_alpha == 0;
   if (!config.lora.enabled && may_adapt) {
     all.push_back({{"lora={}"}, "LoRA"});

@@ -113,6 +113,14 @@ std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan
                     format_fixed(time.seconds, 3), " s, limited by ", time.limit);
 }
 
+void warn_of_idle_ranks(const plan::ModelLayout& model, int ranks, int64_t global_batch) {
+  const int groups = ranks / model.sequence_parallel;
+  if (global_batch >= groups) return;
+  log::warning("train.global_batch is ", global_batch, ", so ",
+               (groups - global_batch) * model.sequence_parallel, " of the ", ranks,
+               " ranks get no row in a step. Raise it to a multiple of ", groups);
+}
+
 void announce_data(const data::Corpus& corpus, const config::Config& config,
                    int64_t sequence_length) {
   constexpr std::array kRowNames{" rows of up to ", " pairs, each side of up to ",
@@ -182,6 +190,7 @@ void announce(const Setup& setup, const Device& device, int64_t steps_done) {
                 ? str("; groups of ", layout.sequence_parallel, " share each row")
                 : "");
   log::info(describe_plan(layout, setup.plan, machine));
+  warn_of_idle_ranks(layout, machine.ranks, config.train.global_batch);
 
   announce_data(setup.data.corpus, config, layout.sequence_length);
   if (steps_done >= total_steps) {

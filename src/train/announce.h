@@ -15,6 +15,8 @@ std::string describe_weights(const config::Config& config, const runtime::ModelS
 std::string describe_plan(const plan::ModelLayout& model, const plan::Plan& plan,
                           const plan::Machine& machine);
 
+void warn_of_idle_ranks(const plan::ModelLayout& model, int ranks, int64_t global_batch);
+
 // Logs how records become steps, and warns if those are very few.
 void announce_data(const data::Corpus& corpus, const config::Config& config,
                    int64_t sequence_length);

@@ -104,9 +104,10 @@ def test_adapters_on_packed_experts_that_are_divided_match_peft(sluice):
 
 
 @pytest.mark.long
-def test_grpo_with_divided_experts_matches_pytorch(sluice):
+@pytest.mark.parametrize("shards", [2, 4])
+def test_grpo_with_divided_experts_matches_pytorch(sluice, shards):
     settings = objectives.grpo_settings(sluice, mixture("qwen3_moe") | {"vocab_size": 256})
-    run = sluice.train(settings | mesh(2, 2), 4)
+    run = sluice.train(settings | mesh(shards, 2), 4)
     method = objectives.Grpo(oracle.load_model(settings["model.path"]), settings)
     oracle.assert_same_steps(run, method.train(objectives.logged_rollouts(sluice)))
 
@@ -209,3 +210,27 @@ def test_a_model_that_fits_a_node_is_replicated_across_them(sluice):
     assert chosen["predicted_step_seconds"] < flat["predicted_step_seconds"]
     # A reduce-scatter and a gather of its fp32 shard among eight replicas.
     assert chosen["network_bytes"] == pytest.approx(2 * 7 / 8 * chosen["parameters"] / 8 * 4, 1e-3)
+
+
+def test_tokens_stay_on_their_node_when_a_copy_spans_several(sluice):
+    def crossing(experts, rows):
+        changes = mesh(16, experts) | {"train.global_batch": rows, "train.sweep": 64}
+        return plan_on(sluice, "qwen3-30b-a3b", "h100", 16, 2, changes)
+
+    assert crossing(8, 256)["network_bytes"] == crossing(8, 32)["network_bytes"]
+    assert crossing(16, 256)["limit"] == "the all-to-alls"
+
+
+def test_whole_experts_are_offered_where_divided_ones_do_not_fit(sluice):
+    model = f"model.path={CHECKOUT}/configs/models/gpt-oss-120b.json"
+    machine = ["--gpu=h100", "--ranks=56", "--nodes=7"]
+    said = sluice.tool("plan", model, *machine, "train.expert_parallel=8", status=2)
+    assert "train.expert_parallel=1 (" in said
+
+
+@pytest.mark.parametrize(("rows", "words"), [(8, "4 of the 12 ranks get no row"), (12, None)])
+def test_ranks_that_never_get_a_row_are_counted(sluice, rows, words):
+    settings = {"model.path": sluice.bare_model(TIED), "data.train": "random"}
+    command = sluice.command("plan", settings | {"train.global_batch": rows}, flags=["--ranks=12"])
+    said = sluice.call(command).stderr
+    assert words in said if words else said == ""

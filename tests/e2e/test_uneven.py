@@ -5,7 +5,7 @@ import json
 import pytest
 
 import oracle
-from harness import OFFLOADED, assert_same_bits, random_records
+from harness import CHECKOUT, OFFLOADED, assert_same_bits, random_records
 from oracle import GPT2, LLAMA, RECIPE, VOCABULARY
 
 UNEVEN = random_records([150, 2, 3, 9, 31, 5, 12, 4, 19, 23, 8, 11, 14, 60, 7, 6, 9, 3], VOCABULARY)
@@ -80,6 +80,18 @@ def test_the_plan_command_reads_the_data_or_says_why_not(sluice, one_long):
     assert "full rows of 2,048 tokens" in assumption
     assert "elsewhere.jsonl" in assumption
     assert blind["predicted_step_seconds"] > 5 * planned["predicted_step_seconds"]
+
+
+def test_the_predicted_step_waits_for_the_rank_with_a_long_record(sluice):
+    def seconds(lengths, ranks):
+        settings = {"model.path": CHECKOUT / "configs/models/llama-1b.json", "train.device": "cuda"}
+        settings |= {"data.sequence_length": 32768, "data.pack": False}
+        settings |= sluice.records(random_records(lengths, 100))
+        settings |= {"train.global_batch": len(lengths)}
+        return sluice.plan(settings, "--gpu=h100", f"--ranks={ranks}")["predicted_step_seconds"]
+
+    alone = seconds([32768], ranks=1)
+    assert seconds([32768] + [200] * 63, ranks=8) == pytest.approx(alone, rel=0.15)
 
 
 @pytest.mark.long

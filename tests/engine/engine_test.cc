@@ -115,7 +115,7 @@ class EngineTest : public ::testing::TestWithParam<DeviceKind> {
     if (GetParam() == DeviceKind::kCuda) SLUICE_NEEDS_GPU();
     at::set_num_threads(1);
     device_ = world().open_device(GetParam());
-    groups_.emplace(world(), *device_, plan::Mesh{world().size()}, /*expert_parallel=*/1);
+    groups_.emplace(world(), *device_, plan::Mesh{world().size()});
   }
 
   void use_model(DType precision, size_t layers, const checkpoint::LoraConfig& lora = {}) {

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import oracle
+import test_mesh
 from harness import CHECKOUT, PROGRAM, Run, random_records, read_until
 
 pytestmark = pytest.mark.long
@@ -62,6 +63,18 @@ class Hosts:
         _program, _train, *arguments = self.sluice.command("train", settings)
         return [*self.mpirun("launch/mpirun.sh"), "--", *arguments]
 
+    def bytes_in_a_step(self, settings):
+        """That one host receives, in a run of twelve."""
+        with self.sluice.launch(self.training(settings)) as job:
+            # The job waits for nobody, so each count may include a little of the next step.
+            read_until(job, "step  1/")
+            before = self.received("n1")
+            read_until(job, "step 11/")
+            each = (self.received("n1") - before) / 10
+            rest = job.stdout.read()
+            assert job.wait() == 0, rest
+        return each
+
 
 @pytest.fixture
 def hosts(sluice):
@@ -76,9 +89,9 @@ def hosts(sluice):
         sluice.call([*made.script, "down"])
 
 
-def settings_for(sluice, steps):
-    records = random_records([8] * 8 * steps, oracle.VOCABULARY)
-    settings = {"model.path": oracle.save_model(MODEL, sluice.folder / "model")}
+def settings_for(sluice, steps, model=MODEL, length=8):
+    records = random_records([length] * 8 * steps, oracle.VOCABULARY)
+    settings = {"model.path": oracle.save_model(model, sluice.folder / "model")}
     return sluice.with_output(settings | sluice.records(records) | STEPS), records
 
 
@@ -87,19 +100,22 @@ def test_the_bytes_that_cross_are_the_planners_and_a_slow_link_gets_replicas(slu
     hosts.shape("300mbit")
     settings, _ = settings_for(sluice, steps=12)
     settings |= {"train.shard_ranks": shards}
-    with sluice.launch(hosts.training(settings)) as job:
-        # The job waits for nobody, so each count may include a little of the next step.
-        read_until(job, "step  1/")
-        before = hosts.received("n1")
-        read_until(job, "step 11/")
-        each = (hosts.received("n1") - before) / 10
-        rest = job.stdout.read()
-        assert job.wait() == 0, rest
+    each = hosts.bytes_in_a_step(settings)
     chosen = Run(settings["output"], None).summary["plan"]["shard_ranks"]
     assert chosen == (2 if shards == "auto" else 4)
     plan = sluice.plan(settings | {"train.shard_ranks": chosen}, "--ranks=4", "--nodes=2")
     # A host has two ranks. TCP's headers add up to 5%.
     assert each == pytest.approx(2 * plan["network_bytes"] * 1.025, rel=0.08)
+
+
+def test_tokens_reach_their_experts_without_leaving_the_host(sluice, hosts):
+    hosts.shape("300mbit")
+    model = test_mesh.mixture("qwen3_moe") | {"max_position_embeddings": 128}
+    settings, _ = settings_for(sluice, steps=12, model=model, length=128)
+    settings |= test_mesh.mesh(4, experts=2) | {"train.sweep": 2}
+    plan = sluice.plan(settings, "--ranks=4", "--nodes=2")
+    crossing = hosts.bytes_in_a_step(settings)
+    assert crossing == pytest.approx(2 * plan["network_bytes"] * 1.025, rel=0.08)
 
 
 def test_a_host_that_drops_out_is_named_and_the_rest_go_on(sluice, hosts):
@@ -140,3 +156,14 @@ def test_doctor_checks_all_ranks_and_finds_a_folder_that_is_not_shared(sluice, h
     done = sluice.call([*doctor, "--shared=/dev/shm"])
     assert done.returncode == 1
     assert "n2 does not see" in done.stderr
+
+
+def test_doctor_reports_a_disk_or_a_shared_folder_that_is_not_there(sluice):
+    (sluice.folder / "file").touch()
+    flags = ["--cpu", "--nvme=file/swap", "--shared=typo"]
+    done = sluice.call([CHECKOUT / "scripts/mpirun.sh", "-n", "2", PROGRAM, "doctor", *flags])
+    assert done.returncode == 1
+    disk, folder = json.loads((sluice.folder / "sluice-doctor.json").read_text())["faults"]
+    assert "file/swap" in disk
+    assert "no such folder" in folder
+    assert not (sluice.folder / "typo").exists()

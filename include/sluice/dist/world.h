@@ -15,12 +15,6 @@ namespace sluice {
 
 class Transport;
 
-// A way to divide the ranks into equal groups, whose `size` members are `stride` ranks apart.
-struct Subgroups {
-  int size = 1;
-  int stride = 1;
-};
-
 // The ranks of a job. Under mpirun or srun it starts MPI and finalizes it; with no launcher it is
 // one rank and never touches MPI. A process makes one that way.
 //
@@ -52,8 +46,8 @@ class World {
 
   // Collectives on `device`'s memory: NCCL for a GPU, MPI for the CPU. Must not outlive either.
   std::shared_ptr<Communicator> connect(Device& device);
-  // Likewise, within this rank's subgroup.
-  std::shared_ptr<Communicator> connect(Device& device, Subgroups subgroups);
+  // Likewise, among `members`, which are numbered in that order. Each of them gives the same list.
+  std::shared_ptr<Communicator> connect(Device& device, const std::vector<int>& members);
 
   // Agreements, in host memory.
   void all_reduce(std::span<double> values, Reduction reduction);

@@ -1,9 +1,11 @@
 #include "src/plan/probe/links.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "sluice/core/event.h"
 #include "sluice/offload/arena.h"
+#include "src/plan/mesh.h"
 
 namespace sluice::plan {
 
@@ -34,14 +36,15 @@ double measure_collective(World& world, Device& device, Communicator& group,
 }
 
 Rates with_measured_links(World& world, Device& device, const Machine& machine) {
-  const auto gather_rate = [&](Subgroups subgroups) {
-    return measure_collective(world, device, *world.connect(device, subgroups),
+  const auto gather_rate = [&](const std::vector<int>& members) {
+    return measure_collective(world, device, *world.connect(device, members),
                               &Communicator::all_gather);
   };
   Rates rates = machine.rates;
   const int local = machine.members_on_a_node(machine.ranks);
-  if (local > 1) rates.node_collective_bytes = gather_rate({local});
-  if (local < machine.ranks) rates.network_bytes = gather_rate({machine.ranks / local, local});
+  const Mesh nodes{local, machine.ranks / local};
+  if (nodes.shards > 1) rates.node_collective_bytes = gather_rate(nodes.copy_with(world.rank()));
+  if (nodes.replicas > 1) rates.network_bytes = gather_rate(nodes.replicas_with(world.rank()));
   return rates;
 }
 
