@@ -38,6 +38,8 @@ constexpr auto kRoles = std::to_array<std::string_view>({"text",
                                                          "kto_tag",
                                                          "chat_template_kwargs",
                                                          "images",
+                                                         "videos",
+                                                         "audios",
                                                          "rejected_response"});
 
 Codec<ColumnNames> columns_codec() {

@@ -120,7 +120,7 @@ def test_lora_leaves_the_tower_alone_and_loads_in_peft(sluice):
 
 
 def prepared(sluice, settings, data):
-    done = sluice.call(sluice.command("prepare", settings | data, flags=["--show", "9", "--json"]))
+    done = sluice.call(sluice.command("prepare", settings | data, flags=["--show", "20", "--json"]))
     assert done.returncode == 0, done.stderr
     return [json.loads(line)["input_ids"] for line in done.stdout.splitlines()]
 
@@ -149,6 +149,9 @@ def test_every_spelling_of_an_image_gives_the_processors_tokens(sluice):
         with_part({"type": "image", "text": None}) | {"images": [path]},
         {"messages": chat("<image>Hm?"), "images": [path]},
         {"messages": chat("Hm?"), "image": path},
+        {"messages": chat("<image>Hm?"), "image_path": path, "videos": []},
+        with_part({"type": "image", "base64": text}),
+        {"messages": [chat("Hm?")[0] | {"images": [text]}, chat("")[1]]},
     ]
     row = {
         "prompt": "Hm?",
@@ -160,7 +163,17 @@ def test_every_spelling_of_an_image_gives_the_processors_tokens(sluice):
     expected = vision_models.inputs_of(processor, [question("Hm?", [image]), answer("So.")])[
         "input_ids"
     ][0]
-    assert prepared(sluice, settings, {"data.train": files}) == [expected.tolist()] * 8
+    assert prepared(sluice, settings, {"data.train": files}) == [expected.tolist()] * 11
+
+
+def test_a_text_beside_an_image_is_its_caption(sluice):
+    settings, processor = set_up(sluice, "qwen2_5_vl")
+    settings |= sluice.records([{"text": "So.", "image": "data/1.png"}])
+    chat = [question("", [picture(1, 16, 32)]), answer("So.")]
+    expected = vision_models.inputs_of(processor, chat)["input_ids"]
+    assert prepared(sluice, settings, {}) == expected.tolist()
+    (alone,) = prepared(sluice, settings, {"data.leave_out": "media"})
+    assert processor.decode(alone, skip_special_tokens=True) == "So."
 
 
 def test_a_bad_image_is_named_and_refused_or_listed(sluice):
@@ -180,6 +193,7 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
     ]
     records.append({"prompt": "<image><image>", "completion": "So.", "images": ["data/0.png"]})
     records.append({"prompt": "Hm?", "completion": "<image_soft_token>", "images": ["data/0.png"]})
+    records.append({"prompt": "<video>Hm?", "completion": "So.", "videos": ["a.mp4"]})
     settings |= sluice.records(records)
     assert "line 1 of" in sluice.refusal(settings)
     run = sluice.train(settings | {"data.skip_bad_records": True})
@@ -188,7 +202,7 @@ def test_a_bad_image_is_named_and_refused_or_listed(sluice):
     ]
     for reason, cause in zip(
         reasons,
-        [*causes.values(), "places for 2 image", "in its text <image_soft_token>"],
+        [*causes.values(), "places for 2 image", "in its text <image_soft_token>", "has videos"],
         strict=True,
     ):
         assert cause in reason

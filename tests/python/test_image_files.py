@@ -6,6 +6,7 @@ import PIL.Image
 import pytest
 
 from sluice._data import chat
+from sluice._data.errors import RecordError
 from sluice._data.images import Image, placed
 
 
@@ -22,6 +23,14 @@ def test_a_png_of_any_mode_keeps_its_colour(mode, stored, seen):
     file = io.BytesIO()
     PIL.Image.new(mode, (3, 2), stored).save(file, "PNG")
     assert Image(file.getvalue()).pixels().getpixel((0, 0)) == seen
+
+
+@pytest.mark.parametrize(("mode", "value"), [("F", 0.5), ("I", 200)])
+def test_a_tiff_of_unknown_range_is_refused_and_not_read_as_black(mode, value):
+    file = io.BytesIO()
+    PIL.Image.new(mode, (3, 2), value).save(file, "TIFF")
+    with pytest.raises(RecordError, match="32 bits"):
+        Image(file.getvalue()).pixels()
 
 
 @pytest.mark.parametrize("name", ["[1] cat.png", "~1.png"])

@@ -8,7 +8,7 @@ from typing import Any
 from sluice._data import calls, kto, messages
 from sluice._data.errors import RecordError, UnusableRecordError, excerpt
 from sluice._data.messages import Message, said_by
-from sluice._data.values import Values, as_list, as_object, as_text, decoded, filled
+from sluice._data.values import Values, as_list, as_object, as_text, decoded, filled, is_absent
 
 INSTRUCTING = ("system", "developer")
 
@@ -90,12 +90,18 @@ def prompt_from_record(format_name: str, values: Values) -> tuple[Chat, str]:
     return _completed(prompt, values), answers[-1].text if answers else ""
 
 
+def from_caption(values: Values) -> Chat:
+    """A text that answers its images."""
+    caption = as_text(values["text"], "text")
+    return _completed([Message("user", ""), Message("assistant", caption)], values)
+
+
 def _completed(conversation: list[Message], values: Values) -> Chat:
     """With the record's other columns."""
     if not conversation:
         raise UnusableRecordError("has no messages")
     asking = [message for message in conversation if message.role == "user"]
-    images = _images(values.get("images"))
+    images = media_in(values.get("images"))
     if asking and not images and all(it.is_empty and not it.media for it in asking):
         raise UnusableRecordError("has an empty prompt")
     system = as_text(values.get("system"), "system")
@@ -118,10 +124,10 @@ def _completed(conversation: list[Message], values: Values) -> Chat:
     )
 
 
-def _images(value: object) -> list[object]:
+def media_in(value: object) -> list[object]:
     """One, or a list of them, which a table's cell holds as JSON."""
     listed = decoded(value)
-    return [it for it in (listed if isinstance(listed, list) else [value]) if it not in (None, "")]
+    return [it for it in (listed if isinstance(listed, list) else [value]) if not is_absent(it)]
 
 
 def _messages(values: Values, role: str) -> list[Message]:

@@ -19,8 +19,9 @@ class Format(NamedTuple):
         return self.required + self.optional
 
 
+MEDIA = ("images", "videos", "audios")
 # What any chat may have beside its messages.
-SETTING = ("system", "tools", "chat_template_kwargs", "images")
+SETTING = ("system", "tools", "chat_template_kwargs", *MEDIA)
 LABELS = ("label", "kto_tag")
 
 FORMATS = {
@@ -36,7 +37,7 @@ FORMATS = {
             "position_ids",
         ),
     ),
-    "text": Format(("text",)),
+    "text": Format(("text",), MEDIA),
     "messages": Format(("messages",), (*SETTING, *LABELS)),
     "sharegpt": Format(("conversations",), (*SETTING, *LABELS)),
     "alpaca": Format(("instruction", "output"), ("input", "history", *SETTING, *LABELS)),
@@ -76,8 +77,13 @@ SYNONYMS = {
     "rejected_response": ("rejected_messages",),
 }
 
-# Names that count only where a record has none of those.
-LAST_RESORTS = {"prompt": "query", "tools": "functions"}
+# Names that count only where a record has none of those, and of which the first counts.
+LAST_RESORTS: dict[str, tuple[str, ...]] = {"prompt": ("query",), "tools": ("functions",)}
+# Tables of text often have a picture beside it, which a text model has never needed.
+WITH_A_TOWER = {
+    "images": ("image", "image_path", "image_paths", "image_file", "img", "image_url"),
+    "videos": ("video",),
+}
 
 
 class Columns:
@@ -100,8 +106,7 @@ class Columns:
         self.keeps_all = keeps_all  # even those that play no role
         self._names = names
         self._known = known
-        # Tables of text often have a picture beside it, which a text model has never needed.
-        self._last_resorts = LAST_RESORTS | ({"images": "image"} if takes_images else {})
+        self._last_resorts = LAST_RESORTS | (WITH_A_TOWER if takes_images else {})
         self._formats = [
             name
             for name, each in known.items()
@@ -167,7 +172,10 @@ class Columns:
         taken = set(map(_key, self._names.values()))
         free = [column for column in columns if _key(column) not in taken]
         usual = [column for column in free if _key(column) in (role, *SYNONYMS.get(role, ()))]
-        return usual or [column for column in free if _key(column) == self._last_resorts.get(role)]
+        others = (
+            [it for it in free if _key(it) == key] for key in self._last_resorts.get(role, ())
+        )
+        return usual or next(filter(None, others), [])
 
     def _lacking(self, formats: Sequence[str], columns: Sequence[str]) -> RecordError:
         expected = "; or ".join(

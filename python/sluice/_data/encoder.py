@@ -13,6 +13,7 @@ from sluice._data import chat, images, pieces, text, tokenizer, values
 from sluice._data.batch import Batch, Part
 from sluice._data.chat import Chat
 from sluice._data.chat_encoder import ChatEncoder
+from sluice._data.columns import MEDIA
 from sluice._data.errors import InputError, RecordError, UnusableRecordError
 from sluice._data.labels import UNTRAINED
 from sluice._data.records import Example
@@ -64,16 +65,28 @@ class Encoder:
 
     def add(self, batch: Batch, example: Example, folder: Path) -> None:
         """Adds all of the example's tokens, or none and raises the reason."""
+        media = self._media_of(example)
+        if media - {"images"}:
+            raise RecordError(
+                f"has {max(media - {'images'})}, and Sluice trains only on text and images. To do "
+                "without them, set data.leave_out=media"
+            )
         if self.use == "prompts":
             self._add_prompt(batch, example)
         elif self.use == "verdicts":
             self._add_verdicts(batch, example)
         elif example.format == "tokens":
             batch.add_token_record(example.line, _token_record(example))
-        elif example.format == "text":
+        elif example.format == "text" and not media:
             self._add_text(batch, example)
         else:
             self._add_chat(batch, example, folder)
+
+    def _media_of(self, example: Example) -> set[str]:
+        """The roles that have some which the model could be expected to see."""
+        if not self.takes_images or "media" in self.leave_out:
+            return set()
+        return {role for role in MEDIA if chat.media_in(example.values.get(role))}
 
     def prompt(self, conversation: Chat) -> tuple[list[int], str, int | None]:
         """The ids that ask for the assistant's next turn, their attachment, and its last token."""
@@ -137,7 +150,7 @@ class Encoder:
             encoder = self._encoder_for(chosen)
             records = encoder.pair(chosen, rejected)
         else:
-            conversation = self._reduced(chat.from_record(example.format, example.values), folder)
+            conversation = self._reduced(_chat_of(example), folder)
             encoder = self._encoder_for(conversation)
             records = encoder.records(conversation)
         for ids, labels, attachment in records:
@@ -197,6 +210,18 @@ class Encoder:
             )
 
         return make
+
+
+def _chat_of(example: Example) -> Chat:
+    if example.format != "text":
+        return chat.from_record(example.format, example.values)
+    caption = chat.from_caption(example.values)
+    if images.TAG in caption.messages[-1].text:
+        raise RecordError(
+            f"has {images.TAG} in a plain text, where no image can stand. Remove that to train on "
+            "the text as a caption, or write the record as a chat"
+        )
+    return caption
 
 
 def _has_images(conversation: Chat) -> bool:

@@ -27,6 +27,7 @@ MAX_BYTES = 64 << 20
 MAX_PIXELS = 100_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 TAG = "<image>"  # LLaMA-Factory's and ms-swift's
+BASE64_STARTS = ("/9j/", "iVBORw0KGg", "UklGR", "R0lGOD")  # of JPEG, PNG, WebP and GIF
 ADDRESS = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
@@ -54,6 +55,8 @@ class Image:
             )
         if given.startswith("data:"):
             return cls(_decoded(given.partition(",")[2]))
+        if given.startswith(BASE64_STARTS) and "." not in given:
+            return cls(_decoded(given))
         if given.startswith("file://"):
             given = urllib.parse.unquote(given.removeprefix("file://"))
         elif ADDRESS.match(given):
@@ -91,6 +94,10 @@ class Image:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", PIL.Image.DecompressionBombWarning)
                 image = PIL.Image.open(io.BytesIO(self.content), formats=FORMATS)
+            if image.mode in ("I", "F"):
+                raise RecordError(
+                    f"has {name}, whose 32 bits a pixel have no known range. Save it with 8 or 16"
+                )
             if image.width * image.height <= MAX_PIXELS:
                 return _in_rgb(PIL.ImageOps.exif_transpose(image))
         except PIL.Image.DecompressionBombError:
@@ -222,13 +229,17 @@ class Processor:
         pixels = image.pixels()
         if pixels.size not in self._tokens_by_size:
             try:
-                [[found]] = self._call([pixels], return_text_replacement_offsets=True)[
-                    "text_replacement_offsets"
-                ]
+                made = self._call([pixels], return_text_replacement_offsets=True)
             except ValueError as problem:
                 raise RecordError(
                     f"has an image that the model's processor refuses: {summary(problem)}"
                 ) from None
+            if "text_replacement_offsets" not in made:
+                raise InputError(
+                    f"{type(self.own).__name__} does not put an image's tokens into the text, so "
+                    "this model cannot be trained on images. Set data.leave_out=media"
+                )
+            [[found]] = made["text_replacement_offsets"]
             self._tokens_by_size[pixels.size] = found["replacement"]
         return self._tokens_by_size[pixels.size]
 

@@ -163,6 +163,9 @@ def _message(speaker: str, fields: dict[str, Any]) -> Message:
     """Takes from `fields` all that it knows, and keeps the rest as the extras."""
     content = fields.pop("value", fields.pop("content", None))
     flags = {key: fields.pop(key) for key in FLAG_KEYS if key in fields}
+    if speaker == "user" and (shown := as_list(fields.pop("images", None), "images")):  # Ollama's
+        said = content if isinstance(content, list) else [as_text(content, "content")]
+        content = [*({"type": "image", "image": it} for it in shown), *said]
     is_data = isinstance(content, dict | list | bool) and not parts.are_parts(content)
     if speaker == "call":
         preamble, found = calls.in_content(content)

@@ -16,7 +16,7 @@ THOUGHTS = (
 )
 CALLS = ("tool_call", "tool_use", "function_call")
 IMAGES = ("image", "image_url", "input_image")
-IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "source")
+IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes", "base64", "source")
 IMAGE_MARK = "\ufdd2"  # a noncharacter, which stands in a message's text for each of its images
 WORD_KEYS = ("text", "value", "content")  # beside the part's type, which may be a key too
 
