@@ -97,7 +97,7 @@ def test_a_run_with_dropout_resumes_with_the_same_bits_and_its_checkpoint_is_a_m
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "falcon_h1", "openai-gpt"])
+@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "falcon", "falcon_h1", "openai-gpt"])
 def test_lora_matches_peft_and_merges_as_peft_does(sluice, kind):
     base = saved(sluice, kind)
     settings = on_records(sluice, base) | {"lora.rank": 3}

@@ -109,7 +109,7 @@ class LanguageModel:
             name
             for layer in layers
             for name, it in layer.named_modules()
-            if type(it) in (nn.Linear, Conv1D)
+            if _is_projection(it)
             and not (
                 name.endswith("out_proj")
                 and MAMBA.search(type(layer.get_submodule(name.rpartition(".")[0])).__name__)
@@ -299,3 +299,8 @@ def _as_saved(name: str) -> str:
     for wrapper in (".token_adapter", ".base_layer", ".original_module"):
         name = name.replace(wrapper, "")
     return name.removeprefix(PEFT_PREFIX)
+
+
+def _is_projection(module: nn.Module) -> bool:
+    """Other subclasses of Linear are routers, or compute something else."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
