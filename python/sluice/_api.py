@@ -106,7 +106,13 @@ def from_pretrained(
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
 
     names = {parameter: key for key, parameter in model.named_parameters()}
-    model = prepare(model) if prepare else model
+    try:
+        model = prepare(model) if prepare else model
+    except RuntimeError as problem:
+        raise InputError(
+            f"prepare() has failed: {problem}. If it reads or changes the weights, as PiSSA does, "
+            "they are not there yet. Load the model whole, and use sluice.shard()"
+        ) from problem
     job().meet("sluice.from_pretrained()")
     for key, parameter in model.named_parameters():
         if (original := re.sub(r"\.modules_to_save\.[^.]+", ".original_module", key)) != key:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import io
 import itertools
 import json
 import os
@@ -10,13 +11,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy
 import torch
 from torch import nn
 
 from sluice import _job
 from sluice._engine import InputError, StagedFolder, resolve_settings
 from sluice._module import buffers
-from sluice._module.blocks import describe, divide
+from sluice._module.blocks import describe, divide, require_shardable
 from sluice._module.hooks import Hooks
 from sluice._module.optimizer import Optimizer, read_groups
 from sluice._module.parameters import ShardedParameter
@@ -55,7 +57,7 @@ class Sharded:
     ) -> None:
         self.settings = json.loads(resolve_settings(as_json(settings)))
         self.model = model
-        divide(model)  # it refuses before anything has changed
+        require_shardable(model)  # before anything has changed
         groups = read_groups(model, groups)
         if read is None and (
             empty := [name for name, it in model.named_parameters() if it.is_meta]
@@ -163,23 +165,32 @@ class Sharded:
         named = self.model.named_parameters(remove_duplicate=False)
         return {name: it.slot.name for name, it in named if isinstance(it, ShardedParameter)}
 
+    def program_state(self, extras: Mapping[str, Stateful]) -> bytes:
+        """On the first rank, its file in a checkpoint. All refuse what could not be read again."""
+        generators = _job.all_gather([it.get_state() for it in self._generators()])
+        file = io.BytesIO()
+
+        def write() -> None:
+            modules = buffers.with_extra_state(self.model)
+            state = {
+                "groups": self.optimizer.state_dict()["param_groups"],
+                "generators": generators,
+                "extras": {name: it.state_dict() for name, it in extras.items()},
+                "modules": {name: it.get_extra_state() for name, it in modules.items()},
+            }
+            torch.save(state, file)
+            _read_program_state(file.getvalue())
+
+        _job.on_first_rank(write)
+        return file.getvalue()
+
     def save(self, folder: Path, extras: Mapping[str, Stateful]) -> None:
         self._require_same_model()
-        generators = _job.all_gather([it.get_state() for it in self._generators()])
+        state = self.program_state(extras)
 
         def add_files(checkpoint: Path) -> None:
             buffers.save(self.model, checkpoint)
-            state = {name: it.state_dict() for name, it in extras.items()}
-            groups = self.optimizer.state_dict()["param_groups"]
-            own = {
-                name: it.get_extra_state()
-                for name, it in buffers.with_extra_state(self.model).items()
-            }
-            torch.save(
-                {"groups": groups, "generators": generators, "extras": state, "modules": own},
-                checkpoint / PROGRAM_STATE,
-            )
-            _read_program_state(checkpoint)  # what could not be read again is refused now
+            (checkpoint / PROGRAM_STATE).write_bytes(state)
             if _is_of(self.model, "transformers"):
                 self.model.config.save_pretrained(checkpoint)
             sync_files(checkpoint)
@@ -193,7 +204,8 @@ class Sharded:
         self.hooks.note_new_weights()
         buffers.assign(self.model, buffers.read(checkpoint))
         # `sluice train` writes none, since its config says what a program's objects would.
-        state = _read_program_state(checkpoint) if (checkpoint / PROGRAM_STATE).exists() else {}
+        file = checkpoint / PROGRAM_STATE
+        state = _read_program_state(file.read_bytes()) if file.exists() else {}
         if missing := sorted(set(extras) - set(state.get("extras", {}))):
             raise InputError(
                 f"{checkpoint} has no {missing[0]!r}. Give resume() only what save() was given"
@@ -315,14 +327,17 @@ def _stage(folder: Path) -> StagedFolder:
     weights = itertools.chain(
         folder.glob("*.safetensors"), folder.glob("*/adapter_model.safetensors")
     )
-    if is_occupied and (not any(weights) or (folder / "checkpoints").exists()):
+    if is_occupied and (not any(weights) or any(folder.rglob("checkpoint*"))):
         raise InputError(f"{folder} holds other files than an export. Name a new or empty folder")
     return StagedFolder(folder)
 
 
-def _read_program_state(checkpoint: Path) -> Any:
+def _read_program_state(content: bytes) -> Any:
+    numbers = [type(numpy.dtype(it)) for it in "?bhilqBHILQefd"]
+    makers = [it.__reduce__()[0] for it in (numpy.float64(), numpy.empty(0))]
     try:
-        return torch.load(checkpoint / PROGRAM_STATE, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([numpy.ndarray, numpy.dtype, *numbers, *makers]):
+            return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as problem:
         raise InputError(
             "a state_dict() holds something other than tensors, numbers, text, lists and dicts, "

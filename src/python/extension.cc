@@ -103,6 +103,7 @@ void bind_module(py::module_& module) {
           },
           Unlocked())
       .def("step", &take_step, Unlocked())
+      .def("reset_optimizer", &Module::reset_optimizer, Unlocked())
       .def("gather", &Module::gather, Unlocked())
       .def("save", &Module::save, Unlocked())
       .def("resume", &Module::resume, Unlocked())

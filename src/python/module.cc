@@ -107,6 +107,20 @@ engine::StepResult Module::step(std::span<const engine::HookDriver::Group> group
   return driver().step(groups, {.totals = [] { return std::vector<double>(); }});
 }
 
+void Module::reset_optimizer() {
+  driver().meet("the start of a new optimizer");
+  engine::ParameterStore& store = runtime().store();
+  const auto zeros = [](int /*unit*/, int64_t /*first*/, Buffer to) {
+    std::fill_n(to.as<float>(), to.elements, 0.0F);
+  };
+  runtime().world().together([&] {
+    for (const auto part : {optim::StatePart::kFirstMoment, optim::StatePart::kSecondMoment})
+      store.shards().load(part, zeros);
+  });
+  store.set_updates(0);
+  driver().missed_updates().clear();
+}
+
 std::vector<at::Tensor> Module::gather(int unit) {
   driver().meet("a reading of all weights");
   return runtime().gather(unit);

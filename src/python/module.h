@@ -51,6 +51,8 @@ class Module {
   // `whole` gives each tensor on the host, with the same values on every rank.
   void load(const std::function<at::Tensor(const std::string& name)>& whole);
   engine::StepResult step(std::span<const engine::HookDriver::Group> groups);
+  // Leaves Adam as it was before the first step, and keeps the weights.
+  void reset_optimizer();
   std::vector<at::Tensor> gather(int unit);
 
   // The first rank's `add_files` writes into the checkpoint.

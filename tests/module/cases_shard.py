@@ -1,6 +1,7 @@
 """sluice.shard() on hand-written models, beside plain PyTorch."""
 
 import copy
+import types
 
 import awkward
 import numpy
@@ -226,6 +227,55 @@ def test_micro_batches_do_not_see_what_another_does_to_the_model(loss_of):
         )
     model, optimizer = sluice.shard(model, settings())
     steps = make_steps(lambda step, rank, index: (index, torch.randn(8, 16)), 2, lambda *_: 4)
+    assert_steps_match(model, optimizer, plain, loss_of, steps)
+
+
+class Keeping(nn.Module):
+    """A layer that leaves a loss of its own for the program to add."""
+
+    def __init__(self, kept, keep):
+        super().__init__()
+        self.inner = nn.Linear(16, 16)
+        self.register_buffer("calls", torch.ones(()))
+        self.kept, self.keep = kept, keep
+
+    def forward(self, rows):
+        if self.keep is None:
+            return self.inner(rows) * self.calls.add_(0.1)
+        rows = self.inner(rows)
+        self.keep(self, rows.square().mean())
+        return rows
+
+
+def restart(layer):
+    if isinstance(layer.kept, list):
+        layer.kept.clear()
+
+
+@pytest.mark.parametrize(
+    ("kept", "keep", "read"),
+    [
+        ([], lambda it, loss: it.kept.append(loss), lambda it: sum(it.kept)),
+        ({"loss": 0}, lambda it, loss: it.kept.update(loss=loss), lambda it: it.kept["loss"]),
+        (
+            types.SimpleNamespace(loss=None),
+            lambda it, loss: setattr(it.kept, "loss", loss),
+            lambda it: it.kept.loss,
+        ),
+        (None, None, lambda it: it.calls.item()),
+    ],
+    ids=["list", "dict", "object", "buffer"],
+)
+def test_micro_batches_do_not_see_what_another_leaves_in_a_layer(kept, keep, read):
+    def loss_of(model, rows):
+        restart(model[0])
+        return squared(model, rows) + read(model[0])
+
+    torch.manual_seed(0)
+    model = nn.Sequential(Keeping(copy.deepcopy(kept), keep), nn.Linear(16, 16), nn.Linear(16, 16))
+    plain = Plain(model)
+    model, optimizer = sluice.shard(model, settings())
+    steps = make_steps(lambda *_: torch.randn(8, 16), 2, lambda *_: 3)
     assert_steps_match(model, optimizer, plain, loss_of, steps)
 
 

@@ -95,3 +95,26 @@ def test_ranks_that_disagree_are_told_so():
     optimizer.param_groups[0]["lr"] = RANK
     with pytest.raises(sluice.InputError, match="differ"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("name", "tied", "message"),
+    [
+        ("weight", lambda it: nn.Parameter(it.t()), "0.weight and 1.weight share their memory"),
+        ("bias", lambda it: nn.Parameter(it.data[3]), "0.weight and 1.bias share their memory"),
+        ("turned", lambda it: it.t(), "turned is a view of 0.weight"),
+        ("part", lambda _: torch.jit.script(nn.Tanh()), "1.part is TorchScript"),
+    ],
+)
+def test_what_sharding_would_break_is_refused(name, tied, message):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    setattr(model[1], name, tied(model[0].weight))
+    with pytest.raises(sluice.InputError, match=message):
+        sluice.shard(model, settings())
+
+
+def test_parameters_may_lie_side_by_side_in_one_tensor():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].weight.data, model[1].weight.data = both = torch.arange(32.0).view(2, 4, 4)
+    model, _ = sluice.shard(model, settings())
+    assert_same_bits(sluice.state_dict(model)["1.weight"], both[1])

@@ -1,6 +1,7 @@
 """A sharded model's checkpoints and exports."""
 
 import awkward
+import numpy
 import pytest
 import torch
 from chains import RANK, assert_same_bits, chain, rows_of, squared, train
@@ -101,3 +102,20 @@ def test_an_export_loads_into_the_plain_model(folder):
     assert len(list(folder.glob("*/model.safetensors"))) == 2
     with pytest.raises(sluice.InputError, match="other files"):
         sluice.export(model, folder)
+    sluice.save(model, folder / "model/run")
+    with pytest.raises(sluice.InputError, match="other files"):
+        sluice.export(model, folder / "model")
+
+
+def test_a_schedule_in_numpys_numbers_is_saved(folder):
+    def start():
+        model, optimizer = sluice.shard(nn.Linear(2, 2), settings())
+        return model, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda it: numpy.cos(it + 1))
+
+    model, scheduler = start()
+    scheduler.history = numpy.arange(3, dtype=numpy.float32)
+    sluice.save(model, folder, scheduler=scheduler)
+    model, resumed = start()
+    sluice.resume(model, folder, scheduler=resumed)
+    assert resumed.history.tolist() == [0, 1, 2]
+    assert resumed.get_last_lr() == scheduler.get_last_lr()

@@ -153,6 +153,41 @@ def test_training_again_goes_on_with_the_optimizers_state(both):
     assert_same(trainer, plain)
 
 
+def test_a_new_trainer_starts_with_a_new_optimizer(both, oracle, folder):
+    first, plain = both(llama())
+    more = {"train_dataset": rows(5 * BATCH, seed=3)}
+    second = make(Trainer, first.model, folder / "second", **more)
+    second.train()
+    with pytest.raises(sluice.InputError, match="another trainer"):
+        first.train()
+    assert_same(second, oracle(plain.model, **more))
+
+
+GLOBAL_LOSSES = []
+
+
+class Balanced(transformers.models.llama.modeling_llama.LlamaMLP):
+    def forward(self, states):
+        states = super().forward(states)
+        GLOBAL_LOSSES.append(states.sum())
+        return states
+
+
+class WithBalance(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels, **named):
+        GLOBAL_LOSSES.clear()
+        outputs = super().forward(input_ids=input_ids, labels=labels, **named)
+        outputs.loss = outputs.loss + sum(GLOBAL_LOSSES)
+        return outputs
+
+
+@alone
+def test_a_programs_own_layers_may_leave_a_loss_anywhere(both):
+    model = WithBalance(llama().config)
+    model.model.layers[0].mlp = Balanced(model.config)
+    both(model)
+
+
 @alone
 def test_model_init_makes_the_model(oracle, folder):
     plain = oracle(None, model_init=lambda: llama())

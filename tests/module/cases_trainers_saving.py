@@ -153,3 +153,14 @@ def test_a_peft_model_trains_saves_and_resumes(both, folder):
 
 
 # trl
+
+
+def test_a_scheduler_that_cannot_be_saved_is_refused_before_the_first_step(folder):
+    model = llama()
+    optimizer = torch.optim.AdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    scheduler.source = folder
+    trainer = make(Trainer, model, folder, SAVING, optimizers=(optimizer, scheduler))
+    with pytest.raises(sluice.InputError, match="could run code"):
+        trainer.train()
+    assert trainer.state.global_step == 0

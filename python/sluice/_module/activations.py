@@ -188,8 +188,8 @@ class Activations:
 
     def __init__(self, model: nn.Module, driver: Driver) -> None:
         self.tiers = Tiers(driver)
-        # A later micro-batch may update these before backward, and autograd would not notice.
-        self._statistics = {it for name, it in model.named_buffers() if "running_" in name}
+        # Moving or resuming the model replaces its buffers, but not their dicts.
+        self._buffers = [it._buffers for it in model.modules() if it._buffers]
         self._policy = driver.activations
         self._room = driver.device_room
         self._largest_call = 0
@@ -203,7 +203,13 @@ class Activations:
     def save(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         """Returns what gives it back."""
         keep = self._saver.get() or self._keep
-        return keep(tensor.clone() if tensor in self._statistics else tensor)
+        return keep(tensor.clone() if self._is_small_buffer(tensor) else tensor)
+
+    def _is_small_buffer(self, tensor: torch.Tensor) -> bool:
+        """A later micro-batch may update one before backward, even unnoticed by autograd."""
+        if tensor.requires_grad or tensor.numel() > LARGEST_COPIED:
+            return False
+        return any(tensor is it for buffers in self._buffers for it in buffers.values())
 
     @contextlib.contextmanager
     def saving_to(self, saver: Saver) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Divides a module into the blocks whose weights are gathered together."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -107,3 +108,34 @@ def _can_shard(name: str, parameter: nn.Parameter) -> bool:
             "plain parameters of real numbers. Freeze it, or convert it"
         )
     return False
+
+
+def require_shardable(model: nn.Module) -> None:
+    """Of a program's model. Sharding gives every parameter memory of its own."""
+    divide(model)
+    remedy = "so sharding would untie them. Use one Parameter, and take its views in forward()"
+    trained = {it: name for name, it in model.named_parameters() if it.requires_grad}
+    for prefix, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise InputError(f"{prefix or 'the model'} is TorchScript. Shard its source instead")
+        for name, held in (vars(module) | module._buffers).items():
+            if type(held) is torch.Tensor and held._base in trained:
+                raise InputError(
+                    f"the attribute {name} is a view of {trained[held._base]}, {remedy}"
+                )
+    spans = [(_span(it), name, it) for name, it in model.named_parameters() if _has_memory(it)]
+    for (first, name, one), (second, other_name, other) in itertools.pairwise(sorted(spans)):
+        if second[0] < first[1] and (one in trained or other in trained):
+            raise InputError(f"{name} and {other_name} share their memory, {remedy}")
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+    return is_plain and tensor.numel() > 0 and not tensor.is_meta
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """Of its addresses."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    elements = 1 + sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()

@@ -5,6 +5,7 @@ in the reverse order of their making, so one backward over all of them goes laye
 
 The forwards share one model. So one that is about to change it, as eval() and PEFT's set_adapter()
 do, first lets the earlier ones finish, and then runs to its end alone, as it would in a plain loop.
+One that has changed it in place does so on entering its next layer.
 """
 
 import contextlib
@@ -14,14 +15,11 @@ from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from sluice._engine import ThreadState
+from sluice._module.changes import Changes, is_new
 
 T = TypeVar("T")
-
-# Their forward hooks keep nothing for the program to read later.
-LIBRARIES = ("accelerate", "peft", "sluice", "torch", "transformers")
 
 _sweep: contextvars.ContextVar["_Sweep | None"] = contextvars.ContextVar("sweep", default=None)
 
@@ -48,9 +46,9 @@ class _Sweep:
             task.gr_context.run(_sweep.set, self)
         self._positions = dict.fromkeys(self._numbers, -1)  # of those that have yet to end
         self._modules = set(watched.modules()) if watched is not None else set()
-        self._hooks_made = RemovableHandle.next_id
+        self._changes = Changes(self._modules)
         # So many, from the first on, run one after the other.
-        self._alone = len(forwards) if any(map(_has_foreign_hooks, self._modules)) else 0
+        self._alone = len(forwards) if self._changes.are_expected() else 0
 
     def run(self) -> list[Any]:
         results = {}
@@ -62,14 +60,18 @@ class _Sweep:
                 self._positions[task] = _switch(task.switch)
                 if task.dead:
                     results[task] = self._positions.pop(task)
+                    self._changes.has_any()  # what it has left is no other's doing
         finally:
             for task in filter(None, self._numbers):
                 _switch(task.throw)
         return [results[task] for task in self._numbers]
 
     def give_way(self, position: int) -> None:
-        has_new_hooks = self._modules and RemovableHandle.next_id != self._hooks_made
-        if self._numbers.get(getcurrent(), -1) >= self._alone and not has_new_hooks:
+        if self._numbers.get(getcurrent(), -1) < self._alone or self._changes.has_new_hooks():
+            return
+        if self._changes.has_any():
+            self._go_alone()
+        else:
             _switch(lambda: self._scheduler.switch(position))
 
     def _go_alone(self) -> None:
@@ -83,7 +85,7 @@ class _Sweep:
         assign = nn.Module.__setattr__
 
         def assign_alone(module: nn.Module, name: str, value: object) -> None:
-            if module in self._modules and _is_new(module, name, value):
+            if module in self._modules and is_new(module, name, value):
                 self._go_alone()
             assign(module, name, value)
 
@@ -92,19 +94,6 @@ class _Sweep:
             yield
         finally:
             nn.Module.__setattr__ = assign
-
-
-def _is_new(module: nn.Module, name: str, value: object) -> bool:
-    now = vars(module).get(name, module._buffers.get(name, module))
-    is_scalar = type(value) is type(now) and type(value) in (bool, int, float, str)
-    return value != now if is_scalar else value is not now
-
-
-def _has_foreign_hooks(module: nn.Module) -> bool:
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(
-        str(getattr(it, "__module__", "")).partition(".")[0] not in LIBRARIES for it in hooks
-    )
 
 
 def _switch(leave: Callable[[], T]) -> T:

@@ -14,7 +14,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from sluice import _api
 from sluice._engine import InputError
 from sluice._job import on_first_rank
-from sluice._sharded import is_sharded
+from sluice._sharded import Sharded, is_sharded
 from sluice._trainer import folders
 from sluice._trainer.stepping import Stepping
 
@@ -46,6 +46,12 @@ class Saving(Stepping):
             _api.export(self.model, partial)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _prepare_for_training(self, *args: Any, **named: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **named)
+        if self.args.save_strategy != "no" and not self.args.save_only_model:
+            Sharded.of(self.model).program_state(self._extras())  # it refuses before any work
+        return prepared
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         """Trainer writes it out of sight, and older ones go only once it is in place."""

@@ -17,6 +17,7 @@ from torch import nn
 from sluice import _api
 from sluice._engine import InputError
 from sluice._job import job
+from sluice._module.changes import is_own
 from sluice._module.optimizer import read_groups
 from sluice._sharded import Sharded, is_sharded
 from sluice._trainer import arguments, ranks
@@ -48,6 +49,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
         self._losses: list[torch.Tensor] = []  # of those, once they have run
         self._grad_norm = torch.zeros((), dtype=torch.float64)
         self._step_hook: Any = None
+        self._has_own_forward = False
 
     def _check(self) -> None:
         arguments.check_arguments(self.args)
@@ -92,15 +94,34 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
                 model.register_forward_hook(lambda _, __, outputs: convert_to_fp32(outputs))
         if getattr(model, "is_gradient_checkpointing", False):
             model.gradient_checkpointing_disable()  # memory.activations does its work
+        self._has_own_forward = any(is_own(type(it).forward) for it in model.modules())
         Sharded.of(model).hooks.enclose(model)  # trl and Liger replace its forward
 
-    def _prepare_for_training(self, *args: Any, **named: Any) -> Any:
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None
+    ) -> Any:
         self.create_optimizer()
         self._shard()
+        self._take_over_state(resumes=resume_from_checkpoint is not None)
         if self._step_hook is not None:
             self._step_hook.remove()
         self._step_hook = self._torch_optimizer().register_step_pre_hook(self._step)
-        return super()._prepare_for_training(*args, **named)
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _take_over_state(self, *, resumes: bool) -> None:
+        """In torch each optimizer has a state of its own, but the engine holds only one."""
+        sharded, optimizer = Sharded.of(self.model), self._torch_optimizer()
+        earlier = vars(self.model).setdefault("_sluice_optimizers", [])
+        if earlier and earlier[-1] is optimizer:
+            return
+        if optimizer in earlier and not resumes:
+            raise InputError(
+                "another trainer has trained the model since this one did, which has replaced "
+                "this one's optimizer state. Make a new trainer, or resume from a checkpoint"
+            )
+        earlier.append(optimizer)
+        if sharded.engine.steps > 0:
+            sharded.engine.reset_optimizer()
 
     def hyperparameter_search(self, *args: Any, **named: Any) -> NoReturn:
         raise InputError("hyperparameter_search() cannot be honoured. Start a job for each trial")
@@ -129,19 +150,19 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
     def _can_run_together(self) -> bool:
         """A program's training_step() may change each micro-batch as it comes.
 
-        Its compute_loss() may keep something on the trainer or switch the model during a forward,
-        as disable_adapter() does, which the others would see. train.sweep says that it does not.
+        Its compute_loss() or its own modules may keep something or switch the model during a
+        forward, as disable_adapter() does, which the others would see. train.sweep says that they
+        do not.
         """
+        if self._overrides("training_step"):
+            return False
         has_sweep = Sharded.of(self.model).settings["train"]["sweep"] != "auto"
-        return not self._overrides("training_step") and (
-            has_sweep or not self._overrides("compute_loss")
-        )
+        return has_sweep or not (self._overrides("compute_loss") or self._has_own_forward)
 
     def _overrides(self, method: str) -> bool:
         """Whether the program does."""
         owner = next(it for it in type(self).__mro__ if method in vars(it))
-        library = owner.__module__.partition(".")[0]
-        return method in vars(self) or library not in ("sluice", "transformers", "trl")
+        return method in vars(self) or is_own(owner)
 
     def _run_together(self, model: nn.Module, items: Any) -> list[torch.Tensor]:
         one_step = super().training_step
