@@ -78,7 +78,7 @@ def _held_by(module: nn.Module) -> Iterator[object]:
     yield from module._buffers.values()
 
 
-def _contents(value: object, depth: int) -> Iterator[object]:
+def _contents(value: Any, depth: int) -> Iterator[object]:
     yield value
     if type(value) is torch.Tensor and not value.is_inference():
         yield value._version

@@ -89,6 +89,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
             _api.shard(model, arguments.settings_for(model, self.args, self._sluice_settings))
         if "_sluice_trainer" not in vars(model):
             model._sluice_trainer = self._sluice_settings
+            model._sluice_optimizers = []  # that have trained it, in order
             model._is_accelerate_prepared = True  # or accelerate would wrap it in DDP
             if self.args.mixed_precision != "no":
                 model.register_forward_hook(lambda _, __, outputs: convert_to_fp32(outputs))
@@ -111,7 +112,7 @@ class Stepping(transformers.Trainer):  # type: ignore[misc]
     def _take_over_state(self, *, resumes: bool) -> None:
         """In torch each optimizer has a state of its own, but the engine holds only one."""
         sharded, optimizer = Sharded.of(self.model), self._torch_optimizer()
-        earlier = vars(self.model).setdefault("_sluice_optimizers", [])
+        earlier = self.model._sluice_optimizers
         if earlier and earlier[-1] is optimizer:
             return
         if optimizer in earlier and not resumes:
