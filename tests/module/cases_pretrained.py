@@ -202,6 +202,9 @@ def test_adapters_for_a_new_task_train_its_head_too(folder):
             settings(),
             prepare=lambda it: it if it.lm_head.weight.data.zero_() is not None else None,
         )
+    pissa = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights="pissa")
+    with pytest.raises(sluice.InputError, match="not there yet"):
+        sluice.from_pretrained(base, settings(), prepare=lambda it: peft.get_peft_model(it, pissa))
 
 
 def test_an_adapters_export_has_the_embeddings_that_were_resized(folder):

@@ -152,9 +152,6 @@ def test_a_peft_model_trains_saves_and_resumes(both, folder):
     assert_close(sluice.state_dict(resumed.model), plain.model.state_dict())
 
 
-# trl
-
-
 def test_a_scheduler_that_cannot_be_saved_is_refused_before_the_first_step(folder):
     model = llama()
     optimizer = torch.optim.AdamW(model.parameters())

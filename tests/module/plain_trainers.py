@@ -183,6 +183,3 @@ class Events(transformers.TrainerCallback):
 
     def __deepcopy__(self, memo):
         return Events()
-
-
-# Training

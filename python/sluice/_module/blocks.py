@@ -99,8 +99,7 @@ def _can_shard(name: str, parameter: nn.Parameter) -> bool:
         raise InputError(f"{name} has no shape yet. Run the model once before sharding it")
     if parameter.numel() == 0:
         return False
-    is_plain = type(parameter) is nn.Parameter and parameter.layout == torch.strided
-    if is_plain and parameter.dtype in SHARDED_TYPES:
+    if _is_plain(parameter) and parameter.dtype in SHARDED_TYPES:
         return True
     if parameter.requires_grad:
         raise InputError(
@@ -129,9 +128,12 @@ def require_shardable(model: nn.Module) -> None:
             raise InputError(f"{name} and {other_name} share their memory, {remedy}")
 
 
-def _has_memory(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
-    return is_plain and tensor.numel() > 0 and not tensor.is_meta
+def _is_plain(parameter: nn.Parameter) -> bool:
+    return type(parameter) is nn.Parameter and parameter.layout == torch.strided
+
+
+def _has_memory(parameter: nn.Parameter) -> bool:
+    return _is_plain(parameter) and parameter.numel() > 0 and not parameter.is_meta
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:

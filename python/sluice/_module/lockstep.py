@@ -32,6 +32,8 @@ def give_way(position: int) -> None:
 
 def in_lock_step(forwards: Sequence[Callable[[], T]], watched: nn.Module | None = None) -> list[T]:
     """Their results. If one raises, the others are unwound first. They may change `watched`."""
+    if len(forwards) == 1:
+        watched = None  # no other could see a change
     sweep = _Sweep(forwards, watched)
     with sweep.watching() if watched is not None else contextlib.nullcontext():
         return sweep.run()
