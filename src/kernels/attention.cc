@@ -8,14 +8,14 @@
 namespace sluice::kernels {
 namespace {
 
-// The fastest first. cuDNN's ragged kernels have passes of their own over all heads, which outweigh
-// their gain if those are narrow and the records short.
+// The fastest first. cuDNN's ragged backward has passes of its own over all heads, which outweigh
+// its gain if those are narrow and the records short.
 [[maybe_unused]] std::vector<AttentionBackend> fused_backends(const Attention& attention,
                                                               int64_t head_dim) {
   if (attention.pages != nullptr) return {paged_attention()};
   if (head_dim < 128 && attention.longest() <= 2048)
-    return {cudnn_rows_attention(), flash_attention(), cudnn_ragged_attention(),
-            capped_attention()};
+    return {cudnn_rows_attention(), cudnn_forward_flash_backward(), flash_attention(),
+            cudnn_ragged_attention(), capped_attention()};
   return {cudnn_rows_attention(), cudnn_ragged_attention(), flash_attention(), capped_attention()};
 }
 

@@ -14,6 +14,7 @@ namespace sluice::kernels {
 AttentionBackend cudnn_rows_attention();
 AttentionBackend cudnn_ragged_attention();
 AttentionBackend flash_attention();
+AttentionBackend cudnn_forward_flash_backward();
 AttentionBackend capped_attention();
 AttentionBackend paged_attention();  // the only one of these that is asked about Pages
 AttentionBackend reference_attention();

@@ -107,9 +107,7 @@ class RaggedGraph {
     return graphs->try_emplace(problem, problem).first->second;
   }
 
-  explicit RaggedGraph(const Problem& problem)
-      : problem_(problem),
-        token_strides_(upload(problem.token_strides, {at::kCUDA, problem.device})) {
+  explicit RaggedGraph(const Problem& problem) : problem_(problem) {
     graph_
         .set_io_data_type(problem.type == at::kHalf ? fe::DataType_t::HALF
                                                     : fe::DataType_t::BFLOAT16)
@@ -117,6 +115,8 @@ class RaggedGraph {
         .set_compute_data_type(fe::DataType_t::FLOAT);
     problem.is_backward ? describe_backward() : describe_forward();
     check_cudnn(graph_.build(at::native::getCudnnHandle(), {fe::HeurMode_t::A}), "plan");
+    // Last, since it waits for the GPU, which until here could work through its queue.
+    token_strides_ = upload(problem.token_strides, {at::kCUDA, problem.device});
   }
 
   void run(const Segments& segments, std::unordered_map<int64_t, void*> tensors) const {
@@ -192,7 +192,7 @@ class RaggedGraph {
         masked(fe::graph::SDPA_backward_attributes())
             .set_max_total_seq_len_q(problem_.tokens)
             .set_max_total_seq_len_kv(problem_.tokens));
-    output(queries, kGradQ, kLikeOutput);
+    output(queries, kGradQ, kQueries);
     output(keys, kGradK, kLikeKeyGradient);
     output(values, kGradV, kLikeKeyGradient);
   }
@@ -227,11 +227,11 @@ Attended ragged_forward(const Attention& attention, const Heads& heads) {
 
 // cuDNN gets the queries' gradient wrong after the first segment if that is laid out in another way
 // than they are.
-Heads ragged_backward(const Attention& attention, const Heads& given, const Attended& saved,
+Heads ragged_backward(const Attention& attention, const Heads& heads, const Attended& saved,
                       const at::Tensor& grad_output) {
-  const Heads heads{given.queries.contiguous(), given.keys, given.values};
   const auto like = [](const at::Tensor& it) { return it.new_empty(it.sizes()); };
-  Heads grad{like(heads.queries), like(heads.keys), like(heads.values)};
+  Heads grad{heads.queries.new_empty_strided(heads.queries.sizes(), heads.queries.strides()),
+             like(heads.keys), like(heads.values)};
   RaggedGraph::of({attention, heads, /*backward=*/true})
       .run(*attention.segments, {{kQ, strided(heads.queries).data},
                                  {kK, strided(heads.keys).data},

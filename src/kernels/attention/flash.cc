@@ -52,11 +52,24 @@ Heads flash_backward(const Attention& attention, const Heads& heads, const Atten
   return {queries.contiguous(), keys.contiguous(), values.contiguous()};
 }
 
+// cuDNN's result, as flash_forward() would have left it.
+Attended cudnn_forward(const Attention& attention, const Heads& heads) {
+  const Attended attended = cudnn_ragged_attention().forward(attention, heads);
+  const at::Tensor unused_seed = heads.queries.new_empty({2}, at::kUInt64);
+  return {attended[kOutput], attended[kLogSumExp].t().contiguous(), unused_seed, unused_seed[0]};
+}
+
+at::Tensor flash_log_sums(const Attended& attended) { return attended[kLogSumExp].t(); }
+
 }  // namespace
 
 AttentionBackend flash_attention() {
-  return {"FlashAttention-2", flash_supports, flash_forward, flash_backward,
-          [](const Attended& it) { return it[kLogSumExp].t(); }};
+  return {"FlashAttention-2", flash_supports, flash_forward, flash_backward, flash_log_sums};
+}
+
+AttentionBackend cudnn_forward_flash_backward() {
+  return {"cuDNN, with FlashAttention-2's backward", cudnn_ragged_attention().supports,
+          cudnn_forward, flash_backward, flash_log_sums};
 }
 
 }  // namespace sluice::kernels
