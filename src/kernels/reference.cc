@@ -6,6 +6,7 @@
 #include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/silu.h>
 #include <ATen/ops/silu_backward.h>
+#include <ATen/ops/stack.h>
 
 #include "sluice/core/numeric.h"
 
@@ -41,6 +42,20 @@ at::Tensor curve(Activation kind, const at::Tensor& input) {
 at::Tensor curve_backward(Activation kind, const at::Tensor& grad, const at::Tensor& input) {
   return kind == Activation::kSwiGlu ? at::silu_backward(grad, input)
                                      : at::gelu_backward(grad, input, gelu_form(kind));
+}
+
+at::Tensor part(const at::Tensor& thin, int adapter) { return fp32(thin.select(1, adapter)); }
+
+at::Tensor term_of(const LoraActivation& lora, int adapter) {
+  return part(lora.narrow, adapter).mm(part(lora.matrices, adapter).t());
+}
+
+at::Tensor with_terms(const LoraActivation& lora, const at::Tensor& input) {
+  return at::cat({term_of(lora, 0), term_of(lora, 1)}, 1).add_(input);
+}
+
+at::Tensor dropped(const at::Tensor& values, const kernels::Dropout& mask) {
+  return mask.probability > 0 ? values.mul(dropout_factors(mask, 0, values.size(1))) : values;
 }
 
 }  // namespace
@@ -93,6 +108,33 @@ at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
   const at::Tensor grad_gate = curve_backward(kind, halves[1].mul(grad_output), halves[0]);
   const at::Tensor grad_up = curve(kind, halves[0]).mul_(grad_output);
   return at::cat({grad_gate, grad_up}, -1).to(input.scalar_type());
+}
+
+LoraActivated activation_forward(const LoraActivation& lora, const at::Tensor& input) {
+  const at::Tensor output = reference::activation_forward(lora.kind, with_terms(lora, input));
+  const at::Tensor seen = dropped(output, lora.dropout).to(input.dtype());
+  return {output.to(input.dtype()), fp32(seen).mm(part(lora.matrices, 2))};
+}
+
+LoraActivationGradients activation_backward(const LoraActivation& lora,
+                                            const at::Tensor& grad_output,
+                                            const at::Tensor& input) {
+  const at::Tensor whole = with_terms(lora, input);
+  const at::Tensor grad_input =
+      reference::activation_backward(
+          lora.kind, dropped(term_of(lora, 2), lora.dropout).add_(grad_output), whole)
+          .to(input.dtype());
+  std::vector<at::Tensor> wide = grad_input.chunk(2, 1);
+  wide.push_back(
+      dropped(reference::activation_forward(lora.kind, whole), lora.dropout).to(input.dtype()));
+  std::vector<at::Tensor> by_token;
+  std::vector<at::Tensor> by_column;
+  for (int i = 0; i < std::ssize(wide); ++i) {
+    const at::Tensor values = fp32(wide[i]);
+    by_token.push_back(values.mm(part(lora.matrices, i)));
+    by_column.push_back(values.t().mm(part(lora.narrow, i)));
+  }
+  return {grad_input, at::stack(by_token, 1), at::stack(by_column, 1)};
 }
 
 at::Tensor dropout_factors(const kernels::Dropout& mask, int64_t first_column, int64_t width) {

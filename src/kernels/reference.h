@@ -1,9 +1,10 @@
-// The operators of fused.h and experts.h in plain ATen: what the CPU runs, and what the kernels are
+// The operators of the headers below in plain ATen: what the CPU runs, and what the kernels are
 // tested against. They work on any device.
 #pragma once
 
 #include "src/kernels/experts.h"
 #include "src/kernels/fused.h"
+#include "src/kernels/lora_activation.h"
 
 namespace sluice::kernels::reference {
 
@@ -18,6 +19,10 @@ void rope(const at::Tensor& to, const at::Tensor& from, const kernels::Rotation&
 at::Tensor activation_forward(Activation kind, const at::Tensor& input);
 at::Tensor activation_backward(Activation kind, const at::Tensor& grad_output,
                                const at::Tensor& input);
+
+LoraActivated activation_forward(const LoraActivation& lora, const at::Tensor& input);
+LoraActivationGradients activation_backward(const LoraActivation& lora,
+                                            const at::Tensor& grad_output, const at::Tensor& input);
 
 // What dropout multiplies by, for `width` columns from `first_column` on: fp32 [tokens, width].
 at::Tensor dropout_factors(const kernels::Dropout& mask, int64_t first_column, int64_t width);

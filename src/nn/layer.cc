@@ -6,6 +6,7 @@
 
 #include "src/nn/attention.h"
 #include "src/nn/experts.h"
+#include "src/nn/lora_mlp.h"
 #include "src/nn/mlp.h"
 
 namespace sluice::nn {
@@ -24,7 +25,9 @@ std::unique_ptr<Sublayer> sublayer_of(const UnitBuilder& builder, const Residual
   if (const auto* experts = std::get_if<ExpertsSpec>(&spec.sublayer)) {
     return std::make_unique<Experts>(builder, *experts);
   }
-  return std::make_unique<Mlp>(builder, std::get<MlpSpec>(spec.sublayer));
+  const auto& mlp = std::get<MlpSpec>(spec.sublayer);
+  if (LoraMlp::fits(builder, mlp)) return std::make_unique<LoraMlp>(builder, mlp);
+  return std::make_unique<Mlp>(builder, mlp);
 }
 
 }  // namespace

@@ -71,8 +71,13 @@ Linear::Linear(const UnitBuilder& builder, const LinearSpec& spec) : transposed_
     takes_fp8_ = builder.layout.trains(weight_) && !adapters_;
   }
   matrix_bytes_ += builder.expanded_bytes(weight_);
-  if (adapters_) cost_ += adapters_->cost();
   reads_input_ = adapters_ || builder.layout.trains(weight_);
+}
+
+plan::Cost Linear::cost() const {
+  plan::Cost whole = cost_;
+  if (adapters_) whole += adapters_->cost();
+  return whole;
 }
 
 kernels::Fp8Forms Linear::input_forms(const Call& call) const {
@@ -110,6 +115,21 @@ at::Tensor Linear::backward(const Call& call, const GemmOperand& grad_output,
   grad.transposed_fp8.reset();
   return multiply(call, grad, /*backward=*/true,
                   adapters_ ? adapters_->backward_input(call, grad_narrow) : at::Tensor());
+}
+
+at::Tensor Linear::frozen_forward(const Call& call, const at::Tensor& input,
+                                  const at::Tensor& sum) const {
+  return multiply(call,
+                  call.in_fp8() ? kernels::to_fp8(input, {.straight = true}) : GemmOperand{input},
+                  /*backward=*/false, sum);
+}
+
+at::Tensor Linear::frozen_backward(const Call& call, const at::Tensor& grad_output,
+                                   const at::Tensor& sum) const {
+  const kernels::Fp8Forms forms{kernels::Fp8Format::kE5M2, /*straight=*/true};
+  return multiply(call,
+                  call.in_fp8() ? kernels::to_fp8(grad_output, forms) : GemmOperand{grad_output},
+                  /*backward=*/true, sum);
 }
 
 at::Tensor Linear::multiply(const Call& call, const GemmOperand& rows, bool backward,

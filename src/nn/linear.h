@@ -19,6 +19,15 @@ class Linear {
   at::Tensor backward(const Call& call, const kernels::GemmOperand& grad_output,
                       kernels::GemmOperand input) const;
 
+  // For a caller that does the adapters' work: the frozen GEMM alone, added to `sum` if that is
+  // defined.
+  at::Tensor frozen_forward(const Call& call, const at::Tensor& input,
+                            const at::Tensor& sum = {}) const;
+  at::Tensor frozen_backward(const Call& call, const at::Tensor& grad_output,
+                             const at::Tensor& sum = {}) const;
+  const LoraAdapters& adapters() const { return adapters_.value(); }
+  plan::Cost frozen_cost() const { return cost_; }
+
   // How the kernel that makes an operand should hand it over. If it gives values instead, as it
   // must where more than the GEMMs read them, they are rounded here.
   kernels::Fp8Forms input_forms(const Call& call) const;
@@ -27,7 +36,7 @@ class Linear {
   // Else its backward needs no input, since that makes only the gradients of trained weights.
   bool reads_input() const { return reads_input_; }
 
-  plan::Cost cost() const { return cost_; }
+  plan::Cost cost() const;
   // Its temporaries: the adapters' for each token, and its matrix expanded or in fp8.
   int64_t scratch_bytes_per_token() const {
     return adapters_ ? adapters_->scratch_bytes_per_token() : 0;
@@ -54,7 +63,7 @@ class Linear {
   plan::ParameterId weight_;
   std::optional<plan::ParameterId> bias_;
   std::optional<LoraAdapters> adapters_;
-  plan::Cost cost_;
+  plan::Cost cost_;  // without the adapters
   int64_t matrix_bytes_ = 0;
 };
 

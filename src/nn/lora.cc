@@ -22,6 +22,11 @@ plan::Initializer adapter_initializer(int64_t inputs) {
   return {.deviation = 1 / std::sqrt(3 * static_cast<float>(inputs))};
 }
 
+bool LoraAdapters::adapts(const UnitBuilder& builder, const Projection& projection) {
+  const checkpoint::LoraConfig& lora = builder.options.lora;
+  return lora.adapts(projection.name) && !lora.trains_whole(builder.prefix + projection.name);
+}
+
 std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
                                                  const LinearSpec& spec) {
   const checkpoint::LoraConfig& lora = builder.options.lora;
@@ -29,9 +34,10 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
   LoraAdapters adapters;
   std::vector<plan::NamedTensor> downs;
   int64_t next_column = 0;
-  for (const auto& [name, width] : spec.outputs) {
+  for (const Projection& projection : spec.outputs) {
+    const auto& [name, width] = projection;
     const int64_t column = std::exchange(next_column, next_column + width);
-    if (!lora.adapts(name) || lora.trains_whole(builder.prefix + name)) continue;
+    if (!adapts(builder, projection)) continue;
     const std::string module = str(checkpoint::kAdapterPrefix, builder.prefix, name);
     downs.push_back(
         {str(module, checkpoint::kAdapterDown), {lora.rank, inputs}, adapter_initializer(inputs)});
@@ -53,55 +59,74 @@ std::optional<LoraAdapters> LoraAdapters::add_to(const UnitBuilder& builder,
   return adapters;
 }
 
-at::Tensor LoraAdapters::forward(const Call& call, const at::Tensor& input) const {
-  at::Tensor term = input.new_empty({input.size(0), outputs_});
-  if (!call.adapters) return term.zero_();
-  const std::vector<at::Tensor> narrow = narrow_products(call, dropped(call, input));
+at::Tensor LoraAdapters::backward_weights(const Call& call, const at::Tensor& grad_output,
+                                          const at::Tensor& input) const {
+  const at::Tensor seen = dropped(call, input);
+  add_up_gradients(call, grad_output, narrow(call, seen));
+  at::Tensor grad = grad_narrow(call, grad_output);
+  add_down_gradient(call, grad, seen);
+  return grad;
+}
+
+kernels::Dropout LoraAdapters::mask(const Call& call) const {
+  return call.batch.dropout(dropout_name_, dropout_);
+}
+
+at::Tensor LoraAdapters::dropped(const Call& call, const at::Tensor& input) const {
+  const kernels::Dropout dropout = mask(call);
+  at::Tensor result = dropout.probability > 0 ? input.clone() : input;
+  kernels::dropout(result, dropout);
+  return result;
+}
+
+at::Tensor LoraAdapters::narrow(const Call& call, const at::Tensor& dropped) const {
+  const at::Tensor down = call.weight(down_);
+  at::Tensor product = dropped.new_empty({dropped.size(0), down.size(0)});
+  if (!call.adapters) return product.zero_();
+  set_product(product, dropped, down.t(), scale_);
+  return product;
+}
+
+at::Tensor LoraAdapters::widen(const Call& call, const at::Tensor& narrow) const {
+  at::Tensor term = narrow.new_empty({narrow.size(0), outputs_});
+  const std::vector<at::Tensor> parts = by_target(narrow);
   int64_t written = 0;  // columns
   for (size_t i = 0; i < targets_.size(); ++i) {
     const Target& target = targets_[i];
     term.slice(1, written, target.first_column).zero_();
-    set_product(target.part_of(term), narrow[i], call.weight(target.up).t());
+    set_product(target.part_of(term), parts[i], call.weight(target.up).t());
     written = target.first_column + target.width;
   }
   term.slice(1, written).zero_();
   return term;
 }
 
-at::Tensor LoraAdapters::backward_weights(const Call& call, const at::Tensor& grad_output,
-                                          const at::Tensor& input) const {
-  const at::Tensor seen = dropped(call, input);
-  const std::vector<at::Tensor> narrow = narrow_products(call, seen);
-  at::Tensor grad_narrow = input.new_empty({input.size(0), call.layout.at(down_).shape[0]});
-  const std::vector<at::Tensor> parts = grad_narrow.chunk(std::ssize(targets_), 1);
+at::Tensor LoraAdapters::grad_narrow(const Call& call, const at::Tensor& grad_output) const {
+  at::Tensor grad = grad_output.new_empty({grad_output.size(0), call.layout.at(down_).shape[0]});
+  const std::vector<at::Tensor> parts = by_target(grad);
+  for (size_t i = 0; i < targets_.size(); ++i)
+    set_product(parts[i], targets_[i].part_of(grad_output), call.weight(targets_[i].up), scale_);
+  return grad;
+}
+
+void LoraAdapters::add_up_gradients(const Call& call, const at::Tensor& grad_output,
+                                    const at::Tensor& narrow) const {
+  const std::vector<at::Tensor> parts = by_target(narrow);
   for (size_t i = 0; i < targets_.size(); ++i) {
-    const at::Tensor grad = targets_[i].part_of(grad_output);
-    kernels::add_product(call.gradient(targets_[i].up), grad.t(), narrow[i]);
-    set_product(parts[i], grad, call.weight(targets_[i].up), scale_);
+    const Target& target = targets_[i];
+    kernels::add_product(call.gradient(target.up), target.part_of(grad_output).t(), parts[i]);
   }
-  kernels::add_product(call.gradient(down_), grad_narrow.t(), seen);
-  return grad_narrow;
+}
+
+void LoraAdapters::add_down_gradient(const Call& call, const at::Tensor& grad_narrow,
+                                     const at::Tensor& dropped) const {
+  kernels::add_product(call.gradient(down_), grad_narrow.t(), dropped);
 }
 
 at::Tensor LoraAdapters::backward_input(const Call& call, const at::Tensor& grad_narrow) const {
   at::Tensor term = grad_narrow.mm(call.weight(down_));
-  kernels::dropout(term, call.batch.dropout(dropout_name_, dropout_));
+  kernels::dropout(term, mask(call));
   return term;
-}
-
-at::Tensor LoraAdapters::dropped(const Call& call, const at::Tensor& input) const {
-  const kernels::Dropout mask = call.batch.dropout(dropout_name_, dropout_);
-  at::Tensor result = mask.probability > 0 ? input.clone() : input;
-  kernels::dropout(result, mask);
-  return result;
-}
-
-std::vector<at::Tensor> LoraAdapters::narrow_products(const Call& call,
-                                                      const at::Tensor& input) const {
-  const at::Tensor down = call.weight(down_);
-  const at::Tensor all = input.new_empty({input.size(0), down.size(0)});
-  set_product(all, input, down.t(), scale_);
-  return all.chunk(std::ssize(targets_), 1);
 }
 
 std::shared_ptr<TokenRows> TokenRows::add_to(const UnitBuilder& builder, plan::ParameterId matrix) {

@@ -26,16 +26,39 @@ plan::Initializer adapter_initializer(int64_t inputs);
 // again.
 class LoraAdapters {
  public:
+  static bool adapts(const UnitBuilder& builder, const Projection& projection);
   // Nothing if none of the spec's projections is a target.
   static std::optional<LoraAdapters> add_to(const UnitBuilder& builder, const LinearSpec& spec);
 
-  // Their term of the output. It is zero where they do not reach, and if the call leaves them out.
-  at::Tensor forward(const Call& call, const at::Tensor& input) const;
-  // Returns the gradient of the narrow product, for the next.
+  // Their term of the output.
+  at::Tensor forward(const Call& call, const at::Tensor& input) const {
+    return widen(call, narrow(call, dropped(call, input)));
+  }
+  // Returns the gradient of the narrow product, for backward_input().
   at::Tensor backward_weights(const Call& call, const at::Tensor& grad_output,
                               const at::Tensor& input) const;
+
+  // Forward takes these steps. A narrow product is [tokens, rank] for each target, side by side.
+  // If the call leaves the adapters out it is zero, and the GEMMs stay the same.
+  at::Tensor dropped(const Call& call, const at::Tensor& input) const;
+  at::Tensor narrow(const Call& call, const at::Tensor& dropped) const;
+  // Their term of the output. It is zero where they do not reach.
+  at::Tensor widen(const Call& call, const at::Tensor& narrow) const;
+
+  // Backward takes these. A narrow product and its gradient each include the scale.
+  at::Tensor grad_narrow(const Call& call, const at::Tensor& grad_output) const;
+  void add_up_gradients(const Call& call, const at::Tensor& grad_output,
+                        const at::Tensor& narrow) const;
+  void add_down_gradient(const Call& call, const at::Tensor& grad_narrow,
+                         const at::Tensor& dropped) const;
   // Their term of the input's gradient.
   at::Tensor backward_input(const Call& call, const at::Tensor& grad_narrow) const;
+
+  // For a kernel that takes some of the steps itself.
+  plan::ParameterId down() const { return down_; }
+  plan::ParameterId up(size_t target) const { return targets_.at(target).up; }
+  kernels::Dropout mask(const Call& call) const;
+  double scale(const Call& call) const { return call.adapters ? scale_ : 0; }
 
   plan::Cost cost() const { return cost_; }
   int64_t scratch_bytes_per_token() const { return scratch_bytes_; }
@@ -52,9 +75,9 @@ class LoraAdapters {
   };
 
   LoraAdapters() = default;
-  at::Tensor dropped(const Call& call, const at::Tensor& input) const;
-  // One [tokens, rank] for each target.
-  std::vector<at::Tensor> narrow_products(const Call& call, const at::Tensor& input) const;
+  std::vector<at::Tensor> by_target(const at::Tensor& narrow) const {
+    return narrow.chunk(std::ssize(targets_), 1);
+  }
 
   plan::ParameterId down_;
   std::vector<Target> targets_;

@@ -4,16 +4,13 @@
 #include <utility>
 
 namespace sluice::nn {
-namespace {
 
 // A tile is large enough for a GEMM's full speed. Up to four of them, recomputing is not worth it.
-int64_t tile_for(const UnitBuilder& builder) {
+int64_t Mlp::tile_for(const UnitBuilder& builder) {
   const int64_t tile = builder.options.device == DeviceKind::kCuda ? 8192 : 1024;
   const int64_t held = ceil_div(builder.layout.row_length(), builder.layout.sequence_parallel);
   return builder.options.tiles_long_rows && held > 4 * tile ? tile : 0;
 }
-
-}  // namespace
 
 Mlp::Mlp(const UnitBuilder& builder, const MlpSpec& spec)
     : activation_(spec.activation),

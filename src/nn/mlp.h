@@ -14,6 +14,9 @@ namespace sluice::nn {
 // intermediates again. That orders sums, so it follows from sizes and never from a plan.
 class Mlp final : public Sublayer {
  public:
+  // In tokens; 0 if it is not tiled.
+  static int64_t tile_for(const UnitBuilder& builder);
+
   Mlp(const UnitBuilder& builder, const MlpSpec& spec);
 
   const SublayerLayout& layout() const override { return layout_; }
@@ -42,7 +45,7 @@ class Mlp final : public Sublayer {
   kernels::Activation activation_;
   Linear up_;
   Linear down_;
-  int64_t tile_;  // in tokens; 0 if it is not tiled
+  int64_t tile_;
   SublayerLayout layout_;
 };
 

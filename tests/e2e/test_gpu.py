@@ -455,6 +455,7 @@ def test_a_tiled_mlp_follows_a_whole_one(sluice):
     [
         ("qwen3", FULL_ROWS, {}),
         ("gpt2", RAGGED_ROWS, {}),
+        ("mistral", RAGGED_ROWS, {"lora.rank": 20, "lora.dropout": 0.1}),
         (
             "llama",
             RAGGED_ROWS,

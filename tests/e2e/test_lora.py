@@ -36,16 +36,17 @@ def assert_same_logits(model, reference):
 
 @pytest.mark.long_except("qwen3-*")
 @pytest.mark.parametrize(
-    ("family", "targets", "ranks"),
+    ("family", "targets", "lora_rank", "ranks"),
     [
-        ("llama2", "all-linear", None),
-        ("qwen3", "q_proj,v_proj,up_proj", 3),
-        ("gpt2", "all-linear", 2),
-        ("gpt2", ["mlp.c_proj"], None),
+        ("llama2", "all-linear", 3, None),
+        ("llama2", "all-linear", 33, None),  # too many for the fused MLP
+        ("qwen3", "q_proj,v_proj,up_proj", 3, 3),
+        ("gpt2", "all-linear", 3, 2),
+        ("gpt2", ["mlp.c_proj"], 3, None),
     ],
 )
-def test_training_matches_peft_and_so_do_the_exports(sluice, family, targets, ranks):
-    settings = settings_for(sluice, family) | {"lora.targets": targets}
+def test_training_matches_peft_and_so_do_the_exports(sluice, family, targets, lora_rank, ranks):
+    settings = settings_for(sluice, family) | {"lora.targets": targets, "lora.rank": lora_rank}
     trained = oracle.train_model(untrained(sluice, settings), RECORDS, RECIPE)
     run = sluice.train(settings, ranks)
     assert_matches(run, trained)
@@ -150,11 +151,12 @@ class Key:
         return self.at(len(name), *name.encode())
 
 
-def test_dropout_matches_peft_under_the_same_masks(sluice):
+@pytest.mark.parametrize("targets", ["k_proj,down_proj", "gate_proj,up_proj,down_proj"])
+def test_dropout_matches_peft_under_the_same_masks(sluice, targets):
     records = random_records([9] * 3, VOCABULARY)
     recipe = RECIPE | {"train.global_batch": 1, "schedule.warmup_steps": 0}
     settings = settings_for(sluice) | sluice.records(records) | recipe
-    settings |= {"lora.dropout": 0.25, "lora.targets": "k_proj,down_proj"}
+    settings |= {"lora.dropout": 0.25, "lora.targets": targets}
     settings |= {"data.sequence_length": 9, "memory.activations": "recompute"}
 
     class Masked(torch.nn.Module):
@@ -170,7 +172,8 @@ def test_dropout_matches_peft_under_the_same_masks(sluice):
     model = untrained(sluice, settings)
     for name, module in list(model.named_modules()):
         if isinstance(module, peft.tuners.lora.LoraLayer):
-            module.lora_dropout["default"] = Masked(f"{name}.lora_A.weight")
+            first = name.replace("up_proj", "gate_proj")  # they share a GEMM, and so a mask
+            module.lora_dropout["default"] = Masked(f"{first}.lora_A.weight")
     assert_matches(sluice.train(settings), oracle.train_model(model, records, recipe))
 
 

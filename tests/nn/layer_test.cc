@@ -147,20 +147,26 @@ TEST_P(LayerTest, SavesTheBytesThatItDeclares) {
   });
 }
 
-TEST_P(LayerTest, AFrozenMlpSavesOnlyWhatItsActivationNeeds) {
-  FirstLayer layer(architecture_from(tiny_config("llama")),
-                   {.device = GetParam(),
-                    .precision = DType::kBf16,
-                    .sequence_length = kTokens,
-                    .lora = {.enabled = true, .rank = 8, .targets = {"q_proj", "v_proj"}}},
-                   device());
-  const engine::SavedActivations saved = layer.forward();
-  std::vector<std::string> names;
-  for (size_t entry = 0; entry < saved.size(); ++entry) {
-    if (!saved[entry].empty()) names.push_back(layer.declared()[entry].name);
-  }
-  EXPECT_EQ(names, (std::vector<std::string>{"input", "attention input", "projected", "attended",
-                                             "residual", "expanded"}));
+TEST_P(LayerTest, AFrozenMlpSavesOnlyWhatItsActivationAndAdaptersNeed) {
+  using Names = std::vector<std::string>;
+  const auto saved_with = [&](const Names& targets) {
+    FirstLayer layer(architecture_from(tiny_config("llama")),
+                     {.device = GetParam(),
+                      .precision = DType::kBf16,
+                      .sequence_length = kTokens,
+                      .lora = {.enabled = true, .rank = 8, .targets = targets}},
+                     device());
+    const engine::SavedActivations saved = layer.forward();
+    Names names;
+    for (size_t entry = 0; entry < saved.size(); ++entry) {
+      if (!saved[entry].empty()) names.push_back(layer.declared()[entry].name);
+    }
+    return names;
+  };
+  EXPECT_EQ(saved_with({"q_proj", "v_proj"}),
+            (Names{"input", "attention input", "projected", "attended", "residual", "expanded"}));
+  EXPECT_EQ(saved_with({}), (Names{"input", "attention input", "projected", "attended", "residual",
+                                   "mlp input", "expanded"}));
 }
 
 // These have the norms before, around and after their sublayers, and dropout after them. The last

@@ -3,6 +3,7 @@
 // The headers one folder up say what each operator computes.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 
@@ -108,6 +109,36 @@ void store_in_cache(Buffer cache, int64_t width, StridedHeads keys, StridedHeads
 void activation_forward(Activation kind, int64_t width, Buffer input, Buffer output);
 void activation_backward(Activation kind, int64_t width, Buffer grad_output, Buffer input,
                          Buffer grad_input);
+
+// A gated activation between LoRA's adapters, on 16-bit rows whose width is a multiple of 8.
+struct LoraActivation {
+  static constexpr int padded(int64_t rank) { return rank <= 16 ? 16 : 32; }
+  // A block's tile. A thread's registers hold as many sums at either rank.
+  static constexpr int tile_columns(int rank) { return 4096 / rank; }
+  static constexpr int tile_rows(int rank) { return 2 * rank; }
+  // Three waves on an H100. More would even out its load, but leave more parts to add up.
+  static constexpr int64_t kBlocks = 3 * 2 * 132;
+
+  Activation kind = Activation::kSwiGlu;
+  int64_t tokens = 0;
+  int64_t width = 0;  // of the output
+  int rank = 0;       // padded
+  Buffer narrow;
+  Buffer matrices;
+  float dropout = 0;
+  RandomKey key;
+  Buffer token_ids;
+
+  // A block sums only over its own columns and tokens, so the products come in so many fp32 parts.
+  int64_t column_parts() const { return ceil_div(width, tile_columns(rank)); }
+  int64_t token_parts() const {
+    return std::clamp<int64_t>(kBlocks / column_parts(), 1, ceil_div(tokens, tile_rows(rank)));
+  }
+};
+void activation_forward(const LoraActivation& activation, Buffer input, Buffer output,
+                        Buffer by_token);
+void activation_backward(const LoraActivation& activation, Buffer grad_output, Buffer input,
+                         Buffer grad_input, Buffer by_token, Buffer by_column);
 
 void dropout(Buffer values, Buffer token_ids, RandomKey key, float probability);
 
