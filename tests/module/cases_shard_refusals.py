@@ -113,6 +113,32 @@ def test_what_sharding_would_break_is_refused(name, tied, message):
         sluice.shard(model, settings())
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_run_that_skips_every_step_fails_and_names_the_remedy(precision, recwarn):
+    model, optimizer = sluice.shard(nn.Linear(4, 4), settings() | {"train.precision": precision})
+    penalty = torch.jit.trace(lambda it: it.float().square().sum() * 1e-3, torch.ones(4, 4))
+
+    def step(weight):
+        optimizer.scale(penalty(weight)).backward()
+        return optimizer.step()
+
+    for _ in range(19):
+        assert step(model.weight).skipped
+    assert not step(model.weight.clone()).skipped
+    assert any("not finite" in str(it.message) for it in recwarn) == (precision == "fp32")
+    with pytest.raises(sluice.Error, match=r"20 steps in a row.*clone\(\)"):
+        [step(model.weight) for _ in range(20)]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_traced_module_outside_the_model_reads_a_parameter():
+    model = nn.Linear(4, 4)
+    expected = model.weight.detach().tanh()
+    model, _ = sluice.shard(model, settings())
+    assert_same_bits(torch.jit.trace(nn.Tanh(), torch.ones(4, 4))(model.weight), expected)
+
+
 def test_parameters_may_lie_side_by_side_in_one_tensor():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[0].weight.data, model[1].weight.data = both = torch.arange(32.0).view(2, 4, 4)

@@ -1,16 +1,19 @@
 """The engine's update, as a torch.optim.Optimizer."""
 
+import math
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from sluice._engine import InputError, Module
+from sluice._engine import Error, InputError, Module
 from sluice._module.hooks import Hooks
 
 # What a group may set. Schedulers add keys of their own later.
 GROUP_KEYS = ("params", "lr", "betas", "eps", "weight_decay", "name")
+MAX_SKIPS_IN_A_ROW = 20
 
 
 class StepResult(NamedTuple):
@@ -72,6 +75,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._hooks = hooks
         self._before_step = before_step  # it is given the groups' settings
         self._after_step = after_step
+        self._skips_in_a_row = 0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if hasattr(self, "_engine"):
@@ -86,10 +90,27 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         self._hooks.require_no_changes()
         groups = [_fields_of(it) for it in self.param_groups]
         self._before_step([group[1:] for group in groups])
+        loss_scale = self._hooks.driver.loss_scale()
         result = StepResult(*self._engine.step(groups))
         self._hooks.note_new_weights()
         self._after_step()
+        if not result.skipped:
+            self._skips_in_a_row = 0
+        elif not math.isfinite(result.grad_norm) and self._hooks.driver.loss_scale() >= loss_scale:
+            self._report_skip()  # where the scale has fallen, fp16 is only finding it
         return result
+
+    def _report_skip(self) -> None:
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
+            raise Error(
+                f"a gradient was not finite in {self._skips_in_a_row} steps in a row, so none of "
+                "them has changed the weights. Check the data and the loss, or resume with a lower "
+                "lr. A sharded parameter also reads as NaN if it is handed to a TorchScript "
+                "function or an extension outside the model: hand over its clone() instead"
+            )
+        if self._hooks.driver.dtype != torch.float16:
+            warnings.warn("a gradient is not finite, so the step is skipped", stacklevel=3)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discards the gradients that there have been since the last step."""

@@ -102,7 +102,7 @@ class ShardedParameter(nn.Parameter):  # type: ignore[misc]
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = function.__name__
+        name = getattr(function, "__name__", "__call__")  # a TorchScript method has none
         first = next(it for it in tree_leaves((args, kwargs)) if isinstance(it, cls))
         is_attribute = name in ("__get__", "__set__")
         if (
