@@ -91,8 +91,7 @@ kernels::Fp8Forms Linear::gradient_forms() const {
 }
 
 at::Tensor Linear::forward(const Call& call, const GemmOperand& input) const {
-  return multiply(call, call.in_fp8() ? rounded(input, {.straight = true}) : input,
-                  /*backward=*/false,
+  return multiply(call, input, /*backward=*/false,
                   adapters_ ? adapters_->forward(call, input.values) : at::Tensor(),
                   bias_ ? call.weight(*bias_) : at::Tensor());
 }
@@ -117,28 +116,15 @@ at::Tensor Linear::backward(const Call& call, const GemmOperand& grad_output,
                   adapters_ ? adapters_->backward_input(call, grad_narrow) : at::Tensor());
 }
 
-at::Tensor Linear::frozen_forward(const Call& call, const at::Tensor& input,
-                                  const at::Tensor& sum) const {
-  return multiply(call,
-                  call.in_fp8() ? kernels::to_fp8(input, {.straight = true}) : GemmOperand{input},
-                  /*backward=*/false, sum);
-}
-
-at::Tensor Linear::frozen_backward(const Call& call, const at::Tensor& grad_output,
-                                   const at::Tensor& sum) const {
-  const kernels::Fp8Forms forms{kernels::Fp8Format::kE5M2, /*straight=*/true};
-  return multiply(call,
-                  call.in_fp8() ? kernels::to_fp8(grad_output, forms) : GemmOperand{grad_output},
-                  /*backward=*/true, sum);
-}
-
 at::Tensor Linear::multiply(const Call& call, const GemmOperand& rows, bool backward,
                             const at::Tensor& sum, const at::Tensor& bias) const {
   if (sum.defined() && bias.defined()) sum.add_(bias);
   if (call.in_fp8()) {
+    const auto format = backward ? kernels::Fp8Format::kE5M2 : kernels::Fp8Format::kE4M3;
+    const kernels::Fp8Matrix codes = rounded(rows, {format, /*straight=*/true}).straight();
     const kernels::Fp8Matrix matrix = rounded_weight(call, backward);
-    if (!sum.defined()) return kernels::fp8_product(rows.straight(), matrix, bias);
-    kernels::add_fp8_product(sum, rows.straight(), matrix);
+    if (!sum.defined()) return kernels::fp8_product(codes, matrix, bias);
+    kernels::add_fp8_product(sum, codes, matrix);
     return sum;
   }
   check(!is_stored_in_fp8_, "a matrix that is stored in fp8 was used in generation");

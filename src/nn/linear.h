@@ -22,9 +22,13 @@ class Linear {
   // For a caller that does the adapters' work: the frozen GEMM alone, added to `sum` if that is
   // defined.
   at::Tensor frozen_forward(const Call& call, const at::Tensor& input,
-                            const at::Tensor& sum = {}) const;
+                            const at::Tensor& sum = {}) const {
+    return multiply(call, {input}, /*backward=*/false, sum);
+  }
   at::Tensor frozen_backward(const Call& call, const at::Tensor& grad_output,
-                             const at::Tensor& sum = {}) const;
+                             const at::Tensor& sum = {}) const {
+    return multiply(call, {grad_output}, /*backward=*/true, sum);
+  }
   const LoraAdapters& adapters() const { return adapters_.value(); }
   plan::Cost frozen_cost() const { return cost_; }
 
@@ -48,7 +52,7 @@ class Linear {
   at::Tensor oriented(const at::Tensor& stored) const { return transposed_ ? stored.t() : stored; }
 
   // The product with its matrix, or in backward with the transpose, added to `sum` if that is
-  // defined.
+  // defined. In fp8 it rounds the rows, unless they have come rounded.
   at::Tensor multiply(const Call& call, const kernels::GemmOperand& rows, bool backward,
                       const at::Tensor& sum, const at::Tensor& bias = {}) const;
   void add_weight_gradient(const Call& call, const kernels::GemmOperand& grad_output,
